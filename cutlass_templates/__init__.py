@@ -1,0 +1,73 @@
+"""Tuned CuTe GEMM kernels for PyTorch.
+
+Names load on first use, so importing the package imports neither torch nor CUDA.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cutlass_templates.bench.request import CUTLASSBenchmarkRequest
+    from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
+    from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
+    from cutlass_templates.codegen.template import CUTLASSTemplate
+    from cutlass_templates.direct.call import gemm
+    from cutlass_templates.errors import (
+        BuildError,
+        CantImplementError,
+        CutlassTemplatesError,
+        DeviceError,
+        InvalidInputError,
+    )
+    from cutlass_templates.inductor.backend import inductor_options
+    from cutlass_templates.spec.config import GemmConfig
+    from cutlass_templates.spec.launch import ArgInfo, Launch, SizeArg, TensorArg, TensorMapArg
+    from cutlass_templates.spec.problem import GemmProblem
+    from cutlass_templates.tune.api import autotune
+
+__all__ = [
+    "ArgInfo",
+    "BuildError",
+    "CUTLASSBenchmarkRequest",
+    "CUTLASSTemplate",
+    "CUTLASSTemplateCaller",
+    "CantImplementError",
+    "CuteGemmTemplate",
+    "CutlassTemplatesError",
+    "DeviceError",
+    "GemmConfig",
+    "GemmProblem",
+    "InvalidInputError",
+    "Launch",
+    "SizeArg",
+    "TensorArg",
+    "TensorMapArg",
+    "autotune",
+    "gemm",
+    "inductor_options",
+]
+
+_HOMES = {
+    "bench.request": ["CUTLASSBenchmarkRequest"],
+    "codegen.caller": ["CUTLASSTemplateCaller"],
+    "direct.call": ["gemm"],
+    "errors": [name for name in __all__ if name.endswith("Error")],
+    "inductor.backend": ["inductor_options"],
+    "inductor.templates": ["CUTLASSTemplate", "CuteGemmTemplate"],
+    "spec.config": ["GemmConfig"],
+    "spec.launch": ["ArgInfo", "Launch", "SizeArg", "TensorArg", "TensorMapArg"],
+    "spec.problem": ["GemmProblem"],
+    "tune.api": ["autotune"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

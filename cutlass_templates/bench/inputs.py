@@ -1,0 +1,79 @@
+"""Inputs for checking and timing. They never touch torch's own random state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from cutlass_templates.bench.timer import set_count, tensor_bytes
+from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.runtime import driver, tensors
+from cutlass_templates.spec.problem import Argument, GemmProblem
+
+NUMBER = 0.75
+_STEPS = 8
+
+
+def _shape(problem: GemmProblem, argument: Argument) -> tuple[int, ...]:
+    sizes = problem.sizes()
+    rows, cols = (sizes.get(dim, 1) for dim in argument.dims)
+    if all(argument.dims):
+        return (rows, cols) if sizes["batch"] == 1 else (sizes["batch"], rows, cols)
+    return (rows, 1) if argument.dims[0] else (cols,) if argument.dims[1] else ()
+
+
+def make_inputs(
+    problem: GemmProblem, device: torch.device, *, exact: bool = False, seed: int = 0
+) -> list[Any]:
+    """One value for each of the problem's inputs, scaled so that the products are near 1.
+
+    Timing needs normal values, since the bits that flip decide the power drawn. With `exact` they
+    are small multiples of a power of two, and so fp32 holds every sum with no rounding.
+    """
+    if not problem.is_concrete:
+        raise InvalidInputError(f"the sizes of {problem} must be numbers to run it")
+    generator = torch.Generator(device).manual_seed(seed)
+    weight_scale = 2.0 ** -(int(problem.k).bit_length() // 2)
+    values: list[Any] = []
+    for position, argument in enumerate(problem.inputs):
+        if argument.dtype is None:
+            values.append(NUMBER + position / 8)
+            continue
+        shape, dtype = _shape(problem, argument), tensors.torch_dtype(argument.dtype)
+        is_operand = argument.role == "operand"
+        draft = torch.empty(shape, dtype=torch.float16, device=device)
+        if not dtype.is_floating_point:
+            draft.random_(0, 2 if dtype == torch.bool else 4, generator=generator)
+        elif exact:
+            draft.random_(-_STEPS, _STEPS + 1, generator=generator).mul_(2 / _STEPS)
+        else:
+            draft.normal_(generator=generator)
+        if is_operand and position > 0:
+            draft.mul_(weight_scale)
+        if is_operand or (all(argument.dims) and problem.is_aligned):
+            transposed = is_operand and problem.layout[min(position, 1)] == "c"
+            values.append(tensors.empty_aligned(shape, dtype, device, transposed).copy_(draft))
+        else:
+            values.append(draft.to(dtype))
+    return values
+
+
+def _twin(value: Any) -> Any:
+    """A copy at another address, with the same strides."""
+    if not isinstance(value, torch.Tensor) or not value.numel():
+        return value
+    span = 1 + sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
+    return value.detach().as_strided((span,), (1,)).clone().as_strided(value.shape, value.stride())
+
+
+def cold_sets(problem: GemmProblem, inputs: Sequence[Any]) -> list[Sequence[Any]]:
+    """These inputs, and enough copies that a call never finds its own in L2."""
+    sizes = tensors.product_sizes(*inputs[:2])
+    value_bytes = sum(x.dtype.size_bytes for x in problem.outputs if x.dtype)
+    set_bytes = tensor_bytes(inputs) + sizes["batch"] * sizes["m"] * sizes["n"] * value_bytes
+    count = set_count(set_bytes, driver.describe(inputs[0].device.index).l2_bytes)
+    return [inputs, *([_twin(x) for x in inputs] for _ in range(count - 1))]
+
+
+def timing_sets(problem: GemmProblem, device: torch.device) -> list[Sequence[Any]]:
+    return cold_sets(problem, make_inputs(problem, device))

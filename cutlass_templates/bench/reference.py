@@ -1,0 +1,149 @@
+"""The fp64 reference that a kernel must match before it may be timed."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from cutlass_templates.bench.inputs import make_inputs
+from cutlass_templates.runtime import tensors
+from cutlass_templates.spec.epilogue import OPS, Epilogue, to_fp32
+from cutlass_templates.spec.problem import GemmProblem
+
+#: The error that fp32 arithmetic and the hardware's approximations may add up to in an epilogue.
+SLACK = 2.0**-14
+_BLOCK_VALUES = 2**24  # bounds the memory of the fp64 temporaries
+
+_TORCH_OPS: dict[str, Callable[..., torch.Tensor]] = {
+    **{name: getattr(torch, name) for name in OPS if hasattr(torch, name)},
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "bf16": lambda x: x.to(torch.bfloat16).to(x.dtype),
+    "fp16": lambda x: x.to(torch.float16).to(x.dtype),
+}
+
+
+def evaluate(
+    epilogue: Epilogue, leaves: Mapping[str, Any], dtype: torch.dtype
+) -> list[torch.Tensor]:
+    """The epilogue in torch, computed in `dtype`. `leaves` holds the products and the inputs."""
+    device = leaves[epilogue.products[0]].device
+    values: list[Any] = []
+    readers = list(epilogue.uses)
+    for node in epilogue.nodes:
+        if node.op == "fp32":
+            value = values[node.args[0]].to(dtype)
+        elif node.args:
+            value = _TORCH_OPS[node.op](*(values[arg] for arg in node.args))
+        elif isinstance(leaf := leaves.get(node.text, node.text), torch.Tensor):
+            value = leaf.to(dtype)
+        else:
+            value = torch.full((), to_fp32(float(leaf)), dtype=dtype, device=device)
+        values.append(value)
+        for arg in node.args:
+            readers[arg] -= 1
+            if not readers[arg]:
+                values[arg] = None
+    return [values[index] for index in epilogue.outputs]
+
+
+def _blocks(batch: int, m: int, width: int) -> Iterator[tuple[slice, slice]]:
+    rows = max(1, min(m, _BLOCK_VALUES // width))
+    batches = max(1, _BLOCK_VALUES // (width * m))
+    for first in range(0, batch, batches):
+        for row in range(0, m, rows):
+            yield slice(first, first + batches), slice(row, row + rows)
+
+
+class Reference:
+    """The range that each output value must lie in, for inputs whose sums are exact in fp32.
+
+    With no epilogue the range is one value: the exact product, rounded once. Otherwise it holds
+    the epilogue of the product and of the product nudged either way by SLACK, which allows for
+    a comparison or a rounding that fp32 decides the other way, and is widened by SLACK.
+    """
+
+    def __init__(
+        self, problem: GemmProblem, device: torch.device, inputs: Sequence[Any] | None = None
+    ) -> None:
+        self.problem = problem
+        self.inputs = make_inputs(problem, device, exact=True) if inputs is None else inputs
+        sizes = tensors.product_sizes(*self.inputs[:2])
+        shape = (sizes["batch"], sizes["m"], sizes["n"])
+        self._shape = shape if 3 in (self.inputs[0].dim(), self.inputs[1].dim()) else shape[1:]
+        self._dtypes = [tensors.torch_dtype(x.dtype) for x in problem.outputs if x.dtype]
+        # A range of bools is kept as bytes, so that a byte that was never written shows.
+        kept = [torch.uint8 if dtype == torch.bool else dtype for dtype in self._dtypes]
+        self._low = [torch.empty(shape, dtype=dtype, device=device) for dtype in kept]
+        self._high = [torch.empty_like(low) for low in self._low]
+        self._may_be_nan = [torch.empty_like(low, dtype=torch.bool) for low in self._low]
+
+        views = {}
+        for argument, value in zip(problem.inputs, self.inputs, strict=True):
+            if argument.dtype:
+                view = tensors.view_of(argument, value, sizes)
+                value = value.as_strided(view.shape, view.strides)
+            views[argument.field] = value
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            for batches, rows in _blocks(*shape[:2], max(sizes["n"], sizes["k"], 1)):
+                self._fill(views, batches, rows)
+
+    def _fill(self, views: dict[str, Any], batches: slice, rows: slice) -> None:
+        graph = self.problem.graph
+        leaves = {}
+        for each in self.problem.inputs:
+            if each.role == "input":
+                value = views[each.field]
+                own_rows = rows if each.dims[0] else slice(None)
+                leaves[each.name] = value[batches, own_rows] if each.dtype else value
+        a = views["a"][batches, rows].double()
+        products = {}
+        for name, weight in zip(graph.products, self.problem.inputs[1:], strict=False):
+            b = views[weight.field][batches]
+            columns = max(1, _BLOCK_VALUES // max(1, b.shape[0] * b.shape[1]))
+            products[name] = torch.cat([a @ part.double() for part in b.split(columns, -1)], -1)
+
+        slack = 0.0 if graph.is_identity else SLACK
+        trials = [
+            evaluate(graph, leaves | {k: v * scale for k, v in products.items()}, torch.float64)
+            for scale in {1.0, 1.0 - slack, 1.0 + slack}
+        ]
+        for i, dtype in enumerate(self._dtypes):
+            results = torch.stack([trial[i] for trial in trials]).double()
+            if dtype == torch.bool:
+                results = (results != 0).double()
+            nan = results.isnan()
+            low = results.masked_fill(nan, math.inf).amin(0)
+            high = results.masked_fill(nan, -math.inf).amax(0)
+            if slack and dtype.is_floating_point:
+                low = low - (slack * (1 + low.abs())).nan_to_num(posinf=0)
+                high = high + (slack * (1 + high.abs())).nan_to_num(posinf=0)
+            self._low[i][batches, rows] = low
+            self._high[i][batches, rows] = high
+            self._may_be_nan[i][batches, rows] = nan.any(0)
+
+    def poisoned_outputs(self) -> list[torch.Tensor]:
+        """Every byte is 0xff: a NaN in each float format, and no bool."""
+        outs = [torch.empty(self._shape, dtype=t, device=self._low[0].device) for t in self._dtypes]
+        for out in outs:
+            out.view(torch.uint8).fill_(0xFF)
+        return outs
+
+    def mismatch(self, outs: Sequence[torch.Tensor]) -> str | None:
+        """What is wrong with these outputs, if anything."""
+        for argument, out, low, high, may_be_nan in zip(
+            self.problem.outputs, outs, self._low, self._high, self._may_be_nan, strict=True
+        ):
+            found = out.view(low.dtype).reshape(low.shape)
+            right = (found >= low).logical_and_(found <= high)
+            if not right.all() and not right.logical_or_(found.isnan() & may_be_nan).all():
+                wrong = ~right
+                first = int(wrong.flatten().byte().argmax())
+                where = tuple(map(int, torch.unravel_index(torch.tensor(first), low.shape)))
+                return (
+                    f"wrong result in {int(wrong.sum())} of {wrong.numel()} values: "
+                    f"{argument.name}{list(where[-len(self._shape) :])} is "
+                    f"{found[where].item():g}, not {low[where].item():g}"
+                )
+        return None

@@ -1,0 +1,64 @@
+"""`CUTLASSBenchmarkRequest`: all it takes to build, run and time one kernel, in any process."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cutlass_templates.bench import inputs as bench_inputs
+from cutlass_templates.bench.timer import Timing, measure
+from cutlass_templates.build.binaries import get_binary
+from cutlass_templates.build.nvcc import CompileJob
+from cutlass_templates.runtime import driver
+from cutlass_templates.runtime.program import Program
+from cutlass_templates.spec.launch import Launch
+from cutlass_templates.spec.problem import GemmProblem
+
+
+@dataclass(frozen=True, repr=False)
+class CUTLASSBenchmarkRequest:
+    """Plain data with no handle on the GPU or on its template, so it can be pickled."""
+
+    problem: GemmProblem
+    _job: CompileJob
+    _launch: Launch
+    _runtime_values: tuple[tuple[str, Any], ...]
+
+    @property
+    def name(self) -> str:
+        return self._job.name
+
+    @property
+    def source(self) -> str:
+        return self._job.source
+
+    def precompile(self) -> Path | None:
+        """Builds the binary unless it is cached, and returns its path. Needs no GPU."""
+        return get_binary(self._job).path
+
+    def benchmark(self, *inputs: Any) -> Timing:
+        """Microseconds a call, on these inputs in the problem's order, or on random ones."""
+        return self._benchmark(inputs)
+
+    def _benchmark(
+        self, inputs: Sequence[Any], outs: Sequence[torch.Tensor] | None = None
+    ) -> Timing:
+        if not inputs:
+            device = torch.device("cuda", driver.current_index())
+            inputs = bench_inputs.make_inputs(self.problem, device)
+        self._program(inputs, outs)
+        sets = bench_inputs.cold_sets(self.problem, inputs)
+        return measure({self.name: lambda *each: self._program(each, outs)}, sets)[self.name]
+
+    @cached_property
+    def _program(self) -> Program:
+        return Program(self.problem, self._job, self._launch, dict(self._runtime_values))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __repr__(self) -> str:
+        return f"CUTLASSBenchmarkRequest({self.name}, {self.problem})"

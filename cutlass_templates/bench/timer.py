@@ -1,0 +1,176 @@
+"""The one benchmarker: CUDA events around graph replays, with a cold L2 and contenders in turn."""
+
+import contextlib
+import math
+import statistics
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from cuda.bindings import driver as cu
+
+from cutlass_templates import log
+from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.runtime import driver
+
+_Key = TypeVar("_Key")
+
+L2_FILLS = 3  # inputs are cold once this many times the L2 has passed since their last use
+MAX_SETS = 64
+MAX_CALLS = 128
+REPLAY_US = 1000  # long enough that the start of a graph, a few microseconds, does not show
+WARMUP_MS = 100  # early samples run at boost clocks
+
+#: Two threads that timed at once would each measure the other.
+gpu_lock = threading.RLock()
+
+
+class Timing(float):
+    """The median time of one call in microseconds, with the samples behind it."""
+
+    samples_us: tuple[float, ...]
+
+    def __new__(cls, samples_us: Sequence[float]) -> "Timing":
+        broken = any(map(math.isnan, samples_us))
+        self = super().__new__(cls, math.nan if broken else statistics.median(samples_us))
+        self.samples_us = tuple(samples_us)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Timing, (self.samples_us,)
+
+    @property
+    def median_us(self) -> float:
+        return float(self)
+
+    @property
+    def spread_us(self) -> float:
+        """The interquartile range."""
+        if len(self.samples_us) < 2:
+            return 0.0
+        low, _, high = statistics.quantiles(self.samples_us, n=4, method="inclusive")
+        return high - low
+
+
+def tensor_bytes(values: Sequence[Any]) -> int:
+    return sum(x.numel() * x.element_size() for x in values if isinstance(x, torch.Tensor))
+
+
+def set_count(set_bytes: int, l2_bytes: int) -> int:
+    """How many sets of inputs to cycle through."""
+    return min(MAX_SETS, math.ceil(L2_FILLS * l2_bytes / max(set_bytes, 1)))
+
+
+@cache
+def _capture_stream(index: int) -> torch.cuda.Stream:
+    """One for the process, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(index)
+
+
+@contextlib.contextmanager
+def _on_capture_stream(index: int) -> Iterator[torch.cuda.Stream]:
+    stream, caller = _capture_stream(index), torch.cuda.current_stream(index)
+    stream.wait_stream(caller)
+    try:
+        with torch.cuda.device(index), torch.cuda.stream(stream), torch.no_grad():
+            yield stream
+    finally:
+        caller.wait_stream(stream)
+
+
+def _capture(
+    run: Callable[..., Any], sets: Sequence[Sequence[Any]], calls: int, pool: Any
+) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    held: deque[Any] = deque(maxlen=len(sets) - 1)  # so that the outputs' addresses cycle too
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        for call in range(calls):
+            held.append(run(*sets[call % len(sets)]))
+        stream = torch.cuda.current_stream().cuda_stream
+        captured = driver.check(cu.cuStreamGetCaptureInfo(stream), "inspect a capture")[2]
+        nodes = driver.check(cu.cuGraphGetNodes(captured), "count a graph's nodes")[1]
+    finally:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            graph.capture_end()
+    if not nodes:
+        raise InvalidInputError("there is nothing to time: no work went to the current stream")
+    return graph
+
+
+def _timed(graph: torch.cuda.CUDAGraph) -> Callable[[], float]:
+    """Queues one replay. The result waits for it, and gives its microseconds."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    graph.replay()
+    end.record()
+
+    def elapsed_us() -> float:
+        end.synchronize()
+        return 1000 * float(start.elapsed_time(end))
+
+    return elapsed_us
+
+
+def measure(
+    contenders: Mapping[_Key, Callable[..., Any]],
+    sets: Sequence[Sequence[Any]],
+    *,
+    rounds: int = 9,
+    warmup_ms: float = WARMUP_MS,
+) -> dict[_Key, Timing]:
+    """Times `contender(*inputs)` for each contender, on the same sets of inputs.
+
+    Each is captured in a graph that cycles through the sets, so no host time is counted. The
+    graphs are replayed in turn, in an order that changes each round, so that a drifting clock
+    treats all alike. Sets too small to overflow L2 are flushed from it before each replay.
+    """
+    index = next(x.device.index for x in sets[0] if isinstance(x, torch.Tensor) and x.is_cuda)
+    if torch.cuda.is_current_stream_capturing():
+        raise InvalidInputError("nothing can be timed while a CUDA graph is being captured")
+    l2_bytes = driver.describe(index).l2_bytes
+    log.counters["benchmarked"] += len(contenders)
+
+    with gpu_lock, _on_capture_stream(index):
+        pool = torch.cuda.graph_pool_handle()
+        result = None
+        probes = {}
+        for key, run in contenders.items():
+            result = run(*sets[0])  # loads, tunes and allocates outside the capture
+            probes[key] = _capture(run, sets, len(sets), pool)
+        outputs = result if isinstance(result, list | tuple) else [result]
+        cycle_bytes = len(sets) * (tensor_bytes(sets[0]) + tensor_bytes(outputs))
+        del result, outputs
+
+        flush = None
+        if cycle_bytes < 2 * l2_bytes:
+            flush = torch.empty(L2_FILLS * l2_bytes // 4, dtype=torch.float32, device=index)
+        graphs, calls = {}, {}
+        replay_us = 0.0
+        for key, probe in probes.items():
+            probe.replay()  # a graph's first launch also uploads it
+            cycle_us = _timed(probe)()
+            most = 1 if flush is not None else max(1, MAX_CALLS // len(sets))
+            cycles = min(most, math.ceil(REPLAY_US / cycle_us))
+            calls[key] = cycles * len(sets)
+            graphs[key] = _capture(contenders[key], sets, calls[key], pool) if cycles > 1 else probe
+            replay_us += cycles * cycle_us
+
+        # Nothing waits from here on, so the host stays ahead and the GPU never idles.
+        order = list(graphs)
+        for _ in range(max(1, min(100, round(1000 * warmup_ms / replay_us)))):
+            for key in order:
+                graphs[key].replay()
+        pending: dict[_Key, list[Callable[[], float]]] = {key: [] for key in order}
+        for _ in range(rounds):
+            for key in order:
+                if flush is not None:
+                    flush.sum()  # reading evicts, and leaves no dirty lines to write back
+                pending[key].append(_timed(graphs[key]))
+            order = order[1:] + order[:1]
+        return {key: Timing([us() / calls[key] for us in each]) for key, each in pending.items()}

@@ -1,0 +1,1 @@
+"""From source to a stored binary. Nothing here needs torch or a GPU."""

@@ -1,0 +1,63 @@
+"""Parallel builds. The work is in nvcc's processes, so threads are enough to drive them."""
+
+import os
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from cutlass_templates import settings
+from cutlass_templates.build.binaries import Binary, get_binary
+from cutlass_templates.build.nvcc import CompileJob
+
+BYTES_PER_BUILD = 2**30
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def _cgroup_limits(name: str) -> list[int]:
+    """A container's limits, which the system's own counts ignore. Empty when there are none."""
+    try:
+        return [int(word) for word in (_CGROUP / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def worker_count() -> int:
+    if jobs := settings.jobs():
+        return jobs
+    cores = len(os.sched_getaffinity(0))
+    if quota := _cgroup_limits("cpu.max"):
+        cores = min(cores, quota[0] // quota[1])
+    memory = min([psutil.virtual_memory().available, *_cgroup_limits("memory.max")])
+    return max(1, min(cores, memory // BYTES_PER_BUILD))
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)  # a child has none of the threads
+
+    def reset(self) -> None:
+        self._lock = threading.RLock()
+        self._executor: ThreadPoolExecutor | None = None
+        self._pending: dict[str, Future[Binary]] = {}
+
+    def submit(self, job: CompileJob) -> Future[Binary]:
+        with self._lock:
+            if (future := self._pending.get(job.key)) is None or future.done():
+                self._executor = self._executor or ThreadPoolExecutor(worker_count(), "nvcc")
+                future = self._pending[job.key] = self._executor.submit(get_binary, job)
+                future.add_done_callback(lambda _: self._pending.pop(job.key, None))
+            return future
+
+    def cancel_all(self) -> None:
+        for future in list(self._pending.values()):
+            future.cancel()
+
+
+_pool = _Pool()
+#: Starts to build a job, unless that is under way. A failure is not remembered.
+submit = _pool.submit
+#: Drops the builds that have not started, which would otherwise hold up the interpreter's exit.
+cancel_all = _pool.cancel_all

@@ -1,0 +1,1 @@
+"""The `cutlass-templates` command."""

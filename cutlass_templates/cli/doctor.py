@@ -1,0 +1,93 @@
+"""`cutlass-templates doctor`: one line for each thing that could stand in the way."""
+
+import importlib.metadata
+import tempfile
+from collections.abc import Callable
+
+import torch
+
+from cutlass_templates import settings
+from cutlass_templates.build.nvcc import compile_cubin
+from cutlass_templates.build.pool import worker_count
+from cutlass_templates.build.toolchain import find_toolchain
+from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
+from cutlass_templates.errors import CutlassTemplatesError, DeviceError
+from cutlass_templates.runtime import driver
+from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.tune.judge import GpuJudge
+
+_PROBLEM = GemmProblem(200, 264, 136, epilogue="relu(acc + bias[n])")
+
+
+def has_hopper() -> bool:
+    return driver.has_gpu() and driver.resolve(None).capability == 90
+
+
+def _backend() -> str:
+    if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="cutlass"):
+        raise CutlassTemplatesError('torch cannot find backend="cutlass"; install the package')
+    return f'torch {torch.__version__} finds backend="cutlass"'
+
+
+def _settings() -> str:
+    flags = (settings.force, settings.frozen, settings.strict)
+    on = "".join(f", {flag.__name__}" for flag in flags if flag())
+    settings.log_level()
+    settings.code_cache()
+    return f"effort {settings.effort()}, {worker_count()} parallel builds{on}"
+
+
+def _cache() -> str:
+    folder = settings.cache_dir()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        if not settings.frozen():
+            raise CutlassTemplatesError(
+                f"cannot write to {folder} ({error.strerror}); set {settings.PREFIX}CACHE_DIR"
+            ) from error
+    return str(folder)
+
+
+def _toolchain() -> str:
+    toolchain = find_toolchain()
+    job = CuteGemmTemplate(_PROBLEM, "h100").generate().request._job
+    compile_cubin(job, toolchain)
+    return (
+        f"nvcc {'.'.join(map(str, toolchain.version))} at {toolchain.nvcc} built a kernel for "
+        f"{job.arch}, with the headers in {toolchain.cutlass_include}"
+    )
+
+
+def _gpu() -> str:
+    if not driver.has_gpu():
+        return "none: kernels can be generated and built here, but not run"
+    index = driver.current_index()
+    device = driver.describe(index)
+    found = "{}, {}, driver for CUDA {}.{}".format(device.name, device.arch, *driver.version())
+    if not has_hopper():
+        return f"{found}: there are no kernels for it, so torch.compile will use stock"
+    caller = CuteGemmTemplate(_PROBLEM).generate()
+    if wrong := GpuJudge(_PROBLEM, torch.device("cuda", index)).check(caller):
+        raise DeviceError(f"{found}: {wrong}")
+    return f"{found}: {caller.name} ran and matched the reference"
+
+
+def run_doctor() -> bool:
+    """Returns whether all is well."""
+    checks: dict[str, Callable[[], str]] = {
+        "backend": _backend,
+        "settings": _settings,
+        "cache": _cache,
+        "toolchain": _toolchain,
+        "gpu": _gpu,
+    }
+    healthy = True
+    for name, check in checks.items():
+        try:
+            print(f"ok    {name:<10} {check()}")
+        except CutlassTemplatesError as error:
+            print(f"FAIL  {name:<10} {error}")
+            healthy = False
+    return healthy

@@ -1,0 +1,75 @@
+"""The commands, and how their errors reach the terminal.
+
+Each imports what it needs when it runs, so that `--help` does not wait for torch.
+"""
+
+import re
+import sys
+from typing import Annotated
+
+import typer
+
+from cutlass_templates.errors import CutlassTemplatesError, InvalidInputError
+from cutlass_templates.spec.device import NAMED_DEVICES
+from cutlass_templates.spec.problem import GemmProblem
+
+FAMILIES = ("cute",)
+
+app = typer.Typer(
+    help="Tuned CuTe GEMM kernels for PyTorch.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+def demo() -> None:
+    """Compile a small model and time it beside stock. With no GPU, only build its kernels."""
+    from cutlass_templates.cli.demo import run_demo
+
+    run_demo()
+
+
+@app.command()
+def doctor() -> None:
+    """Check the toolchain, the GPU and the cache, and build a kernel."""
+    from cutlass_templates.cli.doctor import run_doctor
+
+    if not run_doctor():
+        raise typer.Exit(1)
+
+
+@app.command()
+def render(
+    shape: Annotated[str, typer.Argument(metavar="MxNxK", help="Such as 4096x4096x1024.")],
+    dtype: Annotated[str, typer.Option(help="The type of A and B.")] = "bf16",
+    layout: Annotated[str, typer.Option(help="A then B: r is row-major, c column-major.")] = "rc",
+    epilogue: Annotated[str | None, typer.Option(help='Such as "gelu(acc + bias[n])".')] = None,
+    gpu: Annotated[str, typer.Option(help=f"One of {', '.join(NAMED_DEVICES)}.")] = "h100",
+    family: Annotated[str, typer.Option(help="The template family.")] = "cute",
+) -> None:
+    """Print the source of the kernel that the cost model ranks first."""
+    if not (sizes := re.fullmatch(r"(\d{1,18})x(\d{1,18})x(\d{1,18})", shape.strip().lower())):
+        raise InvalidInputError(f"the shape must be MxNxK, as in 4096x4096x1024, not {shape!r}")
+    if family not in FAMILIES:
+        raise InvalidInputError(f"unknown family {family!r}; use one of {', '.join(FAMILIES)}")
+    m, n, k = map(int, sizes.groups())
+    problem = GemmProblem(m, n, k, dtype, layout, epilogue)
+
+    from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
+
+    print(CuteGemmTemplate(problem, gpu).generate().source, end="")
+
+
+def main() -> None:
+    try:
+        app(prog_name="cutlass-templates")
+    except CutlassTemplatesError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

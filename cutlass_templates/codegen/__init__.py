@@ -1,0 +1,1 @@
+"""Templates, and the C++ that they print."""

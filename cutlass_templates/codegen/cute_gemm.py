@@ -1,0 +1,213 @@
+"""`CuteGemmTemplate`: the persistent TMA + WGMMA kernel for Hopper."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import sympy
+
+from cutlass_templates.codegen import sources
+from cutlass_templates.codegen.printer import instruction_count
+from cutlass_templates.codegen.template import CUTLASSTemplate
+from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.space import cost, sm90
+from cutlass_templates.spec.config import GemmConfig
+from cutlass_templates.spec.device import Device
+from cutlass_templates.spec.expression import unparse
+from cutlass_templates.spec.launch import (
+    BATCH,
+    RESIDENT_CLUSTERS,
+    ArgInfo,
+    K,
+    KernelArg,
+    Launch,
+    M,
+    N,
+    SizeArg,
+    TensorArg,
+    TensorMapArg,
+)
+from cutlass_templates.spec.problem import Argument, GemmProblem
+
+DEFAULT_SWIZZLE = 8
+MAX_SWIZZLE = 2**16
+#: Past this many instructions a thread, the chunks stay a loop, to bound the time in nvcc.
+_MAX_UNROLLED_INSTRUCTIONS = 3500
+_STRIDED_ACCESS_INSTRUCTIONS = 10
+_PTX_TYPES = {"bf16": "bf16", "fp16": "f16"}
+
+
+@lru_cache(maxsize=256)
+def _ranked(problem: GemmProblem, device: Device) -> list[GemmConfig]:
+    return cost.rank(problem, sm90.candidates(problem, device), device, instruction_count(problem))
+
+
+class CuteGemmTemplate(CUTLASSTemplate):
+    """bf16 and fp16 GEMMs of any layout and size, with any pointwise epilogue.
+
+    Its configs are `GemmConfig`s. Its run-time knobs set the order of the tiles: they are walked
+    in bands `swizzle` tiles wide, of rows or, with `band_cols`, of columns.
+    """
+
+    template_file = sources.ROOT / "cute" / "gemm.cu.jinja"
+
+    def __init__(
+        self,
+        problem: GemmProblem,
+        gpu: str | Device | None = None,
+        *,
+        input_reorder: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(problem, gpu, input_reorder=input_reorder)
+        sm90.check_problem(problem, self.device)
+
+    @classmethod
+    def supports_epilogue_fusion(cls) -> bool:
+        return True
+
+    def configs(self) -> list[GemmConfig]:
+        return list(_ranked(self.problem, self.device))
+
+    def get_runtime_arg_info(self) -> list[ArgInfo]:
+        return [ArgInfo("swizzle", "int"), ArgInfo("band_cols", "bool")]
+
+    def get_runtime_arg_values(self, **given: Any) -> list[Any]:
+        swizzle = given.get("swizzle", DEFAULT_SWIZZLE)
+        if type(swizzle) is not int or not 1 <= swizzle <= MAX_SWIZZLE:
+            raise InvalidInputError(f"swizzle must be from 1 to {MAX_SWIZZLE}, not {swizzle!r}")
+        # Each band reads all of the other operand again, so that one should be the smaller.
+        sizes = self.problem.sizes()
+        wide = sizes["n"] * len(self.problem.graph.products) > sizes["m"]
+        return [swizzle, bool(given.get("band_cols", wide))]
+
+    def runtime_variants(self, config: GemmConfig) -> list[dict[str, Any]]:
+        if cost.waves(self.problem, self._kernel(config), self.device) == 1:
+            return []
+        return [
+            {"swizzle": swizzle, "band_cols": band_cols}
+            for band_cols in (False, True)
+            for swizzle in (4, 8, 16)
+        ]
+
+    def launch(self, config: GemmConfig) -> Launch:
+        kernel = self._kernel(config)
+        args: list[KernelArg] = []
+        for name, side in (("lhs", kernel.lhs), ("rhs", kernel.rhs)):
+            for part, field in enumerate(side.tensors):
+                # K is the columns of A, and the rows of B.
+                transposed = (field == "a") == bool(side.panel)
+                args.append(TensorMapArg(f"{name}{part}", field, transposed, side.box))
+        fused = [self._fused(kernel, each)[1] for each in self._epilogue_arguments]
+        args += sorted(fused, key=lambda arg: not isinstance(arg, TensorMapArg))
+
+        rows, cols = (N, M) if config.swap_ab else (M, N)
+        sizes = {"rows": rows, "cols": cols, "depth": K, "batches": BATCH}
+        args += [SizeArg(name, "int", value) for name, value in sizes.items()]
+        down = sympy.ceiling(rows / (config.tile_m * config.cluster_m), evaluate=False)
+        across = sympy.ceiling(cols / (config.tile_n * config.cluster_n), evaluate=False)
+        clusters = BATCH * down * across
+        if config.split_k == 1:
+            clusters = sympy.Min(clusters, RESIDENT_CLUSTERS, evaluate=False)
+        return Launch(
+            args=tuple(args),
+            grid=(clusters * kernel.cluster,),
+            threads=kernel.threads,
+            smem_bytes=kernel.smem_bytes,
+            cluster=kernel.cluster,
+            dependent=True,
+        )
+
+    def context(self, config: GemmConfig) -> Mapping[str, Any]:
+        problem, kernel = self.problem, self._kernel(config)
+        products = len(problem.graph.products)
+        strided = len(problem.matrices) * (not kernel.tma_outputs)
+        per_value = 1 + instruction_count(problem) + _STRIDED_ACCESS_INSTRUCTIONS * strided
+        fused = {
+            role: [
+                {"field": each.field, "type": self._fused(kernel, each)[0]}
+                for each in self._epilogue_arguments
+                if each.role == role
+            ]
+            for role in ("input", "output")
+        }
+        return {
+            "summary": [
+                f"GEMM:     {problem.dtype}, layout {problem.layout}, any sizes, {self.device.arch}",
+                f"Epilogue: {unparse(problem.graph)}",
+                f"Config:   {config}",
+            ],
+            "sides": [
+                {"alias": alias, **vars(side)}
+                for alias, side in (("Lhs", kernel.lhs), ("Rhs", kernel.rhs))
+            ],
+            "constants": {
+                "kTileM": config.tile_m,
+                "kTileN": config.tile_n,
+                "kTileK": sm90.TILE_K,
+                "kStages": kernel.stages,
+                "kProducts": products,
+                "kSwapped": config.swap_ab,
+                "kPingPong": config.schedule == "pingpong",
+                "kConsumers": kernel.consumers,
+                "kRowBlocks": kernel.row_blocks,
+                "kConsumerRegisters": kernel.registers[0],
+                "kProducerRegisters": kernel.registers[1],
+                "kClusterM": config.cluster_m,
+                "kClusterN": config.cluster_n,
+                "kSharers": config.cluster_m * config.cluster_n,
+                "kSplitK": config.split_k,
+                "kClusterSize": kernel.cluster,
+                "kChunkCols": kernel.chunk_cols,
+                "kUnrollChunks": (
+                    per_value * kernel.accumulators // products <= _MAX_UNROLLED_INSTRUCTIONS
+                ),
+                "kTmaStores": kernel.tma_outputs,
+                "kInputSlots": sm90.SLOTS,
+                "kOutputSlots": sm90.SLOTS,
+                "kScratchBytes": kernel.scratch_bytes,
+                "kSmemBytes": kernel.smem_bytes,
+            },
+            "mma": {
+                "n": kernel.rhs.rows * len(kernel.rhs.tensors),
+                "type": _PTX_TYPES[problem.dtype],
+                "transposed": [bool(kernel.lhs.panel), bool(kernel.rhs.panel)],
+            },
+            "inputs": fused["input"],
+            "outputs": fused["output"],
+            "threads": kernel.threads,
+            "ctas_per_sm": kernel.ctas_per_sm,
+        }
+
+    def _kernel(self, config: GemmConfig) -> sm90.Kernel:
+        if not isinstance(config, GemmConfig):
+            raise InvalidInputError(f"the config must be a GemmConfig, not {config!r}")
+        return sm90.derive(self.problem, config, self.device)
+
+    @property
+    def _epilogue_arguments(self) -> list[Argument]:
+        return [x for x in (*self.problem.inputs, *self.problem.outputs) if x.role != "operand"]
+
+    def _fused(self, kernel: sm90.Kernel, argument: Argument) -> tuple[str, KernelArg]:
+        """The C++ class that moves an epilogue's input or output, and its field of `Params`."""
+        field = argument.field
+        if argument.dtype is None:
+            return "ct::Number<Gemm>", ArgInfo(field, "float")
+        offset = kernel.scratch.get(field)
+        uses_tma = False
+        if argument.role == "output":
+            uses_tma = kernel.tma_outputs
+            name = (
+                "TmaOutput" if uses_tma else "DirectOutput" if offset is None else "StridedOutput"
+            )
+        elif all(argument.dims):
+            uses_tma = kernel.tma_inputs
+            name = "StagedMatrix" if uses_tma else "StridedMatrix"
+        elif any(argument.dims):
+            name = "RowVector" if offset is None else "ColumnVector"
+        else:
+            name = "Scalar"
+        place = "" if offset is None else f", /*Offset*/ {offset}"
+        cpp = f"ct::{name}<Gemm, {argument.dtype.cutlass_type}{place}>"
+        if uses_tma:
+            return cpp, TensorMapArg(field, field, False, (kernel.chunk_cols, sm90.CHUNK_ROWS))
+        return cpp, TensorArg(field, field, transposed=kernel.config.swap_ab)

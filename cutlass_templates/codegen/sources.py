@@ -1,0 +1,71 @@
+"""The Jinja files and headers that templates are made of."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+import jinja2
+import jinja2.meta
+
+from cutlass_templates.errors import InvalidInputError
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+#: A wheel holds the folder inside the package, and a checkout beside it.
+ROOT = (
+    _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent / "templates"
+)
+_HEADER_SUFFIXES = (".h", ".hpp", ".cuh", ".inl")
+
+Files = tuple[tuple[str, str], ...]
+
+
+def read_headers(folders: Sequence[Path]) -> Files:
+    """(include path, text) for every header below the folders. The first folder wins a name."""
+    found: dict[str, str] = {}
+    for folder in folders:
+        if not folder.is_dir():
+            raise InvalidInputError(f"the include folder {folder} does not exist")
+        for path in sorted(folder.rglob("*")):
+            if path.suffix in _HEADER_SUFFIXES:
+                found.setdefault(path.relative_to(folder).as_posix(), path.read_text("utf-8"))
+    return tuple(found.items())
+
+
+@lru_cache(maxsize=256)
+def _references(text: str) -> tuple[str | None, ...]:
+    return tuple(jinja2.meta.find_referenced_templates(jinja2.Environment().parse(text)))
+
+
+def read_template(path: Path) -> Files:
+    """A Jinja file, then all that it includes: from its own folder, or else from ours."""
+    found: dict[str, str] = {}
+
+    def read(name: str) -> None:
+        choices = (folder / name for folder in (path.parent, ROOT))
+        if (source := next(filter(Path.is_file, choices), None)) is None:
+            raise InvalidInputError(f"the template file {path.parent / name} does not exist")
+        found[name] = source.read_text("utf-8")
+        try:
+            references = _references(found[name])
+        except jinja2.TemplateSyntaxError as error:
+            raise InvalidInputError(f"{source}, line {error.lineno}: {error.message}") from error
+        for reference in references:
+            if reference is None:
+                raise InvalidInputError(f"{source} must name what it includes with a constant")
+            if reference not in found:
+                read(reference)
+
+    read(path.name)
+    return tuple(found.items())
+
+
+@lru_cache(maxsize=64)
+def compile_template(files: Files) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.DictLoader(dict(files)),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    return environment.get_template(files[0][0])

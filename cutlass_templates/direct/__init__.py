@@ -1,0 +1,1 @@
+"""`ct.gemm`: calling our kernels with no compiler in between."""

@@ -1,0 +1,21 @@
+"""The exceptions that this package raises on purpose."""
+
+
+class CutlassTemplatesError(Exception):
+    """The base of all our errors."""
+
+
+class InvalidInputError(CutlassTemplatesError, ValueError):
+    """An argument, an epilogue or a setting is wrong."""
+
+
+class CantImplementError(CutlassTemplatesError):
+    """The request makes sense, but this template or config cannot serve it."""
+
+
+class BuildError(CutlassTemplatesError):
+    """There is no binary: the toolchain is missing, it failed, or the cache is frozen."""
+
+
+class DeviceError(CutlassTemplatesError):
+    """There is no usable GPU, or the CUDA driver refused a call."""

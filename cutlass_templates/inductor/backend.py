@@ -1,0 +1,119 @@
+"""`backend="cutlass"` and `ct.inductor_options()`. Both come down to one graph pass."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import config, list_mode_options
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+from cutlass_templates import settings
+from cutlass_templates.build.files import digest
+from cutlass_templates.build.toolchain import find_toolchain
+from cutlass_templates.codegen import sources
+from cutlass_templates.errors import BuildError, InvalidInputError
+from cutlass_templates.inductor import choices, fusion
+from cutlass_templates.inductor import templates as _  # noqa: F401  (joins fresh_cache)
+
+_PASS = "post_grad_custom_post_pass"
+
+
+@cache
+def _source_hash() -> str:
+    package = Path(settings.__file__).parent
+    paths = [*sorted(package.rglob("*.py")), *sorted(filter(Path.is_file, sources.ROOT.rglob("*")))]
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def _passes(setting: Any) -> tuple[Any, ...]:
+    return tuple(setting) if isinstance(setting, list | tuple) else (setting,) if setting else ()
+
+
+def _is_active() -> bool:
+    return any(isinstance(each, CutlassPass) for each in _passes(getattr(config, _PASS)))
+
+
+@dataclass(frozen=True)
+class CutlassPass(CustomGraphPass):  # type: ignore[misc]
+    """Runs on every forward and backward graph, just before the same thread lowers it."""
+
+    #: The user's own passes, which run first.
+    chained: tuple[Any, ...] = ()
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for each in self.chained:
+            each(graph)
+        fusion.fuse(graph)
+        choices.install(_is_active)
+
+    def uuid(self) -> str | None:
+        """None turns Inductor's graph cache off, as a chained pass with no uuid would."""
+        theirs = [
+            each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.chained
+        ]
+        if not all(theirs):
+            return None
+        try:
+            toolchain = find_toolchain().fingerprint
+        except BuildError:
+            toolchain = None
+        chosen = (settings.effort(), settings.force(), settings.frozen(), str(settings.cache_dir()))
+        return digest(_source_hash(), chosen, toolchain, [*map(repr, theirs)])
+
+
+def inductor_options(
+    mode: str | None = "max-autotune", options: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Options that add our kernels to `torch.compile`'s default backend.
+
+    Args:
+        mode: One of torch.compile's modes, which torch does not take beside `options`.
+        options: More Inductor options. A `post_grad_custom_post_pass` among them is kept.
+    """
+    modes = list_mode_options()
+    if mode is not None and mode not in modes:
+        raise InvalidInputError(f"unknown mode {mode!r}; use one of {', '.join(modes)}")
+    result = dict(modes[mode or "default"])
+    result |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
+    if not any(result.get(x, getattr(config, x)) for x in ("max_autotune", "max_autotune_gemm")):
+        # Inductor keeps a table only when it autotunes. Stock stays what this mode would run.
+        result["max_autotune_gemm"] = True
+        result.setdefault("max_autotune_gemm_backends", "ATEN")
+        result.setdefault("max_autotune_conv_backends", "ATEN")
+    theirs = _passes(result.get(_PASS, getattr(config, _PASS)))
+    if not any(isinstance(each, CutlassPass) for each in theirs):
+        result[_PASS] = CutlassPass(theirs)
+    return result
+
+
+class _Backend:
+    __name__ = "cutlass"
+
+    def __init__(self) -> None:
+        self._uses_cuda_graphs = False
+
+    def __call__(
+        self,
+        gm: torch.fx.GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        **_others: Any,
+    ) -> Any:
+        patches = inductor_options(mode, options)
+        self._uses_cuda_graphs |= patches.get("triton.cudagraphs", config.triton.cudagraphs)
+        return compile_fx(gm, example_inputs, config_patches=patches)
+
+    def reset(self) -> None:
+        if self._uses_cuda_graphs:
+            reset_cudagraph_trees()
+
+
+backend = _Backend()

@@ -1,0 +1,171 @@
+"""Enters our best kernel in Inductor's own autotune table for mm, addmm and bmm."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor.select_algorithm import ExternKernelCaller
+from torch._inductor.virtualized import V
+
+from cutlass_templates import log, settings
+from cutlass_templates.codegen import torch_ops
+from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
+from cutlass_templates.errors import CantImplementError
+from cutlass_templates.inductor import dispatch, race, shapes
+from cutlass_templates.inductor.fallback import leaving_to_stock, require_usable
+from cutlass_templates.spec.epilogue import Builder, Kind
+from cutlass_templates.spec.expression import unparse
+from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.tune import api
+
+OPS = ("mm", "addmm", "bmm")
+
+
+def _hint(size: Any) -> int:
+    value = sympy.sympify(size)
+    if not value.is_Integer:
+        shape_env = V.graph.sizevars.shape_env
+        known = getattr(shape_env, "backed_var_to_val", None) or shape_env.var_to_val
+        value = V.graph.sizevars.simplify(value).xreplace(known)
+    if not sympy.sympify(value).is_Integer:
+        raise CantImplementError("a size depends on the data")
+    return int(value)
+
+
+def _layout(node: Any) -> shapes.Operand:
+    layout = node.get_layout()
+    return [*map(_hint, layout.size)], [*map(_hint, layout.stride)], _hint(layout.offset)
+
+
+def _bias_kind(bias: Any) -> Kind:
+    """Dynamo makes sizes of 1 constants, so the hints hold for every call."""
+    shape, strides, _ = _layout(bias)
+    varies = [size != 1 and stride != 0 for size, stride in zip(shape, strides, strict=True)]
+    rows, cols = [False, False, *varies][-2:]
+    return ("m,n" if cols else "m") if rows else ("n" if cols else "")
+
+
+def _problem(kernel_inputs: Any) -> tuple[GemmProblem, list[Any]]:
+    """The problem, and the nodes that our kernel reads."""
+    *bias, a, b = kernel_inputs.nodes()
+    problem = shapes.plain_problem(_layout(a), _layout(b), a.get_dtype())
+    problem = replace(problem, out_dtype=shapes.dtype_name(kernel_inputs.out_dtype()))
+    if not bias:
+        return problem, [a, b]
+    alpha, beta = (kernel_inputs.get_scalar(name) for name in ("alpha", "beta"))
+    builder = Builder()
+    result = torch_ops.scaled_product(builder, "acc", alpha, beta)
+    if beta == 0:
+        return replace(problem, epilogue=unparse(builder.finish([result]))), [a, b]
+    term = torch_ops.scaled(builder, builder.input("x0", _bias_kind(bias[0])), beta)
+    epilogue = unparse(builder.finish([builder.op("add", result, term)]))
+    dtypes = {"x0": shapes.dtype_name(bias[0].get_dtype())}
+    return replace(problem, epilogue=epilogue, input_dtypes=dtypes), [*bias, a, b]
+
+
+class _Choice(ExternKernelCaller):  # type: ignore[misc]
+    """Our row of the table.
+
+    Inductor's timer counts the host's share of a short call, and times one row after another as
+    the clock drifts. So our time is cuBLAS's time in that table, scaled by the ratio that our own
+    benchmarker found between the two.
+    """
+
+    def __init__(
+        self,
+        ours: CUTLASSTemplateCaller,
+        outcome: race.Outcome | None,
+        inputs: Sequence[Any],
+        layout: Any,
+        cublas: Sequence[Any],
+    ) -> None:
+        dispatch.PLAIN_CHOICE.ordered_kwargs_for_cpp_kernel = ()
+        super().__init__(dispatch.PLAIN_CHOICE, inputs, layout, {"spec": dispatch.make_spec(ours)})
+        self.name = ours.name
+        self.description = str(ours.config)
+        self._outcome = outcome
+        self._input_count = len(inputs)
+        self._cublas_ms: list[float] = []
+        for choice in cublas:
+            choice.benchmark = self._noting(choice.benchmark)
+
+    def _noting(self, benchmark: Callable[..., float]) -> Callable[..., float]:
+        def noted(*args: Any, **kwargs: Any) -> float:
+            self._cublas_ms.append(benchmark(*args, **kwargs))
+            return self._cublas_ms[-1]
+
+        return noted
+
+    def benchmark(self, *args: torch.Tensor, out: torch.Tensor) -> float:
+        if self._outcome and self._cublas_ms:
+            return min(self._cublas_ms) * self._outcome.ours_us / self._outcome.stock_us
+        return float(super().benchmark(*args[-self._input_count :], out=out))
+
+
+class Choices:
+    """Stands in front of the thread's own choices handler, and adds to it only while active."""
+
+    def __init__(self, inner: Any, is_active: Callable[[], bool]) -> None:
+        self._inner = inner
+        self._is_active = is_active
+        self._last_node: Any = None
+        self._is_forced = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+    def get_template_configs(
+        self, kernel_inputs: Any, templates: Any, op_name: str, *args: Any, **kwargs: Any
+    ) -> list[Any]:
+        stock = list(
+            self._inner.get_template_configs(kernel_inputs, templates, op_name, *args, **kwargs)
+        )
+        if op_name not in OPS or not self._is_active():
+            return stock
+        # From torch 2.13 on, one addmm asks several times. The first time includes cuBLAS.
+        asking = (
+            id(V.graph),
+            id(V.graph.current_node),
+            [id(x) for x in kernel_inputs.nodes()[-2:]],
+        )
+        if asking == self._last_node:
+            return [] if self._is_forced else stock
+        self._last_node, self._is_forced = asking, False
+        with leaving_to_stock(V.graph.current_node):
+            if ours := self._choice(kernel_inputs, stock):
+                self._is_forced = settings.force()
+                return [ours] if self._is_forced else [*stock, ours]
+        return stock
+
+    def _choice(self, kernel_inputs: Any, stock: Sequence[Any]) -> _Choice | None:
+        device = kernel_inputs.device()
+        require_usable(device)
+        problem, inputs = _problem(kernel_inputs)
+        template = api.template_for(problem, device)
+        cublas = [choice for choice in stock if isinstance(choice, ExternKernelCaller)]
+        outcome = None
+        with race.real_tensors(device):
+            ours = api.tuned(template, device)
+            ours.precompile()
+            if cublas and not settings.force():
+                outcome = race.Race(template, device, fused=False).run(ours)
+        if outcome and outcome.ours_us >= outcome.stock_us:
+            log.logger().info("%s: left to stock, as cuBLAS is faster; %s", problem, outcome)
+            return None
+        log.logger().info(
+            "%s: %s (%s) joins Inductor's autotune; %s",
+            problem,
+            ours.name,
+            ours.config,
+            outcome or "not raced",
+        )
+        return _Choice(ours, outcome, inputs, kernel_inputs.output_layout(flexible=False), cublas)
+
+
+def install(is_active: Callable[[], bool]) -> None:
+    """Puts `Choices` in front of this thread's handler, once."""
+    if not isinstance(V.choices, Choices):
+        V.set_choices_handler(Choices(V.choices, is_active))
+    V.choices._last_node = None

@@ -1,0 +1,39 @@
+"""When we leave a GEMM to stock, and how we say so."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch._inductor import config
+from torch._inductor.virtualized import V
+
+from cutlass_templates import log, settings
+from cutlass_templates.errors import CantImplementError, CutlassTemplatesError
+from cutlass_templates.runtime import driver
+
+
+def require_usable(device: torch.device) -> None:
+    """Raises CantImplementError where none of our kernels could run, whatever the GEMM."""
+    if device.type != "cuda" or not driver.has_gpu():
+        raise CantImplementError(f"it is on {device}, not on a CUDA GPU")
+    if config.cpp_wrapper or V.aot_compilation is True:
+        raise CantImplementError("our kernels are launched from Python, and cpp_wrapper is on")
+    if (found := driver.describe(device.index)).capability != 90:
+        log.warn_once(f"there are no kernels for {found.name}, so every GEMM is left to stock")
+        raise CantImplementError(f"{found.name} is not a Hopper GPU")
+
+
+@contextlib.contextmanager
+def leaving_to_stock(subject: object) -> Iterator[None]:
+    """A model that stock can compile must still compile when we fail."""
+    try:
+        yield
+    except CantImplementError as error:
+        log.logger().info("%s: left to stock, since %s", subject, error)
+    except Exception as error:
+        if settings.strict():
+            raise
+        is_ours = isinstance(error, CutlassTemplatesError)
+        cause = str(error) if is_ours else f"{type(error).__name__}: {error}"
+        log.warn_once(f"leaving GEMMs to stock Inductor: {cause}")
+        log.logger().info("%s: left to stock, since %s", subject, cause, exc_info=not is_ours)

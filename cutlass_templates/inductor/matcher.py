@@ -1,0 +1,137 @@
+"""Finds the largest pointwise region behind a GEMM that can become its epilogue.
+
+A reshape keeps the order of the values, so every node of a region holds one value for each of the
+GEMM's, whatever its shape. Whatever else those nodes read must not depend on the GEMM, which rules
+out both `y + y.T` and any cycle.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from torch.fx import Node
+
+from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.inductor import broadcast, nodes, shapes
+from cutlass_templates.inductor.region import Absorb, Region, build_region
+
+#: For each value of the result, across its matrix inputs and outputs. All need shared memory.
+MAX_TRAFFIC_BYTES = 12
+MAX_MEMBERS = 96
+
+
+def match(gemm: Node, emulate_casts: bool = False) -> Region | None:
+    """None when there is nothing to fuse. Raises CantImplementError for a GEMM we cannot take."""
+    for gemms in (*_pairs(gemm), (gemm,)):
+        grown = _grow(gemms)
+        # Fewer nodes make a smaller epilogue, until it is legal.
+        for size in range(len(grown), len(gemms) - 1, -1):
+            members = _trim(grown[:size], gemms)
+            if len(gemms) == 2 and not _meet(members, gemms):
+                break
+            if all(x in gemms or nodes.is_reshape(x) for x in members) and not _is_baddbmm(gemm):
+                break
+            if region := _cheapest(gemms, members, emulate_casts):
+                return region
+    return None
+
+
+def _is_baddbmm(gemm: Node) -> bool:
+    """It has no place in Inductor's table, so even alone it is raced as a region."""
+    return gemm.target is nodes.aten.baddbmm.default
+
+
+def _cheapest(gemms: Sequence[Node], members: Sequence[Node], emulate_casts: bool) -> Region | None:
+    """Of the ways to take in the producers of the inputs, the one that moves the fewest bytes."""
+    plain = nodes.plain_problem(gemms[0])
+    options = []
+    for absorb in Absorb:
+        with contextlib.suppress(CantImplementError, InvalidInputError):
+            options.append(build_region(plain, gemms, members, absorb, emulate_casts))
+    best = min(options, key=lambda region: region.traffic_bytes, default=None)
+    return best if best and best.traffic_bytes <= MAX_TRAFFIC_BYTES else None
+
+
+def _pairs(gemm: Node) -> Iterator[tuple[Node, Node]]:
+    """This GEMM with each other that has the same A, and a B of the same shape and layout."""
+    a, b = nodes.operands(gemm)
+    views = [nodes.without_reshapes(a)]
+    for view in views:
+        views += [user for user in view.users if nodes.is_reshape(user)]
+        for other in view.users:
+            if (
+                other is gemm
+                or other.target not in nodes.GEMMS
+                or nodes.operands(other)[0] is not view
+            ):
+                continue
+            weight = nodes.operands(other)[1]
+            if (
+                shapes.same_shape(nodes.value(view).shape, nodes.value(a).shape)
+                and shapes.same_shape(nodes.value(weight).shape, nodes.value(b).shape)
+                and nodes.layout(weight)[1] == nodes.layout(b)[1]
+            ):
+                yield (gemm, other) if gemm < other else (other, gemm)
+
+
+def _grow(gemms: Sequence[Node]) -> list[Node]:
+    """The GEMMs and the nodes that can follow them, in the graph's order."""
+    members: dict[Node, None] = {}
+    tainted: set[Node] = set()  # these depend on a GEMM, but are not members
+    waiting = set(gemms)
+    node = gemms[0]
+    while waiting and len(members) < MAX_MEMBERS and not nodes.mutates(node):
+        waiting.discard(node)
+        sources = node.all_input_nodes
+        depends = any(x in members or x in tainted for x in sources)
+        if node in gemms and depends:
+            return []
+        if node in gemms or (
+            depends and tainted.isdisjoint(sources) and _fits(node, members, gemms)
+        ):
+            members[node] = None
+            waiting.update(node.users)
+        elif depends:
+            tainted.add(node)
+        node = node.next
+    return list(members) if members.keys() >= set(gemms) else []
+
+
+def _fits(node: Node, members: dict[Node, None], gemms: Sequence[Node]) -> bool:
+    if nodes.is_reshape(node):
+        return node.args[0] in members
+    if not nodes.is_pointwise(node) or not shapes.is_contiguous(nodes.value(node)):
+        return False
+    seen, result = nodes.value(node).shape, nodes.value(gemms[0]).shape
+    return all(
+        shapes.same_shape(nodes.value(source).shape, seen)
+        if source in members
+        else nodes.constant(source) is not None or broadcast.classify(source, seen, result)
+        for source in node.all_input_nodes
+    )
+
+
+def _trim(members: Sequence[Node], gemms: Sequence[Node]) -> list[Node]:
+    """Drops a tail that only widens the values for a kernel that could compute them itself.
+
+    A norm's input is the usual case: its cast to fp32 belongs in the norm.
+    """
+    narrow_bytes = nodes.value(gemms[0]).dtype.itemsize
+    kept: set[Node] = set()
+    for node in reversed(members):
+        if (
+            node in gemms
+            or not kept.isdisjoint(node.users)
+            or nodes.value(node).dtype.itemsize <= narrow_bytes
+            or not all(map(nodes.is_fusible_by_inductor, node.users))
+        ):
+            kept.add(node)
+    return [node for node in members if node in kept]
+
+
+def _meet(members: Sequence[Node], gemms: Sequence[Node]) -> bool:
+    """Whether some member depends on both GEMMs."""
+    reached: dict[Node, set[Node]] = {}
+    for node in members:
+        sources = (reached.get(x, set()) for x in node.all_input_nodes)
+        reached[node] = {node} if node in gemms else set().union(*sources)
+    return any(len(each) == len(gemms) for each in reached.values())

@@ -1,0 +1,110 @@
+"""What the matcher needs to know about single nodes of a post-grad FX graph."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.utils._python_dispatch import _disable_current_modes
+
+from cutlass_templates.codegen.torch_ops import TORCH_OPS
+from cutlass_templates.inductor import shapes
+from cutlass_templates.spec.problem import GemmProblem
+
+aten = torch.ops.aten
+
+GEMMS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+#: The types that an epilogue can compute and store.
+VALUE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool)
+#: The types that it can read, since fp32 holds all their values.
+INPUT_DTYPES = (*VALUE_DTYPES, torch.int8, torch.uint8, torch.int16)
+
+
+def value(node: Node) -> Any:
+    """The fake tensor that a node yields, if it yields one."""
+    found = node.meta.get("val")
+    return found if isinstance(found, torch.Tensor) else None
+
+
+def op_name(node: Node) -> str:
+    target = node.target
+    if isinstance(target, torch._ops.OpOverload) and target.namespace in ("aten", "prims"):
+        return str(target.overloadpacket.__name__)
+    return ""
+
+
+def is_reshape(node: Node) -> bool:
+    return node.target in RESHAPES
+
+
+def is_pointwise(node: Node) -> bool:
+    """Whether the node is an operation of the epilogue language, on types that it has."""
+    if op_name(node) not in TORCH_OPS or (result := value(node)) is None:
+        return False
+    sources = [value(each) for each in node.all_input_nodes]
+    return result.dtype in VALUE_DTYPES and all(
+        x is not None and x.dtype in INPUT_DTYPES and x.device == result.device for x in sources
+    )
+
+
+def is_widening(node: Node) -> bool:
+    return (
+        op_name(node) == "convert_element_type"
+        and is_pointwise(node)
+        and value(node).dtype == torch.float32
+    )
+
+
+def rounded(number: float, dtype: torch.dtype) -> float:
+    with _disable_current_modes():
+        return float(torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype))
+
+
+def constant(node: Node) -> float | None:
+    """The number that fills the node's tensor, if one does."""
+    if node.target is aten.full.default and isinstance(number := node.args[1], int | float):
+        return rounded(number, value(node).dtype)
+    return None
+
+
+def mutates(node: Node) -> bool:
+    """Nothing may move across such a node."""
+    target = node.target
+    if isinstance(target, torch._ops.OpOverload):
+        return bool(target._schema.is_mutable)
+    return isinstance(target, torch._ops.HigherOrderOperator) and "mutation" in target.name()
+
+
+def is_fusible_by_inductor(node: Node) -> bool:
+    """Whether Inductor could compute this node's input inside the node's own kernel."""
+    if is_reshape(node) or node.target in (aten.permute.default, aten.expand.default):
+        return all(map(is_fusible_by_inductor, node.users))
+    tags = getattr(node.target, "tags", ())
+    reductions = ("sum", "mean", "var_mean", "amax", "amin", "prepare_softmax_online")
+    return torch.Tag.pointwise in tags or is_pointwise(node) or op_name(node) in reductions
+
+
+def operands(gemm: Node) -> tuple[Node, Node]:
+    a, b = gemm.args[-2:]
+    assert isinstance(a, Node) and isinstance(b, Node)
+    return a, b
+
+
+def without_reshapes(node: Node) -> Node:
+    while is_reshape(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def layout(node: Node) -> shapes.Operand:
+    tensor = value(node)
+    return (
+        shapes.hints(tensor.shape),
+        shapes.hints(tensor.stride()),
+        shapes.hint(tensor.storage_offset()),
+    )
+
+
+def plain_problem(gemm: Node) -> GemmProblem:
+    a, b = operands(gemm)
+    return shapes.plain_problem(layout(a), layout(b), value(a).dtype)

@@ -1,0 +1,28 @@
+"""The regions of a model, found without compiling it and without a GPU."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx import Graph, GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from cutlass_templates.inductor import matcher, nodes
+from cutlass_templates.inductor.region import Region
+
+
+def trace(function: Callable[..., Any], *inputs: Any) -> GraphModule:
+    """The function's graph, in the operations that Inductor decomposes it into."""
+    tracer = make_fx(function, select_decomp_table(), "fake", _allow_non_fake_inputs=True)
+    return tracer(*inputs)
+
+
+def regions(graph: Graph) -> Iterator[Region]:
+    """Each GEMM's region, as if the others stayed unfused."""
+    for node in graph.nodes:
+        if (
+            node.target in nodes.GEMMS
+            and (region := matcher.match(node))
+            and region.gemms[0] is node
+        ):
+            yield region

@@ -1,0 +1,10 @@
+"""The template classes as the package exports them: with `fresh_cache()` clearing their cache."""
+
+from torch._inductor.utils import clear_on_fresh_cache
+
+from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
+from cutlass_templates.codegen.template import CUTLASSTemplate
+
+__all__ = ["CUTLASSTemplate", "CuteGemmTemplate"]
+
+clear_on_fresh_cache(CUTLASSTemplate)

@@ -1,0 +1,1 @@
+"""Binding tensors to a built kernel, and launching it."""

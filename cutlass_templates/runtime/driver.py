@@ -1,0 +1,99 @@
+"""The CUDA driver: its errors as exceptions, its devices, and their primary contexts."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from cuda.bindings import driver as cu
+
+from cutlass_templates.errors import DeviceError, InvalidInputError
+from cutlass_templates.spec.device import Device, named_device
+
+
+def check(result: tuple[Any, ...], doing: str) -> Any:
+    """Unpacks a driver call's (status, value, ...) result."""
+    status, *values = result
+    if status:
+        raise DeviceError(f"CUDA failed to {doing}: {status.name}")
+    return values[0] if len(values) == 1 else values
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available() and torch.version.hip is None
+
+
+def current_index() -> int:
+    if not has_gpu():
+        cause = "torch sees no CUDA GPU" if torch.version.cuda else "this torch has no CUDA support"
+        raise DeviceError(f'{cause}. To generate and build without one, name it: gpu="h100".')
+    return torch.cuda.current_device()
+
+
+@cache
+def _handle(index: int) -> Any:
+    check(cu.cuInit(0), "initialise")
+    return check(cu.cuDeviceGet(index), f"open GPU {index}")
+
+
+@cache
+def describe(index: int) -> Device:
+    def attribute(name: str) -> int:
+        which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cu.cuDeviceGetAttribute(which, _handle(index)), f"read {name}"))
+
+    name = check(cu.cuDeviceGetName(256, _handle(index)), "read the GPU's name")
+    bus_bytes = attribute("GLOBAL_MEMORY_BUS_WIDTH") // 8
+    return Device(
+        name=name.split(b"\0")[0].decode(),
+        capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR")
+        + attribute("COMPUTE_CAPABILITY_MINOR"),
+        sm_count=attribute("MULTIPROCESSOR_COUNT"),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
+        smem_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        dram_gb_per_s=2 * attribute("MEMORY_CLOCK_RATE") * bus_bytes // 10**6,
+    )
+
+
+def resolve(gpu: str | Device | None) -> Device:
+    """A GPU by name, or the current one."""
+    if gpu is None:
+        return describe(current_index())
+    return gpu if isinstance(gpu, Device) else named_device(gpu)
+
+
+def version() -> tuple[int, int]:
+    """The newest CUDA release that the driver supports."""
+    number = check(cu.cuDriverGetVersion(), "report its version")
+    return number // 1000, number % 1000 // 10
+
+
+@cache
+def primary_context(index: int) -> Any:
+    """The context that torch uses. It is held for the life of the process."""
+    return check(cu.cuDevicePrimaryCtxRetain(_handle(index)), f"open GPU {index}")
+
+
+@contextlib.contextmanager
+def pushed_context(index: int) -> Iterator[None]:
+    check(cu.cuCtxPushCurrent(primary_context(index)), f"switch to GPU {index}")
+    try:
+        yield
+    finally:
+        cu.cuCtxPopCurrent()
+
+
+def on_stream(stream: Any, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Makes a torch stream, or a raw handle, the current one."""
+    if isinstance(stream, int) and not isinstance(stream, bool):
+        stream = (
+            torch.cuda.ExternalStream(stream, device)
+            if stream
+            else torch.cuda.default_stream(device)
+        )
+    if not isinstance(stream, torch.cuda.Stream):
+        raise InvalidInputError(f"stream must be a torch.cuda.Stream or a handle, not {stream!r}")
+    if stream.device != device:
+        raise InvalidInputError(f"the stream is on {stream.device}, but a is on {device}")
+    return torch.cuda.stream(stream)

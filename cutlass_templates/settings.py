@@ -1,0 +1,91 @@
+"""The only reader of the environment. Values are read on use, and never on a warm call."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import platformdirs
+
+from cutlass_templates.errors import InvalidInputError
+
+PREFIX = "CUTLASS_TEMPLATES_"
+EFFORTS = ("none", "fast", "default", "max")
+_LOG_LEVELS = ("debug", "info", "warning", "error")
+_YES = ("1", "true", "yes", "on")
+_NO = ("0", "false", "no", "off")
+
+
+def _text(name: str) -> str:
+    return os.environ.get(PREFIX + name, "").strip()
+
+
+def _path(name: str) -> Path | None:
+    return Path(text).expanduser().absolute() if (text := _text(name)) else None
+
+
+def _choice(name: str, choices: Sequence[str]) -> str | None:
+    value = _text(name).lower()
+    if value and value not in choices:
+        raise InvalidInputError(f"{PREFIX}{name} is {value!r}; use one of {', '.join(choices)}")
+    return value or None
+
+
+def _flag(name: str, default: bool = False) -> bool:
+    value = _choice(name, _YES + _NO)
+    return default if value is None else value in _YES
+
+
+def cache_dir() -> Path:
+    return _path("CACHE_DIR") or platformdirs.user_cache_path("cutlass-templates")
+
+
+def nvcc() -> str | None:
+    return os.path.expanduser(_text("NVCC")) or None
+
+
+def cutlass_dir() -> Path | None:
+    return _path("CUTLASS_DIR")
+
+
+def log_level() -> str | None:
+    if _text("LOG") == "1":
+        return "info"
+    return None if _text("LOG") == "0" else _choice("LOG", _LOG_LEVELS)
+
+
+def effort() -> str:
+    return _choice("EFFORT", EFFORTS) or "default"
+
+
+def force() -> bool:
+    return _flag("FORCE")
+
+
+def frozen() -> bool:
+    return _flag("FROZEN")
+
+
+def strict() -> bool:
+    return _flag("STRICT")
+
+
+def code_cache() -> bool:
+    return _flag("CODE_CACHE", default=True)
+
+
+def jobs() -> int | None:
+    text = _text("JOBS")
+    if text and not (text.isdecimal() and int(text) > 0):
+        raise InvalidInputError(f"{PREFIX}JOBS is {text!r}; use a positive whole number")
+    return int(text) if text else None
+
+
+def cuda_home() -> Path | None:
+    text = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    return Path(text) if text else None
+
+
+def nvcc_environment() -> tuple[tuple[str, str], ...]:
+    """The variables through which nvcc takes options that are not on its command line."""
+    names = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
+    return tuple((name, os.environ[name]) for name in names if os.environ.get(name))

@@ -1,0 +1,1 @@
+"""Frozen values that describe the work. Nothing here imports torch."""

@@ -1,0 +1,200 @@
+"""The typed graph that every epilogue lowers to, be it text, a Python function or an FX region.
+
+A value is a float, computed in fp32, or a bool.
+"""
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Literal
+
+from cutlass_templates.errors import InvalidInputError
+
+#: What an input varies with: nothing, the column, the row, or both.
+Kind = Literal["", "n", "m", "m,n"]
+
+MAX_NODES = 128
+PLAIN = ("acc",)
+GATED = ("gate", "up")
+
+
+@dataclass(frozen=True)
+class Signature:
+    #: One letter an argument, and one for the result: f for float, b for bool.
+    arguments: str
+    result: str
+
+
+def _signatures(names: str, arguments: str, result: str) -> dict[str, Signature]:
+    return dict.fromkeys(names.split(), Signature(arguments, result))
+
+
+#: The primitives. Each has a C++ form in codegen/printer.py and a torch form in bench/reference.py.
+OPS = {
+    **_signatures(
+        "neg abs sign floor ceil round trunc sqrt rsqrt exp exp2 expm1 log log2 log1p "
+        "sin cos tanh sigmoid erf bf16 fp16",
+        "f",
+        "f",
+    ),
+    **_signatures("add sub mul div pow min max", "ff", "f"),
+    **_signatures("lt le gt ge eq ne", "ff", "b"),
+    **_signatures("logical_and logical_or logical_xor", "bb", "b"),
+    "logical_not": Signature("b", "b"),
+    "fp32": Signature("b", "f"),
+    "where": Signature("bff", "f"),
+}
+
+
+@dataclass(frozen=True)
+class Node:
+    #: A key of OPS, or a leaf: "product", "input" or "const".
+    op: str
+    #: The positions of earlier nodes.
+    args: tuple[int, ...] = ()
+    #: A leaf's name. A constant is kept as its text, so that NaN equals itself and -0.0 is not 0.0.
+    text: str = ""
+
+    @property
+    def is_bool(self) -> bool:
+        return self.op in OPS and OPS[self.op].result == "b"
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    kind: Kind
+
+    def __str__(self) -> str:
+        return f"{self.name}[{self.kind}]" if self.kind else self.name
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Nodes stand after their arguments, and inputs in the order of their first use."""
+
+    nodes: tuple[Node, ...]
+    outputs: tuple[int, ...]
+    inputs: tuple[Input, ...]
+    products: tuple[str, ...]
+
+    @property
+    def is_identity(self) -> bool:
+        return len(self.nodes) == 1 and self.outputs == (0,) and self.products == PLAIN
+
+    @cached_property
+    def uses(self) -> tuple[int, ...]:
+        """How often each node is read, by other nodes and as an output."""
+        counts = [0] * len(self.nodes)
+        for index in (*self.outputs, *(arg for node in self.nodes for arg in node.args)):
+            counts[index] += 1
+        return tuple(counts)
+
+
+def to_fp32(value: float) -> float:
+    try:
+        return float(struct.unpack("f", struct.pack("f", value))[0])
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf
+
+
+def constant_text(value: float) -> str:
+    """The fewest digits that name this value once it is rounded to fp32."""
+    return _shortest_text(float(value).hex())  # as a key, -0.0 would pass for 0.0
+
+
+@lru_cache(maxsize=1024)
+def _shortest_text(value_hex: str) -> str:
+    exact = to_fp32(float.fromhex(value_hex))
+    candidates = (float(f"{exact:.{digits}g}") for digits in range(1, 10))
+    return repr(next((short for short in candidates if to_fp32(short) == exact), exact))
+
+
+@dataclass(frozen=True)
+class Value:
+    """A node of a graph that is being built."""
+
+    index: int
+
+
+Operand = Value | float
+
+
+class Builder:
+    """Builds a graph. Equal nodes are shared, and types are converted as torch would."""
+
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+        self._positions: dict[Node, int] = {}
+        self._kinds: dict[str, Kind] = {}
+
+    def product(self, name: str) -> Value:
+        return self._add(Node("product", text=name))
+
+    def input(self, name: str, kind: Kind) -> Value:
+        if (known := self._kinds.setdefault(name, kind)) != kind:
+            raise InvalidInputError(
+                f"the epilogue uses both {Input(name, known)} and {Input(name, kind)}"
+            )
+        return self._add(Node("input", text=name))
+
+    def op(self, name: str, *args: Operand) -> Value:
+        if name == "fp32" and len(args) == 1 and not self.is_bool(args[0]):
+            return self.value(args[0])
+        if len(args) != len(wanted := OPS[name].arguments):
+            raise InvalidInputError(f"{name}() takes {len(wanted)} argument(s), not {len(args)}")
+        converted = (self._convert(arg, letter) for arg, letter in zip(args, wanted, strict=True))
+        return self._add(Node(name, tuple(value.index for value in converted)))
+
+    def value(self, operand: Operand) -> Value:
+        if isinstance(operand, Value):
+            return operand
+        return self._add(Node("const", text=constant_text(operand)))
+
+    def is_bool(self, operand: Operand) -> bool:
+        return isinstance(operand, Value) and self._nodes[operand.index].is_bool
+
+    def to_bool(self, operand: Operand) -> Value:
+        return self._convert(operand, "b")
+
+    def without_rounding(self, operand: Operand, dtype: str) -> Value:
+        """The value before a last rounding to `dtype`, which storing it as that type repeats."""
+        node = self._nodes[self.value(operand).index]
+        return Value(node.args[0]) if node.op == dtype != "fp32" else self.value(operand)
+
+    def finish(self, outputs: Sequence[Operand]) -> Epilogue:
+        """Drops what no output needs, and orders the rest so that equal graphs compare equal."""
+        nodes: list[Node] = []
+        moved: dict[int, int] = {}
+
+        def visit(index: int) -> int:
+            if index not in moved:
+                node = self._nodes[index]
+                nodes.append(Node(node.op, tuple(map(visit, node.args)), node.text))
+                moved[index] = len(nodes) - 1
+            return moved[index]
+
+        results = tuple(visit(self.value(output).index) for output in outputs)
+        used = {node.text for node in nodes if node.op == "product"}
+        if used not in (set(PLAIN), set(GATED)):
+            raise InvalidInputError(
+                "an epilogue must use `acc`, or both `gate` and `up`; this one uses "
+                + (" and ".join(f"`{name}`" for name in sorted(used)) or "none of them")
+            )
+        inputs = tuple(Input(n.text, self._kinds[n.text]) for n in nodes if n.op == "input")
+        return Epilogue(tuple(nodes), results, inputs, PLAIN if len(used) == 1 else GATED)
+
+    def _convert(self, operand: Operand, letter: str) -> Value:
+        if self.is_bool(operand) == (letter == "b"):
+            return self.value(operand)
+        return self.op("ne", operand, 0.0) if letter == "b" else self.op("fp32", operand)
+
+    def _add(self, node: Node) -> Value:
+        if node not in self._positions:
+            if len(self._nodes) >= MAX_NODES:
+                raise InvalidInputError(f"the epilogue has more than {MAX_NODES} operations")
+            self._positions[node] = len(self._nodes)
+            self._nodes.append(node)
+        return Value(self._positions[node])

@@ -1,0 +1,1 @@
+"""The autotune loop and its stored winners."""

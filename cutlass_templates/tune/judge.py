@@ -1,0 +1,47 @@
+"""Checks and times the tuner's candidates on a GPU."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from cutlass_templates.bench.inputs import timing_sets
+from cutlass_templates.bench.reference import Reference
+from cutlass_templates.bench.timer import Timing, measure
+from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
+from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.spec.problem import GemmProblem
+
+
+def contender(caller: CUTLASSTemplateCaller) -> Callable[..., Any]:
+    """The caller as a function of the problem's inputs, in the problem's order."""
+    return lambda *inputs: caller.request._program(inputs)
+
+
+class GpuJudge:
+    """It allocates nothing until it is asked, and frees all when it is dropped."""
+
+    def __init__(self, problem: GemmProblem, device: torch.device) -> None:
+        self._problem = problem
+        self._device = device
+
+    @cached_property
+    def _reference(self) -> Reference:
+        if torch.cuda.is_current_stream_capturing():
+            raise InvalidInputError("nothing can be tuned while a CUDA graph is being captured")
+        return Reference(self._problem, self._device)
+
+    @cached_property
+    def _sets(self) -> list[Sequence[Any]]:
+        return timing_sets(self._problem, self._device)
+
+    def check(self, caller: CUTLASSTemplateCaller) -> str | None:
+        outs = self._reference.poisoned_outputs()
+        caller.request._program(self._reference.inputs, outs)
+        return self._reference.mismatch(outs)
+
+    def time(
+        self, callers: Sequence[CUTLASSTemplateCaller], rounds: int
+    ) -> Mapping[CUTLASSTemplateCaller, Timing]:
+        return measure({each: contender(each) for each in callers}, self._sets, rounds=rounds)

@@ -1,0 +1,186 @@
+"""The autotune loop: rank, build, check, time, and time the finalists again."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, as_completed
+from pathlib import Path
+from typing import Any, Protocol
+
+from cutlass_templates import log, settings
+from cutlass_templates.bench.timer import Timing
+from cutlass_templates.build import files, pool
+from cutlass_templates.build.nvcc import InterruptedBuildError
+from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
+from cutlass_templates.codegen.template import CUTLASSTemplate
+from cutlass_templates.errors import (
+    BuildError,
+    CantImplementError,
+    DeviceError,
+    InvalidInputError,
+)
+from cutlass_templates.tune import winners
+from cutlass_templates.tune.result import AutotuneResult, Candidate, progress
+
+#: How many of the best-ranked configs each effort tries. `none` takes the first that is right.
+CANDIDATES = {"none": 4, "fast": 6, "default": 16, "max": 96}
+FINALISTS = 3
+FINALIST_MARGIN = 1.06  # a candidate further behind than this cannot win on a second look
+HEAT_ROUNDS = 5
+FINAL_ROUNDS = 11
+
+Caller = CUTLASSTemplateCaller
+
+
+class Judge(Protocol):
+    """The part of tuning that needs the GPU."""
+
+    def check(self, caller: Caller) -> str | None:
+        """What is wrong with the kernel's result, if anything."""
+
+    def time(self, callers: Sequence[Caller], rounds: int) -> Mapping[Caller, Timing]: ...
+
+
+def _shortlist(template: CUTLASSTemplate, effort: str | None) -> tuple[str, list[Any]]:
+    effort = effort or settings.effort()
+    if effort not in CANDIDATES:
+        raise InvalidInputError(f"unknown effort {effort!r}; use one of {', '.join(CANDIDATES)}")
+    return effort, list(template.configs())[: CANDIDATES[effort]]
+
+
+def _record_path(template: CUTLASSTemplate, effort: str, configs: Sequence[Any]) -> Path:
+    return winners.winner_path(template, [effort == "none", *configs])
+
+
+def stored(template: CUTLASSTemplate, effort: str | None = None) -> AutotuneResult | None:
+    result = winners.load(_record_path(template, *_shortlist(template, effort)), template)
+    return result or (winners.load_any(template) if settings.frozen() else None)
+
+
+def prebuild(template: CUTLASSTemplate) -> None:
+    """Starts to build what `tune` will need, in the background."""
+    if not settings.frozen() and not stored(template):
+        effort, configs = _shortlist(template, None)
+        for config in configs[: 1 if effort == "none" else None]:
+            pool.submit(template.generate(config).request._job)
+
+
+def tune(template: CUTLASSTemplate, judge: Judge, effort: str | None = None) -> AutotuneResult:
+    """The stored result, or else a new one. Processes that share a cache tune a problem once."""
+    if result := stored(template, effort):
+        return result
+    if settings.frozen():
+        raise BuildError(
+            f"the cache has no winner for {template.problem} on {template.device.name}, "
+            f"and {settings.PREFIX}FROZEN forbids tuning"
+        )
+    effort, configs = _shortlist(template, effort)
+    path = _record_path(template, effort, configs)
+    with files.locked(path.parent.name):
+        if result := winners.load(path, template):
+            return result
+        search = _Search(template, judge)
+        result = search.first_right(configs) if effort == "none" else search.fastest(configs)
+        log.counters["tuned"] += 1
+        # A candidate whose build was cut short deserves its chance next time.
+        if not any(isinstance(error, InterruptedBuildError) for error in search.errors):
+            winners.save(path, template, result)
+    return result
+
+
+class _Search:
+    def __init__(self, template: CUTLASSTemplate, judge: Judge) -> None:
+        self.template = template
+        self.judge = judge
+        self.rejected: list[Candidate] = []
+        self.errors: list[Exception] = []
+
+    def first_right(self, configs: Sequence[Any]) -> AutotuneResult:
+        for config in configs:
+            for caller in self._build_and_check([config], lambda: None):
+                return self._result([(caller, None)])
+        raise self._failure()
+
+    def fastest(self, configs: Sequence[Any]) -> AutotuneResult:
+        with progress(f"tuning {self.template.problem}", len(configs) + 2) as advance:
+            heat = self._time(self._build_and_check(configs, advance), HEAT_ROUNDS)
+            advance()
+            leaders = [x for x, us in heat[:FINALISTS] if us <= FINALIST_MARGIN * heat[0][1]]
+            variants = [
+                variant
+                for leader in leaders
+                for knobs in self.template.runtime_variants(leader.config)
+                if (variant := self.template.generate(leader.config, **knobs)).runtime_args
+                != leader.runtime_args
+                and self._is_right(variant)
+            ]
+            final = self._time([*leaders, *variants], FINAL_ROUNDS)
+        return self._result([*final, *heat[len(leaders) :]])
+
+    def _build_and_check(self, configs: Sequence[Any], advance: Callable[[], None]) -> list[Caller]:
+        """The callers that build and are right. Each is checked while the others still build."""
+        builds: dict[Future[Any], list[Caller]] = {}
+        callers = []
+        for config in configs:
+            try:
+                callers.append(self.template.generate(config))
+            except CantImplementError as error:
+                self.rejected.append(Candidate(config, rejection=str(error)))
+                advance()
+            else:
+                builds.setdefault(pool.submit(callers[-1].request._job), []).append(callers[-1])
+        right = set()
+        try:
+            for build in as_completed(builds):
+                for caller in builds[build]:
+                    if self._is_right(caller, build):
+                        right.add(caller)
+                    advance()
+        except KeyboardInterrupt:
+            pool.cancel_all()
+            raise
+        return [caller for caller in callers if caller in right]
+
+    def _is_right(self, caller: Caller, build: Future[Any] | None = None) -> bool:
+        try:
+            if build:
+                build.result()
+            reason = self.judge.check(caller)
+        except (BuildError, CantImplementError, DeviceError) as error:
+            self.errors.append(error)
+            reason = str(error)
+        else:
+            if reason:
+                log.logger().warning(
+                    "%s is rejected for %s: %s", caller, caller.request.problem, reason
+                )
+        if reason:
+            self._reject(caller, reason)
+        return not reason
+
+    def _time(self, callers: Sequence[Caller], rounds: int) -> list[tuple[Caller, Timing]]:
+        """Fastest first, and never empty."""
+        timed = []
+        for caller, us in (self.judge.time(callers, rounds) if callers else {}).items():
+            if winners.is_time(us):
+                timed.append((caller, us))
+            else:
+                self._reject(caller, f"its time was {float(us)}")
+        if not timed:
+            raise self._failure()
+        return sorted(timed, key=lambda pair: pair[1])
+
+    def _reject(self, caller: Caller, reason: str) -> None:
+        self.rejected.append(
+            Candidate(caller.config, caller.name, caller.runtime_args, None, reason)
+        )
+
+    def _result(self, ranking: Sequence[tuple[Caller, Timing | None]]) -> AutotuneResult:
+        kept = [Candidate(x.config, x.name, x.runtime_args, us) for x, us in ranking]
+        return AutotuneResult(self.template.problem, ranking[0][0], (*kept, *self.rejected), False)
+
+    def _failure(self) -> Exception:
+        if self.errors and len(self.errors) == len(self.rejected):
+            return self.errors[0]  # no kernel even ran, so one cause is likely behind them all
+        reasons = "".join(f"\n  {each.config}: {each.rejection}" for each in self.rejected)
+        return CantImplementError(
+            f"no config works for {self.template.problem}:{reasons or ' the template has none'}"
+        )

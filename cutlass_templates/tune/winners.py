@@ -1,0 +1,132 @@
+"""The store of winners: `winners/<problem key>/<candidates' identity>.json`.
+
+The folder is named by the problem, the template's class and the GPU's model, which no release
+changes. So a record stays within reach after the kernels or the search have moved on.
+"""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cutlass_templates import settings
+from cutlass_templates.bench.timer import Timing
+from cutlass_templates.build import files
+from cutlass_templates.codegen.identity import canonical
+from cutlass_templates.codegen.template import CUTLASSTemplate
+from cutlass_templates.errors import CutlassTemplatesError
+from cutlass_templates.tune.result import AutotuneResult, Candidate
+
+FORMAT = 1
+_FINE_BUCKETS_FROM = 256
+
+#: Records that the disk would not take.
+_unsaved: dict[Path, dict[str, Any]] = {}
+
+
+def _subject(template: CUTLASSTemplate) -> dict[str, Any]:
+    return {
+        "problem": template.problem.to_json(),
+        "template": type(template).__qualname__,
+        "gpu": template.device.name,
+    }
+
+
+def folder(template: CUTLASSTemplate) -> Path:
+    return settings.cache_dir() / "winners" / files.digest(_subject(template))
+
+
+def read(path: Path) -> dict[str, Any] | None:
+    return _unsaved.get(path) or files.read_record(path, FORMAT)
+
+
+def write(path: Path, record: dict[str, Any]) -> None:
+    if not files.write_record(path, FORMAT, record):
+        _unsaved[path] = record
+
+
+def winner_path(template: CUTLASSTemplate, configs: Sequence[Any]) -> Path:
+    return folder(template) / f"{files.digest(template._fingerprint, canonical(configs))}.json"
+
+
+def save(path: Path, template: CUTLASSTemplate, result: AutotuneResult) -> None:
+    candidates = [
+        {
+            "config": canonical(each.config),
+            "name": each.name,
+            "runtime_args": canonical(each.runtime_args),
+            "samples_us": None if each.time_us is None else list(each.time_us.samples_us),
+            "rejection": each.rejection and each.rejection.partition("\n")[0],
+        }
+        for each in result.candidates
+    ]
+    write(path, {**_subject(template), "winner": candidates[0], "others": candidates[1:]})
+
+
+def load(path: Path, template: CUTLASSTemplate, same_source: bool = True) -> AutotuneResult | None:
+    """The stored result, unless its winner is no longer a kernel that the template would build."""
+    if (record := read(path)) is None:
+        return None
+    known = {files.digest(canonical(config)): config for config in template.configs()}
+    try:
+        if files.digest(record["winner"]["config"]) not in known:
+            return None
+        candidates = tuple(
+            Candidate(
+                known.get(files.digest(each["config"]), each["config"]),
+                each["name"],
+                each["runtime_args"],
+                Timing(each["samples_us"]) if each["samples_us"] else None,
+                each["rejection"],
+            )
+            for each in (record["winner"], *record["others"])
+        )
+        winner = template.generate(candidates[0].config, **(candidates[0].runtime_args or {}))
+    except (KeyError, TypeError, ValueError, CutlassTemplatesError):
+        files.warn_damaged(path)
+        return None
+    if same_source and winner.name != candidates[0].name:
+        return None
+    return AutotuneResult(template.problem, winner, candidates, cached=True)
+
+
+def load_any(template: CUTLASSTemplate) -> AutotuneResult | None:
+    """A winner of any effort or release, for when tuning is not allowed."""
+    paths = sorted(folder(template).glob("[0-9a-f]" * 64 + ".json"))
+    found = [x for path in paths if (x := load(path, template, same_source=False))]
+    return max(
+        found,
+        key=lambda x: (x.winner.name == x.candidates[0].name, len(x.candidates)),
+        default=None,
+    )
+
+
+def bucket(size: int) -> int:
+    """The largest size of this one's bucket: powers of two, and past 256 the halfway points too."""
+    top = 1 << max(0, size - 1).bit_length()
+    return top * 3 // 4 if top > _FINE_BUCKETS_FROM and size <= top * 3 // 4 else top
+
+
+def representative(template: CUTLASSTemplate) -> dict[str, int]:
+    """The M and batch whose winner serves this problem.
+
+    They are its own if it has been tuned, or is the first of its bucket to be seen. So a caller
+    whose M keeps changing tunes a bounded number of times.
+    """
+    sizes = template.problem.sizes()
+    own = {name: sizes[name] for name in ("batch", "m")}
+    if folder(template).is_dir():
+        return own
+    subject = _subject(template)
+    subject["problem"] |= {name: bucket(size) for name, size in own.items()}
+    path = settings.cache_dir() / "winners" / "buckets" / f"{files.digest(subject)}.json"
+    first = (read(path) or {}).get("tuned_at")
+    if isinstance(first, dict) and all(type(first.get(k)) is int and first[k] > 0 for k in own):
+        return {name: first[name] for name in own}
+    if not settings.frozen():
+        write(path, {**subject, "tuned_at": own})
+    return own
+
+
+def is_time(value: object) -> bool:
+    return isinstance(value, float) and math.isfinite(value) and value > 0

@@ -1,0 +1,91 @@
+// The persistent, warp-specialised Hopper GEMM. It computes lhs x rhs^T, where lhs is A and rhs
+// is B or, with swapped operands, the reverse. `G` holds the printed constants of one config.
+//
+// Cooperative: the consumer warpgroups share each tile, a band of rows each.
+// Ping-pong: two groups take tiles in turn, so one's epilogue hides behind the other's main loop.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "ct/epilogue.cuh"
+#include "ct/producer.cuh"
+#include "ct/split_k.cuh"
+
+namespace ct {
+
+template <class G, class Fusion>
+__device__ __forceinline__ void consume(const typename G::Params& params, Storage<G>& smem, int warp, int lane) {
+  const Scheduler<G> scheduler{params};
+  const uint32_t units = scheduler.units();
+  const uint32_t k_blocks = scheduler.k_blocks();
+  const uint32_t step = scheduler.unit_step();
+  const int group = warp / kGroupWarps;
+  const int first_row = G::kPingPong ? 0 : group * G::kRowBlocks * 64;
+
+  MainLoop<G> mainloop(smem, first_row, lane);
+  Epilogue<G, Fusion> epilogue(params, smem, warp, lane, first_row);
+  uint32_t unit = scheduler.first_unit();
+  if (G::kPingPong && group == 1) {
+    unit += step;
+    mainloop.cursor.skip(k_blocks);
+  }
+  wait_for_previous_kernel();
+
+#pragma unroll 1
+  for (; unit < units; unit += (G::kPingPong ? 2 : 1) * step) {
+    Accumulators<G> acc;
+    epilogue.begin(scheduler.tile(unit));
+    // Taking turns also keeps a group from running a lap ahead in the ring.
+    if (G::kPingPong && unit >= step) named_wait(kTurn + group, 2 * kGroupThreads);
+    mainloop.run(acc, k_blocks, [&] {
+      if (G::kPingPong && unit + step < units) named_arrive(kTurn + (group ^ 1), 2 * kGroupThreads);
+    });
+    if constexpr (G::kPingPong) mainloop.cursor.skip(k_blocks);
+
+    if constexpr (G::kSplitK > 1) {
+      reduce_and_finish(acc, epilogue, smem);
+      break;
+    } else {
+      epilogue.run(acc);
+    }
+  }
+  epilogue.drain();
+}
+
+template <class G, class Fusion>
+__device__ __forceinline__ void gemm(const typename G::Params& params) {
+  extern __shared__ __align__(1024) char dynamic_smem[];
+  static_assert(sizeof(Storage<G>) <= G::kSmemBytes);
+  auto& smem = *reinterpret_cast<Storage<G>*>(dynamic_smem);
+  // The shuffle tells the compiler that the whole warp agrees, which frees uniform registers.
+  const int warp = __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0);
+  const int lane = threadIdx.x % kWarpThreads;
+  constexpr int kProducerWarp = G::kConsumers * kGroupWarps;
+
+  if (warp == 0) smem.init_barriers(lane);
+  if (warp == kProducerWarp && lane == 0) {
+    G::Lhs::prefetch_maps(&params.lhs0);
+    G::Rhs::prefetch_maps(&params.rhs0);
+  }
+  // The barriers exist before any thread, here or in the other CTA, touches them.
+  __syncthreads();
+  if constexpr (G::kSharers > 1) {
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
+  }
+
+  if (warp >= kProducerWarp) {
+    if constexpr (G::kConsumerRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<G::kProducerRegisters>();
+    if (warp == kProducerWarp && cute::elect_one_sync()) produce<G>(params, smem);
+    if constexpr (G::kSplitK > 1) {
+      __syncwarp();
+      cluster_barrier();
+      cluster_barrier();
+    }
+  } else {
+    if constexpr (G::kConsumerRegisters > 0) cutlass::arch::warpgroup_reg_alloc<G::kConsumerRegisters>();
+    consume<G, Fusion>(params, smem, warp, lane);
+  }
+}
+
+}  // namespace ct

@@ -1,0 +1,155 @@
+// The epilogue's extra inputs. Each kind starts its loads before the main loop (`fetch`), makes
+// them visible after it (`publish`), and then hands out one chunk at a time (`read`).
+#pragma once
+
+#include "ct/chunk.cuh"
+#include "ct/operand.cuh"
+#include "ct/tensor.cuh"
+
+namespace ct {
+
+template <class G>
+struct Input {
+  static constexpr int kStagedBytes = 0;
+  template <class Source>
+  __device__ void fetch(const Source&, const Place<G>&) {}
+  __device__ void publish(const Place<G>&) {}
+  template <class Source>
+  __device__ void stage(const Source&, const Place<G>&, int, int, Barrier&) {}
+};
+
+template <class G>
+__device__ __forceinline__ Fragment<G> filled(float value) {
+  Fragment<G> result;
+#pragma unroll
+  for (int i = 0; i < Fragment<G>::kSize; ++i) result[i] = value;
+  return result;
+}
+
+// A number passed with the launch.
+template <class G>
+struct Number : Input<G> {
+  __device__ Fragment<G> read(float value, const Place<G>&, int) const { return filled<G>(value); }
+};
+
+// One value in device memory.
+template <class G, class T>
+struct Scalar : Input<G> {
+  T value;
+
+  __device__ void fetch(const Tensor<const T>& source, const Place<G>& at) { value = source(at.tile.batch, 0, 0); }
+  __device__ Fragment<G> read(const Tensor<const T>&, const Place<G>&, int) const {
+    return filled<G>(static_cast<float>(value));
+  }
+};
+
+// One value a row, held in registers. Rows past the edge repeat the last one, and are never stored.
+template <class G, class T>
+struct RowVector : Input<G> {
+  T values[G::kRowBlocks][2];
+
+  __device__ void fetch(const Tensor<const T>& source, const Place<G>& at) {
+#pragma unroll
+    for (int block = 0; block < G::kRowBlocks; ++block) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int row = at.row(0) + block * 64 + Fragment<G>::row(at.lane, 2 * half);
+        values[block][half] = source(at.tile.batch, ::min(row, at.params.rows - 1), 0);
+      }
+    }
+  }
+
+  __device__ Fragment<G> read(const Tensor<const T>&, const Place<G>& at, int chunk) const {
+    Fragment<G> result;
+#pragma unroll
+    for (int block = 0; block < G::kRowBlocks; ++block) {
+      if (block == 0 || block == at.row_block(chunk)) {
+#pragma unroll
+        for (int i = 0; i < Fragment<G>::kSize; ++i) result[i] = static_cast<float>(values[block][i / 2 % 2]);
+      }
+    }
+    return result;
+  }
+};
+
+// One value a column. The warpgroup loads it together and shares it, as fp32, at `Offset`.
+template <class G, class T, int Offset>
+struct ColumnVector : Input<G> {
+  static constexpr int kEach = (G::kTileN + kGroupThreads - 1) / kGroupThreads;
+  T values[kEach];
+
+  __device__ void fetch(const Tensor<const T>& source, const Place<G>& at) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      values[i] = source(at.tile.batch, 0, ::min(at.tile.col + column(i), at.params.cols - 1));
+    }
+  }
+
+  __device__ void publish(const Place<G>& at) {
+    named_wait(kVectors + at.group(), kGroupThreads);  // the last tile's values have been read
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (column(i) < G::kTileN) shared(at)[column(i)] = static_cast<float>(values[i]);
+    }
+    named_wait(kVectors + at.group(), kGroupThreads);  // this tile's have been written
+  }
+
+  __device__ Fragment<G> read(const Tensor<const T>&, const Place<G>& at, int chunk) const {
+    Fragment<G> result;
+#pragma unroll
+    for (int i = 0; i < Fragment<G>::kSize; i += 4) {
+      const float2 pair = reinterpret_cast<float2&>(shared(at)[at.col_in_tile(chunk) + Fragment<G>::col(at.lane, i)]);
+      result[i] = result[i + 2] = pair.x;
+      result[i + 1] = result[i + 3] = pair.y;
+    }
+    return result;
+  }
+
+ private:
+  __device__ static int column(int i) { return i * kGroupThreads + threadIdx.x % kGroupThreads; }
+  __device__ static float* shared(const Place<G>& at) {
+    return reinterpret_cast<float*>(at.scratch + Offset) + at.group() * G::kTileN;
+  }
+};
+
+// A whole matrix that TMA loads a few chunks ahead of their use.
+template <class G, class T, int Offset>
+struct StagedMatrix : Input<G> {
+  using Buffer = ChunkBuffer<G, T, Offset, G::kInputSlots>;
+  static constexpr int kStagedBytes = Buffer::kBytes;
+
+  // The chunks that do not fit the slots yet wait in L2.
+  __device__ void fetch(const CUtensorMap& map, const Place<G>& at) {
+    if (at.lane != 0) return;
+#pragma unroll 1
+    for (int chunk = G::kInputSlots; chunk < Place<G>::kChunks; ++chunk) {
+      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, at.col(chunk), at.row(chunk), at.tile.batch);
+    }
+  }
+
+  __device__ void stage(const CUtensorMap& map, const Place<G>& at, int chunk, int slot, Barrier& loaded) {
+    cute::SM90_TMA_LOAD_3D::copy(
+        &map, &loaded.word, kEvictNormal, Buffer(at, slot).base, at.col(chunk), at.row(chunk), at.tile.batch);
+  }
+
+  __device__ Fragment<G> read(const CUtensorMap&, const Place<G>& at, int) const {
+    return Buffer(at, at.input_slot).get();
+  }
+};
+
+// A whole matrix with any strides, read a value at a time.
+template <class G, class T>
+struct StridedMatrix : Input<G> {
+  __device__ Fragment<G> read(const Tensor<const T>& source, const Place<G>& at, int chunk) const {
+    Fragment<G> result;
+#pragma unroll
+    for (int i = 0; i < Fragment<G>::kSize; ++i) {
+      const int row = ::min(at.row(chunk) + Fragment<G>::row(at.lane, i), at.params.rows - 1);
+      const int col = ::min(at.col(chunk) + Fragment<G>::col(at.lane, i), at.params.cols - 1);
+      result[i] = static_cast<float>(source(at.tile.batch, row, col));
+    }
+    return result;
+  }
+};
+
+}  // namespace ct

@@ -1,0 +1,88 @@
+// One side of the product: its layout in a stage, how TMA fills it, and how WGMMA reads it.
+#pragma once
+
+#include <cute/arch/copy_sm90_tma.hpp>
+#include <cute/arch/mma_sm90_desc.hpp>
+
+#include "ct/barrier.cuh"
+
+namespace ct {
+
+constexpr uint64_t kEvictNormal = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
+// `Parts` tensors (two for a gated pair) each give `Rows` rows of 64 16-bit values along K.
+// With Panel = 0 they are K-major. Otherwise they are cut into panels of `Panel` contiguous rows.
+// `Sharers` CTAs need the same rows: each loads a slice and multicasts it.
+template <int Rows, int Parts, int Panel, int Sharers>
+struct Operand {
+  static constexpr bool kKMajor = Panel == 0;
+  static constexpr int kDepth = 64;
+  static constexpr int kValueBytes = 2;
+  static constexpr int kRowBytes = kDepth * kValueBytes;
+  static constexpr int kPartBytes = Rows * kRowBytes;
+  static constexpr int kBytes = Parts * kPartBytes;
+  // The contiguous run in shared memory, which is also the span of the swizzle.
+  static constexpr int kLineBytes = kKMajor ? kRowBytes : Panel * kValueBytes;
+
+  // Calls visit(map, byte offset in the stage, inner coordinate, outer coordinate) for each TMA
+  // box that this CTA issues.
+  template <class Visit>
+  __device__ static void for_each_box(const CUtensorMap* maps, int row, int k, int rank, Visit visit) {
+    const int slice = Sharers > 1 ? rank : 0;
+#pragma unroll
+    for (int part = 0; part < Parts; ++part) {
+      if constexpr (kKMajor) {
+        const int first = slice * (Rows / Sharers);
+        visit(maps + part, part * kPartBytes + first * kLineBytes, k, row + first);
+      } else {
+        const int first = slice * (kDepth / Sharers);
+#pragma unroll
+        for (int r = 0; r < Rows; r += Panel) {
+          visit(maps + part, part * kPartBytes + r * kRowBytes + first * kLineBytes, row + r, k + first);
+        }
+      }
+    }
+  }
+
+  __device__ static void load(const CUtensorMap* maps, Barrier& full, char* stage, int batch, int row, int k, int rank) {
+    for_each_box(maps, row, k, rank, [&](const CUtensorMap* map, int offset, int inner, int outer) {
+      if constexpr (Sharers > 1) {
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(
+            map, &full.word, (1 << Sharers) - 1, kEvictNormal, stage + offset, inner, outer, batch);
+      } else {
+        cute::SM90_TMA_LOAD_3D::copy(map, &full.word, kEvictNormal, stage + offset, inner, outer, batch);
+      }
+    });
+  }
+
+  __device__ static void prefetch_to_l2(const CUtensorMap* maps, int batch, int row, int k, int rank) {
+    for_each_box(maps, row, k, rank, [&](const CUtensorMap* map, int, int inner, int outer) {
+      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(map, inner, outer, batch);
+    });
+  }
+
+  __device__ static void prefetch_maps(const CUtensorMap* maps) {
+#pragma unroll
+    for (int part = 0; part < Parts; ++part) cute::prefetch_tma_descriptor(maps + part);
+  }
+
+  // The WGMMA descriptor of the operand that starts at `first_row`. Addresses count 16 bytes.
+  __device__ static uint64_t descriptor(const char* first_row) {
+    using Swizzle = cute::SM90::GMMA::LayoutType;
+    cute::GmmaDescriptor result;
+    result.bitfield.start_address_ = cute::cast_smem_ptr_to_uint(first_row) >> 4;
+    result.bitfield.leading_byte_offset_ = kKMajor ? 1 : Panel * kRowBytes >> 4;
+    result.bitfield.stride_byte_offset_ = 8 * kLineBytes >> 4;
+    result.bitfield.layout_type_ = static_cast<uint8_t>(kLineBytes == 128 ? Swizzle::B128 : Swizzle::B64);
+    return result;
+  }
+
+  // A descriptor moved on by whole bytes, then to the `step`-th 16 values of K.
+  __device__ static uint64_t advance(uint64_t descriptor, uint32_t bytes, int step = 0) {
+    bytes += step * 16 * (kKMajor ? kValueBytes : kLineBytes);
+    // Only the low word changes, and saying so saves a carry chain for each instruction.
+    return (descriptor & 0xffffffff00000000ull) | (static_cast<uint32_t>(descriptor) + (bytes >> 4));
+  }
+};
+
+}  // namespace ct

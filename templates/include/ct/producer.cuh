@@ -1,0 +1,56 @@
+// The producer: one thread that keeps the ring of stages full.
+#pragma once
+
+#include "ct/operand.cuh"
+#include "ct/scheduler.cuh"
+#include "ct/storage.cuh"
+
+namespace ct {
+
+template <class G>
+__device__ __forceinline__ void produce(const typename G::Params& params, Storage<G>& smem) {
+  const Scheduler<G> scheduler{params};
+  const uint32_t units = scheduler.units();
+  const uint32_t k_blocks = scheduler.k_blocks();
+  const int first_k = scheduler.first_k();
+  const int rank = scheduler.rank();
+  uint32_t unit = scheduler.first_unit();
+  Tile tile = scheduler.tile(unit);
+
+  if constexpr (G::kSwapped) {
+    // Streaming the weights is the whole cost at small M, so start before the previous kernel has
+    // finished. L2 is coherent: a line that it still writes is not read stale.
+    for (uint32_t block = 0; block < ::min(k_blocks, uint32_t{G::kStages}); ++block) {
+      G::Lhs::prefetch_to_l2(&params.lhs0, tile.batch, tile.row, first_k + block * G::kTileK, rank);
+    }
+  }
+  wait_for_previous_kernel();
+
+  RingCursor<G::kStages> cursor;
+  while (true) {
+#pragma unroll 1
+    for (uint32_t block = 0; block < k_blocks; ++block, cursor.step()) {
+      const int k = first_k + block * G::kTileK;
+      Barrier& full = smem.full[cursor.stage];
+      smem.empty[cursor.stage].wait(cursor.phase ^ 1);
+      full.expect_bytes(Storage<G>::kStageBytes);
+      G::Lhs::load(&params.lhs0, full, smem.lhs(cursor.stage), tile.batch, tile.row, k, rank);
+      G::Rhs::load(&params.rhs0, full, smem.rhs(cursor.stage), tile.batch, tile.col, k, rank);
+    }
+    unit += scheduler.unit_step();
+    if (unit >= units) break;
+    tile = scheduler.tile(unit);
+  }
+  // Any sooner, and our own stream of operands would evict what the next kernel prefetches.
+  let_next_kernel_start();
+
+  if constexpr (G::kSharers > 1) {
+    // The other CTA's consumers still arrive on our barriers, so ours must outlive them.
+#pragma unroll 1
+    for (int stage = 0; stage < G::kStages; ++stage, cursor.step()) {
+      smem.empty[cursor.stage].wait(cursor.phase ^ 1);
+    }
+  }
+}
+
+}  // namespace ct

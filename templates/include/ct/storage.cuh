@@ -1,0 +1,36 @@
+// The layout of dynamic shared memory. `space/sm90.py` sizes it, and the kernel checks the sum.
+#pragma once
+
+#include "ct/barrier.cuh"
+
+namespace ct {
+
+template <class G>
+struct Storage {
+  static constexpr int kStageBytes = G::Lhs::kBytes + G::Rhs::kBytes;
+  static constexpr int kConsumerWarps = G::kConsumers * kGroupWarps;
+
+  char stages[G::kStages][kStageBytes];
+  char scratch[G::kScratchBytes + 16];  // the epilogue's; padded, since it may need none
+
+  Barrier full[G::kStages];                       // TMA has filled the stage
+  Barrier empty[G::kStages];                      // every warp that reads it, in the cluster, is done
+  Barrier loaded[kConsumerWarps][G::kInputSlots]; // a warp's chunk of the matrix inputs has arrived
+
+  __device__ char* lhs(uint32_t stage) { return stages[stage]; }
+  __device__ char* rhs(uint32_t stage) { return stages[stage] + G::Lhs::kBytes; }
+
+  // Called by one whole warp.
+  __device__ void init_barriers(int lane) {
+    constexpr int kReaders = (G::kPingPong ? 1 : G::kConsumers) * kGroupWarps * G::kSharers;
+    static_assert(G::kStages <= kWarpThreads && kConsumerWarps * G::kInputSlots <= kWarpThreads);
+    if (lane < G::kStages) {
+      full[lane].init(1);
+      empty[lane].init(kReaders);
+    }
+    if (lane < kConsumerWarps * G::kInputSlots) loaded[lane / G::kInputSlots][lane % G::kInputSlots].init(1);
+    cutlass::arch::fence_barrier_init();
+  }
+};
+
+}  // namespace ct
