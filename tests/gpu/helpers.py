@@ -1,0 +1,20 @@
+import torch
+
+from cutlass_templates.bench.profile import kernel_counts, ours_among
+
+
+def ints(*shape, dtype=torch.bfloat16):
+    """Values from {-1, 0, 1}, whose products fp32 sums with no rounding."""
+    return torch.randint(-1, 2, shape, device="cuda").to(dtype)
+
+
+def exact(a, b):
+    return a.double() @ b.double()
+
+
+def assert_exact(found, expected):
+    torch.testing.assert_close(found, expected.to(found.dtype), rtol=0, atol=0)
+
+
+def our_launches(run):
+    return ours_among(kernel_counts(run)).total()

@@ -1,0 +1,117 @@
+import pytest
+import torch
+
+import cutlass_templates as ct
+from cutlass_templates.bench.reference import Reference
+from cutlass_templates.build import pool
+from tests import kernel_cases as cases
+from tests.gpu.helpers import assert_exact, exact, ints
+
+CUDA = torch.device("cuda", 0)
+#: (batch, m, n, k): one value, edges on every side, a batch, and several tiles for each CTA.
+SIZES = [(1, 1, 16, 8), (1, 129, 272, 513), (3, 300, 400, 320), (1, 4100, 3088, 136)]
+
+
+@pytest.fixture(scope="module")
+def callers(shared_cache):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUTLASS_TEMPLATES_CACHE_DIR", shared_cache)
+        made = {
+            cases.case_id(case): cases.template_for_any_size(case[0]).generate(case[1])
+            for case in cases.CASES
+        }
+        for build in [pool.submit(each.request._job) for each in made.values()]:
+            build.result()
+    return made
+
+
+@pytest.mark.parametrize("case", cases.CASES, ids=cases.case_id)
+def test_kernel_matches_fp64(case, callers):
+    caller = callers[cases.case_id(case)]
+    for batch, m, n, k in SIZES:
+        n -= 3 * (case[0].get("aligned") is False)
+        reference = Reference(ct.GemmProblem(m, n, k, batch=batch, **case[0]), CUDA)
+        outs = reference.poisoned_outputs()
+        caller(*reference.inputs, out=outs)
+        assert reference.mismatch(outs) is None, (batch, m, n, k)
+
+
+def test_every_candidate_is_exact_on_edge_tiles(request):
+    template = cases.template_for_any_size({"epilogue": cases.VECTORS})
+    configs = cases.candidate_configs(request.config.getoption("--every-config"))
+    callers = [template.generate(config) for config in configs]
+    for build in [pool.submit(each.request._job) for each in callers]:
+        build.result()
+
+    for m, n, k in [*((m, 264, 200) for m in (1, 8, 63, 65, 129)), (2100, 4104, 1160)]:
+        a, b, row, col = ints(m, k), ints(n, k).T, ints(m), ints(n)
+        expected = torch.full((m + 2, n + 16), 7.0, device="cuda", dtype=torch.bfloat16)
+        poisoned = expected.clone()
+        poisoned[1:-1, 8:-8] = torch.nan
+        expected[1:-1, 8:-8] = exact(a, b) * row[:, None] + col
+        for caller in callers:
+            framed = poisoned.clone()
+            caller(a, b, row=row, col=col, out=framed[1:-1, 8:-8])
+            assert torch.equal(framed, expected), (caller.config, m)
+    print(f"{len(callers)} configs are exact")
+
+
+def plain(config=cases.PINGPONG, **knobs):
+    return cases.template_for_any_size({"layout": "rr"}).generate(config, **knobs)
+
+
+@pytest.mark.parametrize("band_cols", [False, True])
+@pytest.mark.parametrize("swizzle", [1, 3, 8, 1000])
+def test_every_tile_order_covers_the_output(swizzle, band_cols):
+    a, b = ints(2, 1700, 64), ints(2, 64, 2120)
+    out = torch.full((2, 1700, 2120), torch.nan, device="cuda", dtype=torch.bfloat16)
+    plain(swizzle=swizzle, band_cols=band_cols)(a, b, out=out)
+    assert_exact(out, exact(a, b))
+
+
+def test_offsets_past_32_bits():
+    a, b = ints(65536, 64), ints(64, 32776)
+    out = plain()(a, b)
+    assert_exact(out[-200:], exact(a[-200:], b))
+    assert_exact(out[:200], exact(a[:200], b))
+    assert_exact(plain()(out[-70000:, :64], b[:, :64])[-200:], exact(out[-200:, :64], b[:, :64]))
+
+
+def test_strided_offsets_past_32_bits():
+    options = {**cases.EVERY_INPUT, "aligned": False}
+    caller = cases.template_for_any_size(options).generate(cases.PINGPONG)
+    a, b, whole = ints(65536, 64), ints(32777, 64).T, ints(65536, 1).expand(-1, 32777).clone()
+    row, col, scalar = ints(65536, dtype=torch.float32), ints(32777), ints(dtype=torch.float32)
+    out = caller(a, b, row=row, col=col, whole=whole, number=2, scalar=scalar)
+    expected = exact(a[-99:], b) * row[-99:, None] + col + 2 * whole[-99:] - scalar
+    assert_exact(out[-99:], expected)
+
+
+@pytest.mark.parametrize("config", [cases.PINGPONG, cases.SPLIT, cases.SWAPPED], ids=str)
+def test_a_graph_of_dependent_launches_sees_fresh_inputs(config):
+    caller = plain(config)
+    x, weights = ints(200, 256), [ints(256, 256) for _ in range(3)]
+
+    def chain(multiply):
+        # The second product's result is the third's right operand, which it may prefetch.
+        first = multiply(x, weights[0])
+        return multiply(first, multiply(weights[1], weights[2]))
+
+    chain(caller)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = chain(caller)
+    for _ in range(20):
+        for each in (x, *weights):
+            each.copy_(ints(*each.shape))
+        for _ in range(50):
+            graph.replay()
+        assert_exact(out, chain(lambda a, b: exact(a, b).bfloat16()))
+
+
+@pytest.mark.parametrize("config", [cases.PINGPONG, cases.SPLIT], ids=str)
+def test_results_repeat_bit_for_bit(config):
+    a, b = torch.randn(2, 2048, 2048, device="cuda", dtype=torch.bfloat16)
+    caller = plain(config)
+    first = caller(a, b)
+    assert all(torch.equal(caller(a, b), first) for _ in range(20))

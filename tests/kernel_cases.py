@@ -1,0 +1,65 @@
+"""The kernels that the tests build: on a GPU to run them, and without one to read their SASS."""
+
+import random
+
+import cutlass_templates as ct
+
+VECTORS = "acc * row[m] + col[n]"
+
+
+def config(tile_m, tile_n, schedule="pingpong", **rest):
+    return ct.GemmConfig(tile_m=tile_m, tile_n=tile_n, schedule=schedule, **rest)
+
+
+PINGPONG = config(128, 192, cluster_m=2)
+COOPERATIVE = config(256, 128, "cooperative", cluster_n=2)
+THREE_GROUPS = config(192, 96, "cooperative")
+SPLIT = config(128, 64, "cooperative", split_k=3)
+SWAPPED = config(64, 32, "cooperative", swap_ab=True)
+SWAPPED_SPLIT = config(64, 8, "cooperative", swap_ab=True, split_k=4)
+SCHEDULES = [PINGPONG, COOPERATIVE, THREE_GROUPS, SPLIT, SWAPPED, SWAPPED_SPLIT]
+
+EVERY_INPUT = {
+    "epilogue": "acc * row[m] + col[n] + whole[m,n] * number - scalar",
+    "input_dtypes": {"scalar": "fp32", "row": "fp32"},
+}
+SEVERAL_OUTPUTS = {
+    "epilogue": "y = where(mask[m,n], acc + wide[m,n], 0); y, y > 0, gelu(y)",
+    "input_dtypes": {"wide": "fp32", "mask": "bool"},
+    "out_dtype": ("fp32", "bool", "fp16"),
+}
+
+#: (arguments of the problem, config)
+CASES = [
+    *(
+        ({"layout": layout, "dtype": dtype}, each)
+        for layout, dtype in (("rc", "fp16"), ("rr", "bf16"), ("cr", "bf16"), ("cc", "fp16"))
+        for each in (PINGPONG, COOPERATIVE, THREE_GROUPS, SPLIT, SWAPPED)
+    ),
+    *((EVERY_INPUT, each) for each in SCHEDULES),
+    *((SEVERAL_OUTPUTS, each) for each in (config(128, 64), SPLIT, SWAPPED)),
+    *(({**EVERY_INPUT, "aligned": False}, each) for each in (PINGPONG, config(128, 80), SPLIT)),
+    *(
+        ({"epilogue": "silu(gate) * up", "layout": layout}, each)
+        for layout in ("rc", "rr")
+        for each in (config(128, 96, cluster_m=2), SPLIT, SWAPPED)
+    ),
+    ({"epilogue": "gelu_tanh(acc + bias[n])"}, PINGPONG),
+    ({"epilogue": "sin(acc) + log1p(abs(acc)) / (2 + cos(acc))"}, PINGPONG),
+]
+
+
+def case_id(case):
+    options, each = case
+    return f"{each} {' '.join(str(v)[:24] for v in options.values())}"
+
+
+def template_for_any_size(options, gpu="h100"):
+    problem = ct.GemmProblem(256, 256, 256, **options)
+    return ct.CuteGemmTemplate(problem.with_free_sizes(), gpu)
+
+
+def candidate_configs(every):
+    """All that the tuner could try, or a seeded sample."""
+    configs = sorted(template_for_any_size({"epilogue": VECTORS}).configs(), key=str)
+    return configs if every else random.Random(0).sample(configs, 24)
