@@ -55,7 +55,9 @@ def contenders(problem: ct.GemmProblem) -> dict[str, Callable[..., torch.Tensor]
 
     def compiled(**options: Any) -> Callable[..., torch.Tensor]:
         # Dynamo keeps its cache on the code object, so each contender gets its own.
-        own = types.FunctionType(written.__code__.replace(), written.__globals__, closure=written.__closure__)
+        own = types.FunctionType(
+            written.__code__.replace(), written.__globals__, closure=written.__closure__
+        )
         return torch.compile(own, dynamic=False, **options)
 
     return {
@@ -80,7 +82,9 @@ def run_case(row: dict[str, str]) -> dict[str, Any]:
     if row["dtype"] not in ("bf16", "fp16"):
         raise ct.CantImplementError(f"there is no {row['dtype']} kernel")
     sizes = {name: int(row[name]) for name in ("m", "n", "k", "batch")}
-    problem = ct.GemmProblem(**sizes, **{k: row[k] for k in ("dtype", "layout", "epilogue", "out_dtype")})
+    problem = ct.GemmProblem(
+        **sizes, **{k: row[k] for k in ("dtype", "layout", "epilogue", "out_dtype")}
+    )
     torch.compiler.reset()
     sets = timing_sets(problem, torch.device("cuda", torch.cuda.current_device()))
     runs = contenders(problem)
@@ -106,7 +110,9 @@ def run_case(row: dict[str, str]) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("only", nargs="*", help="groups or cases; the default is all")
     parser.add_argument("--json", type=Path, help="also write the results here")
     args = parser.parse_args()
@@ -119,7 +125,11 @@ def main() -> None:
 
     setup = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     print(f"{setup}. Microseconds, then stock's time over ours.")
-    print(f"{'case':<20}" + "".join(f"{x:>13}" for x in (*STOCK, "backend", "direct")) + "  backend direct  backend ran")
+    print(
+        f"{'case':<20}"
+        + "".join(f"{x:>13}" for x in (*STOCK, "backend", "direct"))
+        + "  backend direct  backend ran"
+    )
     results = []
     for row in rows:
         if args.only and not {row["group"], row["name"]} & set(args.only):

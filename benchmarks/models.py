@@ -103,7 +103,11 @@ def run_model(name: str, layers: int | None) -> dict[str, Any]:
     ours, stock = (kernel_counts(lambda run=run: run(x)) for run in (graphed, runs["stock"]))
 
     def activations(counts: dict[str, int]) -> int:
-        return sum(n for kernel, n in counts.items() if kernel.startswith("triton_poi") and any(x in kernel for x in ACTIVATIONS))
+        return sum(
+            n
+            for kernel, n in counts.items()
+            if kernel.startswith("triton_poi") and any(x in kernel for x in ACTIVATIONS)
+        )
 
     return {
         "name": name,
@@ -118,7 +122,9 @@ def run_model(name: str, layers: int | None) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)}; the default is all")
     parser.add_argument("--layers", type=int, help="the default is each model's full depth")
     parser.add_argument("--json", type=Path, help="also write the results here")
@@ -133,7 +139,12 @@ def main() -> None:
     results = []
     for name in args.models or MODELS:
         results.append(run_model(name, args.layers))
-        print(f"\n{name}", *(f"  {k}: {v}" for k, v in list(results[-1].items())[1:]), sep="\n", flush=True)
+        print(
+            f"\n{name}",
+            *(f"  {k}: {v}" for k, v in list(results[-1].items())[1:]),
+            sep="\n",
+            flush=True,
+        )
         if args.json:
             args.json.write_text(json.dumps({"setup": setup, "models": results}, indent=2))
 

@@ -57,7 +57,9 @@ def main() -> None:
         return
 
     winner = ct.autotune(SimpleGemmTemplate(problem)).winner
-    a, weight, bias = (torch.randn(size, device="cuda") for size in ((500, 200), (300, 200), (300,)))
+    a, weight, bias = (
+        torch.randn(size, device="cuda") for size in ((500, 200), (300, 200), (300,))
+    )
     error = winner(a, weight.T, bias=bias) - torch.relu(a @ weight.T + bias)
     print(f"{winner.name} differs from torch by at most {error.abs().max():.1e}")
 

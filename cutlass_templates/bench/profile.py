@@ -18,7 +18,7 @@ def kernel_counts(run: Callable[[], object]) -> Counter[str]:
         with profile(activities=[ProfilerActivity.CUDA]) as trace:
             run()
             torch.cuda.synchronize()
-    on_gpu = torch.autograd.DeviceType.CUDA
+    on_gpu = torch._C._autograd.DeviceType.CUDA
     return Counter(event.name for event in trace.events() or () if event.device_type == on_gpu)
 
 

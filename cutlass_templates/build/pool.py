@@ -37,6 +37,9 @@ class _Pool:
     def __init__(self) -> None:
         self.reset()
         os.register_at_fork(after_in_child=self.reset)  # a child has none of the threads
+        # An executor finishes its queue before `atexit` runs. This hook comes earlier, so that an
+        # exit or a Ctrl-C does not wait for builds that nobody needs any more.
+        threading._register_atexit(self._cancel_all)  # type: ignore[attr-defined]
 
     def reset(self) -> None:
         self._lock = threading.RLock()
@@ -51,13 +54,10 @@ class _Pool:
                 future.add_done_callback(lambda _: self._pending.pop(job.key, None))
             return future
 
-    def cancel_all(self) -> None:
+    def _cancel_all(self) -> None:
         for future in list(self._pending.values()):
             future.cancel()
 
 
-_pool = _Pool()
 #: Starts to build a job, unless that is under way. A failure is not remembered.
-submit = _pool.submit
-#: Drops the builds that have not started, which would otherwise hold up the interpreter's exit.
-cancel_all = _pool.cancel_all
+submit = _Pool().submit

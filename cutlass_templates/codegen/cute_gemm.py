@@ -39,7 +39,8 @@ _PTX_TYPES = {"bf16": "bf16", "fp16": "f16"}
 
 @lru_cache(maxsize=256)
 def _ranked(problem: GemmProblem, device: Device) -> list[GemmConfig]:
-    return cost.rank(problem, sm90.candidates(problem, device), device, instruction_count(problem))
+    work = cost.Work.of(problem, instruction_count(problem))
+    return cost.rank(work, sm90.candidates(problem, device), device)
 
 
 class CuteGemmTemplate(CUTLASSTemplate):
@@ -81,8 +82,9 @@ class CuteGemmTemplate(CUTLASSTemplate):
         return [swizzle, bool(given.get("band_cols", wide))]
 
     def runtime_variants(self, config: GemmConfig) -> list[dict[str, Any]]:
-        if cost.waves(self.problem, self._kernel(config), self.device) == 1:
-            return []
+        tiles = cost.cta_tiles(cost.Work.of(self.problem, 0), self._kernel(config))
+        if tiles <= self.device.sm_count or config.swap_ab:
+            return []  # one wave, or one column of tiles, has no order to choose
         return [
             {"swizzle": swizzle, "band_cols": band_cols}
             for band_cols in (False, True)
@@ -132,7 +134,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
         }
         return {
             "summary": [
-                f"GEMM:     {problem.dtype}, layout {problem.layout}, any sizes, {self.device.arch}",
+                f"GEMM:     {problem.dtype}, layout {problem.layout}, {self.device.arch}",
                 f"Epilogue: {unparse(problem.graph)}",
                 f"Config:   {config}",
             ],
@@ -162,8 +164,8 @@ class CuteGemmTemplate(CUTLASSTemplate):
                     per_value * kernel.accumulators // products <= _MAX_UNROLLED_INSTRUCTIONS
                 ),
                 "kTmaStores": kernel.tma_outputs,
-                "kInputSlots": sm90.SLOTS,
-                "kOutputSlots": sm90.SLOTS,
+                "kInputSlots": sm90.INPUT_SLOTS,
+                "kOutputSlots": kernel.output_slots,
                 "kScratchBytes": kernel.scratch_bytes,
                 "kSmemBytes": kernel.smem_bytes,
             },

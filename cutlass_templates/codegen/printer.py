@@ -109,7 +109,11 @@ class _Printer:
         if node.op == "sigmoid":
             return 1, self._logistic(node.args[0], -1)
         if (x := self._one_plus(node, "tanh")) is not None:
+            if self._is_narrow:
+                return 2, self._emit(f"0.5f * {self._fast_tanh(x)} + 0.5f", 1)
             return 2, self._logistic(x, -2)
+        if node.op == "tanh" and self._is_narrow and self._is_in_gelu(node.args[0]):
+            return 1, self._fast_tanh(node.args[0])
         if node.op == "div" and (x := self._one_plus(self._nodes[node.args[1]], "exp")) is not None:
             return 1, self._emit(f"{self._value(node.args[0])} * {self._logistic(x, 1)}", 1)
         if self._is_narrow and (x := self._one_plus(node, "erf")) is not None:
@@ -133,17 +137,24 @@ class _Printer:
 
     def _logistic(self, index: int, scale: float) -> str:
         """1 / (1 + exp(scale * node))."""
-        scale *= _LOG2_E
+        return self._emit(f"ct::logistic2({self._scaled(index, scale * _LOG2_E)})", 3)
+
+    def _fast_tanh(self, index: int) -> str:
+        return self._emit(f"ct::fast_tanh({self._scaled(index, 1)})", 1)
+
+    def _is_in_gelu(self, index: int) -> bool:
+        """Whether 1 + tanh(node) is computed too, as GELU's derivative does."""
+        return any(self._one_plus(node, "tanh") == index for node in self._nodes)
+
+    def _scaled(self, index: int, scale: float) -> str:
         base, terms = self._polynomial(index)
         if terms.keys() == {1, 3} and terms[1] * terms[3] > 0:
             x = self._value(base)
             cubic, linear = _literal(scale * terms[3]), _literal(scale * terms[1])
-            power = self._emit(f"{x} * ({x} * {x} * {cubic} + {linear})", 3)
-        elif terms.keys() == {1}:
-            power = self._times(self._value(base), scale * terms[1])
-        else:
-            power = self._times(self._value(index), scale)
-        return self._emit(f"ct::logistic2({power})", 3)
+            return self._emit(f"{x} * ({x} * {x} * {cubic} + {linear})", 3)
+        if terms.keys() == {1}:
+            return self._times(self._value(base), scale * terms[1])
+        return self._times(self._value(index), scale)
 
     def _constant(self, index: int) -> float | None:
         return float(self._nodes[index].text) if self._nodes[index].op == "const" else None

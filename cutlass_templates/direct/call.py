@@ -167,8 +167,9 @@ def describe(
         if len(outs) != len(_graph(epilogue).outputs):
             raise InvalidInputError(f"out has {len(outs)} tensor(s), not one for each result")
         out_dtype = [tensors.dtype_of("out", tensors.require_tensor("out", x)).name for x in outs]
+    sizes: dict[str, Any] = tensors.product_sizes(a, weights[0])
     return GemmProblem(
-        **tensors.product_sizes(a, weights[0]),
+        **sizes,
         dtype=tensors.dtype_of("a", a).name,
         layout=tensors.layout_of(a.stride(), weights[0].stride()),
         epilogue=epilogue,

@@ -76,13 +76,14 @@ class _Choice(ExternKernelCaller):  # type: ignore[misc]
     def __init__(
         self,
         ours: CUTLASSTemplateCaller,
+        spec: str,
         outcome: race.Outcome | None,
         inputs: Sequence[Any],
         layout: Any,
         cublas: Sequence[Any],
     ) -> None:
         dispatch.PLAIN_CHOICE.ordered_kwargs_for_cpp_kernel = ()
-        super().__init__(dispatch.PLAIN_CHOICE, inputs, layout, {"spec": dispatch.make_spec(ours)})
+        super().__init__(dispatch.PLAIN_CHOICE, inputs, layout, {"spec": spec})
         self.name = ours.name
         self.description = str(ours.config)
         self._outcome = outcome
@@ -145,15 +146,16 @@ class Choices:
         problem, inputs = _problem(kernel_inputs)
         template = api.template_for(problem, device)
         cublas = [choice for choice in stock if isinstance(choice, ExternKernelCaller)]
+        layout = kernel_inputs.output_layout(flexible=False)
         outcome = None
         with race.real_tensors(device):
             ours = api.tuned(template, device)
-            ours.precompile()
             if cublas and not settings.force():
                 outcome = race.Race(template, device, fused=False).run(ours)
-        if outcome and outcome.ours_us >= outcome.stock_us:
-            log.logger().info("%s: left to stock, as cuBLAS is faster; %s", problem, outcome)
-            return None
+            if outcome and not outcome.is_won:
+                log.logger().info("%s: left to stock, as cuBLAS is faster; %s", problem, outcome)
+                return None
+            spec = dispatch.make_spec(ours, device, not sympy.sympify(layout.size[-2]).is_Integer)
         log.logger().info(
             "%s: %s (%s) joins Inductor's autotune; %s",
             problem,
@@ -161,7 +163,7 @@ class Choices:
             ours.config,
             outcome or "not raced",
         )
-        return _Choice(ours, outcome, inputs, kernel_inputs.output_layout(flexible=False), cublas)
+        return _Choice(ours, spec, outcome, inputs, layout, cublas)
 
 
 def install(is_active: Callable[[], bool]) -> None:

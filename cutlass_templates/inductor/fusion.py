@@ -23,22 +23,24 @@ def _gemms(graph: Graph) -> Iterator[Node]:
     return (node for node in found if not node._erased)
 
 
-def choose(problem: GemmProblem, device: torch.device) -> str | None:
+def choose(problem: GemmProblem, device: torch.device, is_m_symbolic: bool) -> str | None:
     """The spec of our kernel for a region, or None when stock is faster."""
     template = api.template_for(problem, device)
     with race.real_tensors(device):
         ours = api.tuned(template, device)
-        ours.precompile()
         outcome = None if settings.force() else race.Race(template, device, fused=True).run(ours)
-    wins = outcome is None or outcome.ours_us < outcome.stock_us
-    verdict = f"fused into {ours.name} ({ours.config})" if wins else "not fused, as stock is faster"
-    log.logger().info("%s: %s; %s", problem, verdict, outcome or "forced")
-    return dispatch.make_spec(ours) if wins else None
+        if outcome and not outcome.is_won:
+            log.logger().info("%s: not fused, as stock is faster; %s", problem, outcome)
+            return None
+        log.logger().info(
+            "%s: fused into %s (%s); %s", problem, ours.name, ours.config, outcome or "forced"
+        )
+        return dispatch.make_spec(ours, device, is_m_symbolic)
 
 
 def _prebuild(graph: Graph) -> None:
     """Starts every GEMM's builds at once, so that nvcc works while the first ones are timed."""
-    problems = {}
+    problems: dict[tuple[GemmProblem, torch.device], None] = {}
     paired: set[Node] = set()
     for gemm in _gemms(graph):
         # The real attempt will meet the same error, and report it.
@@ -62,14 +64,14 @@ def _prebuild(graph: Graph) -> None:
 def fuse(graph: Graph) -> None:
     with leaving_to_stock("the graph"):
         _prebuild(graph)
-    specs: dict[tuple[GemmProblem, torch.device], str | None] = {}
+    specs: dict[tuple[GemmProblem, torch.device, bool], str | None] = {}
     for gemm in _gemms(graph):
         region = spec = None
         with leaving_to_stock(f"the epilogue of {gemm}"):
             device = nodes.value(gemm).device
             require_usable(device)
             if region := matcher.match(gemm, config.emulate_precision_casts):
-                key = (region.problem, device)
+                key = (region.problem, device, not isinstance(nodes.value(gemm).shape[-2], int))
                 if key not in specs:
                     specs[key] = None  # a failure is met once, not once a layer
                     specs[key] = choose(*key)

@@ -45,6 +45,10 @@ class Outcome:
     ours_us: float
     stock_us: float
 
+    @property
+    def is_won(self) -> bool:
+        return self.ours_us < self.stock_us
+
     def __str__(self) -> str:
         return f"ours {self.ours_us:.1f} us, stock {self.stock_us:.1f} us"
 

@@ -51,7 +51,7 @@ class Region:
 def _has_step(node: Node) -> bool:
     """Whether the node jumps at a value other than 0, where a missing rounding would show."""
     name = nodes.op_name(node)
-    return name in _STEPS or (name in torch_ops.COMPARISONS and node.args[1] != 0)
+    return name in _STEPS or (name in torch_ops.COMPARISONS and bool(node.args[1] != 0))
 
 
 class _Lowering:
@@ -76,7 +76,8 @@ class _Lowering:
     def _compute(self, node: Node, seen: Sequence[Any], depth: int) -> Operand:
         if nodes.is_reshape(node):
             source = node.all_input_nodes[0]
-            return self._operand(source, nodes.value(source).shape, depth)
+            inner: Operand = self._operand(source, nodes.value(source).shape, depth)
+            return inner
         if node in self._gemms:
             result = self._gemm(node)
         else:

@@ -1,42 +1,149 @@
-"""The cost model: an estimate of a Hopper kernel's time, good enough to rank configs."""
+"""The cost model: an estimate of a Hopper kernel's time, good enough to rank configs.
 
-from cutlass_templates.space.sm90 import TILE_K, Kernel
+Three things can bound a GEMM, and the estimate is a soft maximum of them:
+
+- the busiest SM, at full clocks, which is where a half-empty last wave shows;
+- power, which all the work draws on, and where idle SMs cost nothing but wasted work does;
+- DRAM, whose bandwidth takes enough loads in flight to reach.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cutlass_templates.space.sm90 import TILE_K, WGMMA_ROWS, Kernel
+from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.launch import ceil_div
 from cutlass_templates.spec.problem import GemmProblem
 
+_FMA_PER_CYCLE = 2048
+#: A cluster must fit within one GPC, so larger clusters leave about this share of the SMs usable.
+_USABLE_BY_LARGE_CLUSTERS = 0.91
 
-def estimate_us(problem: GemmProblem, kernel: Kernel, device: Device) -> float:
-    c = kernel.config
-    s = problem.sizes()
-    rows, cols = (s["n"], s["m"]) if c.swap_ab else (s["m"], s["n"])
-    p = len(problem.graph.products)
-    units = (
-        s["batch"] * ceil_div(rows, c.tile_m * c.cluster_m) * ceil_div(cols, c.tile_n * c.cluster_n)
+
+@dataclass(frozen=True)
+class Constants:
+    """Fitted by `benchmarks/cost_model.py` on random shapes. Times are in cycles."""
+
+    cycles_per_us: float = 1750
+    start: float = 2500
+    cluster_start: float = 300
+    #: The least that one stage can take, and what each takes beyond its WGMMAs.
+    block_floor: float = 190
+    block_overhead: float = 10
+    #: How fast one SM can read its shared memory, and fill it from L2.
+    smem_bytes_per_cycle: float = 110
+    load_bytes_per_cycle: float = 60
+    load_latency: float = 1200
+    #: A warp's epilogue: for each chunk, each value moved, and each instruction on a value.
+    chunk: float = 300
+    value: float = 3
+    instruction: float = 2.5
+    strided_value: float = 25
+    reduction_start: float = 1500
+    reduction_value: float = 25
+    #: Energy, as the cycles that it would take at the power limit with every SM busy.
+    mma_energy: float = 1.1
+    smem_byte_energy: float = 0.0016
+    l2_byte_energy: float = 0.001
+    instruction_energy: float = 0.4
+    dram_efficiency: float = 0.9
+    #: The bytes in flight, for each GB/s, at which DRAM gives half of its bandwidth.
+    half_rate_bytes: float = 100
+    softness: float = 4
+
+
+FITTED = Constants()
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the model needs of a problem."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    products: int
+    matrices: int
+    dram_bytes: int
+    instructions: int
+
+    @classmethod
+    def of(cls, problem: GemmProblem, instructions: int) -> "Work":
+        batch, m, n, k = (max(1, size) for size in problem.sizes().values())
+        products = len(problem.graph.products)
+        value_bytes = sum(dtype.size_bytes for _, dtype in problem.matrices)
+        dram_bytes = batch * (2 * k * (m + products * n) + value_bytes * m * n)
+        return cls(batch, m, n, k, products, len(problem.matrices), dram_bytes, instructions)
+
+
+def cta_tiles(work: Work, kernel: Kernel) -> int:
+    """How many main loops run in all, those of a cluster's overhang included."""
+    config = kernel.config
+    rows, cols = (work.n, work.m) if config.swap_ab else (work.m, work.n)
+    down = ceil_div(rows, config.tile_m * config.cluster_m)
+    across = ceil_div(cols, config.tile_n * config.cluster_n)
+    return work.batch * down * across * kernel.cluster
+
+
+def _usable_sms(kernel: Kernel, device: Device) -> int:
+    sms = device.sm_count * (_USABLE_BY_LARGE_CLUSTERS if kernel.cluster > 2 else 1)
+    return max(1, int(sms) // kernel.cluster) * kernel.cluster
+
+
+def _epilogue_cycles(work: Work, kernel: Kernel, c: Constants) -> float:
+    values = kernel.accumulators / work.products
+    per_value = work.matrices * (c.value if kernel.tma_outputs else c.strided_value)
+    per_value += c.instruction * work.instructions
+    if kernel.config.schedule == "cooperative":
+        per_value *= kernel.consumers  # their warps share the schedulers
+    cycles = values * (per_value + 2 * c.chunk / kernel.chunk_cols) / kernel.config.split_k
+    if kernel.config.split_k > 1:
+        cycles += c.reduction_start + c.reduction_value * kernel.accumulators * kernel.consumers
+    return cycles
+
+
+def estimate_us(work: Work, kernel: Kernel, device: Device, c: Constants = FITTED) -> float:
+    config = kernel.config
+    tiles = cta_tiles(work, kernel)
+    sms = _usable_sms(kernel, device)
+    blocks = ceil_div(work.k, TILE_K * config.split_k)
+
+    mma = config.tile_m * config.tile_n * work.products * TILE_K / _FMA_PER_CYCLE
+    # Each 64 rows of the left operand read all of the right one.
+    reads = len(kernel.lhs.tensors) * config.tile_m // WGMMA_ROWS
+    smem_bytes = kernel.lhs.stage_bytes + reads * kernel.rhs.stage_bytes
+    l2_bytes = sum(side.stage_bytes / side.sharers for side in (kernel.lhs, kernel.rhs))
+    block = c.block_overhead + max(
+        mma,
+        smem_bytes / c.smem_bytes_per_cycle,
+        l2_bytes / c.load_bytes_per_cycle,
+        c.load_latency / (kernel.stages - 1),
+        c.block_floor / (kernel.ctas_per_sm if tiles > sms else 1),
     )
-    sms = device.sm_count if kernel.cluster <= 2 else 120
-    waves = ceil_div(units, sms // kernel.cluster)
-    kb = ceil_div(s["k"], TILE_K * c.split_k)
-    mma = c.tile_m * c.tile_n * p * TILE_K / 2048
-    l2 = kernel.lhs.stage_bytes / kernel.lhs.sharers + kernel.rhs.stage_bytes / kernel.rhs.sharers
-    main = kb * (max(mma, l2 / 45, 100) + kernel.stage_bytes / 400 + l2 / 600)
-    epi = 400 + kernel.accumulators * (4 + len(problem.graph.nodes)) * (
-        1 if c.schedule == "pingpong" else 1.5
-    )
-    if c.split_k > 1:
-        epi += 1500 + kernel.accumulators * 20
-    t = (
-        waves * max(main, (main + epi) / 2) + epi
-        if c.schedule == "pingpong"
-        else waves * (main + epi)
-    )
-    dram = 2 * s["batch"] * (s["m"] * s["k"] + p * s["n"] * s["k"]) / (device.dram_gb_per_s * 900)
-    return float(((t / 1650) ** 4 + dram**4) ** 0.25)
+    main = blocks * block
+    epilogue = _epilogue_cycles(work, kernel, c)
+    waves = ceil_div(tiles, sms)
+    if config.schedule == "pingpong":
+        busiest = main + (waves - 1) * max(main, (main + epilogue) / 2) + epilogue
+    else:
+        busiest = waves * (main + epilogue)
+
+    block_energy = c.mma_energy * mma + c.l2_byte_energy * l2_bytes
+    block_energy += c.smem_byte_energy * (smem_bytes + kernel.stage_bytes)
+    values = config.tile_m * config.tile_n / 128 / config.split_k
+    tile_energy = blocks * block_energy + c.instruction_energy * values * (work.instructions + 2)
+    power = tiles * tile_energy / device.sm_count
+
+    in_flight = min(tiles, sms * kernel.ctas_per_sm) * min(kernel.stages, blocks) * l2_bytes
+    rate = device.dram_gb_per_s * c.dram_efficiency
+    dram_us = work.dram_bytes / (1000 * rate) * (1 + c.half_rate_bytes * rate / in_flight)
+
+    bounds = (busiest / c.cycles_per_us, power / c.cycles_per_us, dram_us)
+    start = c.start + c.cluster_start * (kernel.cluster - 1)
+    return float(start / c.cycles_per_us + sum(x**c.softness for x in bounds) ** (1 / c.softness))
 
 
-def waves(problem, kernel, device):
-    return 2
-
-
-def rank(problem, kernels, device, instructions):
-    return [k.config for k in sorted(kernels, key=lambda k: estimate_us(problem, k, device))]
+def rank(work: Work, kernels: Sequence[Kernel], device: Device) -> list[GemmConfig]:
+    return [x.config for x in sorted(kernels, key=lambda x: estimate_us(work, x, device))]

@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from cutlass_templates.errors import CantImplementError
-from cutlass_templates.spec.config import SCHEDULES, GemmConfig
+from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.launch import round_up
 from cutlass_templates.spec.problem import GemmProblem
@@ -15,20 +16,28 @@ ROW_BYTES = 2 * TILE_K
 WGMMA_ROWS = 64
 MAX_WGMMA_COLS = 256
 CHUNK_ROWS = 16
-SLOTS = 2
+INPUT_SLOTS = 2
 MAX_CLUSTER = 8
 MAX_SIZE = 2**31 - 2**12  # TMA's coordinates are 32-bit, and a tile may overhang the edge
 OPERAND_DTYPES = ("bf16", "fp16")
 OUTPUT_DTYPES = ("bf16", "fp16", "fp32", "bool")
 
+SMALL = 2
 _MIN_STAGES = 3
 _MAX_STAGES = 16
+_SPLITS = (2, 3, 4, 6, 8)
 _AMPLE_STAGES = 5  # beyond this, shared memory is better spent on wider stores
 _BARRIER_BYTES = 512
 _SMEM_RESERVED_BYTES = 1024  # the driver's share of each CTA
 #: By number of consumer warpgroups: the registers of a consumer and of the producer (0 leaves
-#: them as launched), and the most accumulators that still leave the epilogue room.
-_REGISTERS = {1: (0, 0, 128), 2: (240, 24, 208), 3: (160, 32, 112)}
+#: them as launched), and the most accumulators that still leave the epilogue room. With
+#: three, the limit is that ptxas wants one WGMMA to fit the 128 registers of the launch.
+_REGISTERS = {1: (0, 0, 128), 2: (240, 24, 208), 3: (160, 32, 96)}
+
+
+#: The columns of a chunk, and the slots of each output.
+_Staging = tuple[int, int]
+WIDE = ((64, 2), (64, 1), (32, 2), (32, 1))
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,8 @@ class Kernel:
     row_blocks: int
     accumulators: int
     chunk_cols: int
+    #: How many chunks of each output a warp can have on their way out.
+    output_slots: int
     #: Where each buffered input and output starts in the epilogue's scratch area, by field.
     scratch: dict[str, int]
     scratch_bytes: int
@@ -142,16 +153,16 @@ def _check_config(config: GemmConfig) -> None:
 
 
 def _scratch(
-    problem: GemmProblem, config: GemmConfig, consumers: int, chunk_cols: int, tma_inputs: bool
+    problem: GemmProblem, config: GemmConfig, consumers: int, staging: _Staging, tma_inputs: bool
 ) -> tuple[dict[str, int], int]:
+    cols, output_slots = staging
     offsets: dict[str, int] = {}
     end = 0
     for each, dtype in problem.matrices:
         if tma_inputs if each.role == "input" else not config.swap_ab:
             offsets[each.field] = end
-            end += round_up(
-                4 * consumers * SLOTS * CHUNK_ROWS * chunk_cols * dtype.size_bytes, 1024
-            )
+            chunks = 4 * consumers * (INPUT_SLOTS if each.role == "input" else output_slots)
+            end += round_up(chunks * CHUNK_ROWS * cols * dtype.size_bytes, 1024)
     for each in problem.inputs:
         if each.dims == (("m", "") if config.swap_ab else ("", "n")):
             offsets[each.field] = end
@@ -159,14 +170,20 @@ def _scratch(
     return offsets, end
 
 
-def _chunk_widths(problem: GemmProblem, config: GemmConfig, accumulators: int) -> list[int]:
-    """The widths that the epilogue could work in, widest first."""
+def _stagings(problem: GemmProblem, config: GemmConfig) -> list[_Staging]:
+    """The ways that the epilogue could buffer its chunks, the fastest first.
+
+    Each chunk costs a fence, so wide ones are better, as far as TMA's widest swizzle allows.
+    """
     if config.swap_ab:
-        return [8 if config.tile_n % 16 else 16]
-    # A chunk's row must fit TMA's widest swizzle, and its values the registers that are left.
-    roomy = accumulators <= 128 or problem.graph.is_identity
-    wide = problem.is_aligned and roomy and all(t.size_bytes <= 2 for _, t in problem.matrices)
-    return [cols for cols in (64, 32, 16)[0 if wide else 1 :] if config.tile_n % cols == 0]
+        return [(8 if config.tile_n % 16 else 16, 1)]
+    if not problem.is_aligned:
+        return [(16 if config.tile_n % 32 else 32, 1)]
+    if config.tile_n % 32:
+        return [(16, 2)]
+    if config.tile_n % 64 or any(dtype.size_bytes > 2 for _, dtype in problem.matrices):
+        return [(32, 2), (32, 1)]
+    return list(WIDE)
 
 
 def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
@@ -194,22 +211,20 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
     tma_outputs = problem.is_aligned and not config.swap_ab
     tma_inputs = tma_outputs and config.split_k == 1
     # Two small CTAs fit an SM, so the next kernel can start to stream its weights beside this one.
-    ctas_per_sm = 2 if consumers == 1 and config.swap_ab and config.tile_n <= 64 else 1
+    ctas_per_sm = SMALL if consumers == 1 and config.swap_ab and config.tile_n <= 64 else 1
     budget = (device.smem_bytes + _SMEM_RESERVED_BYTES) // ctas_per_sm - _SMEM_RESERVED_BYTES
 
-    def with_chunk(cols: int) -> Kernel:
-        scratch, scratch_bytes = _scratch(problem, config, consumers, cols, tma_inputs)
+    def with_staging(staging: _Staging) -> Kernel:
+        scratch, scratch_bytes = _scratch(problem, config, consumers, staging, tma_inputs)
         room = (budget - scratch_bytes - _BARRIER_BYTES) // (lhs.stage_bytes + rhs.stage_bytes)
         return Kernel(
-            config, lhs, rhs, consumers, row_blocks, accumulators, cols, scratch, scratch_bytes,
+            config, lhs, rhs, consumers, row_blocks, accumulators, *staging, scratch, scratch_bytes,
             min(room, _MAX_STAGES), ctas_per_sm, tma_inputs, tma_outputs,
         )  # fmt: skip
 
-    options = [with_chunk(cols) for cols in _chunk_widths(problem, config, accumulators)]
-    # Stores of 16 columns are slow, so they are the last resort.
-    usable = [x for x in options if x.stages >= _MIN_STAGES]
-    _require(usable, f"shared memory holds fewer than {_MIN_STAGES} stages")
-    kernel = max(usable, key=lambda x: (x.chunk_cols >= 32, min(x.stages, _AMPLE_STAGES)))
+    options = map(with_staging, _stagings(problem, config))
+    kernel = max(options, key=lambda each: min(each.stages, _AMPLE_STAGES))
+    _require(kernel.stages >= _MIN_STAGES, f"shared memory holds fewer than {_MIN_STAGES} stages")
     _require(
         config.split_k == 1
         or 4 * accumulators * 128 * consumers <= kernel.stages * kernel.stage_bytes,
@@ -219,22 +234,26 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
 
 
 def _search_space() -> Iterator[GemmConfig]:
-    clusters = ((1, 1), (2, 1), (1, 2))
-    for tile_m, tile_n in itertools.product((64, 128, 192, 256), range(32, 257, 16)):
-        for schedule, (down, across) in itertools.product(SCHEDULES, clusters):
+    widths = {
+        ("pingpong", 64): (64, 128, 192, 256),
+        ("pingpong", 128): range(64, 209, 16),
+        ("pingpong", 192): (96, 128),
+        ("cooperative", 64): (32, 48, 64, 96, 128),
+        ("cooperative", 128): range(32, 257, 16),
+        ("cooperative", 192): (128, 160, 192),
+        ("cooperative", 256): (96, 128, 160, 192, 208),
+    }
+    for (schedule, tile_m), choices in widths.items():
+        for tile_n, (down, across) in itertools.product(choices, ((1, 1), (2, 1), (1, 2))):
             yield GemmConfig(
                 tile_m=tile_m, tile_n=tile_n, schedule=schedule, cluster_m=down, cluster_n=across
             )
-        if tile_n % 32 == 0:
-            for split_k in (2, 3, 4, 5, 6, 8):
-                yield GemmConfig(
-                    tile_m=tile_m, tile_n=tile_n, schedule="cooperative", split_k=split_k
-                )
-    for tile_m, tile_n in itertools.product((64, 128), (8, 16, 32, 48, 64)):
-        for split_k in (1, 2, 3, 4, 6, 8):
-            yield GemmConfig(
-                tile_m=tile_m, tile_n=tile_n, schedule="cooperative", swap_ab=True, split_k=split_k
-            )
+    cooperative = partial(GemmConfig, schedule="cooperative")
+    split_tiles = ((64, 64), (64, 128), (128, 64), (128, 128), (128, 192), (128, 256), (192, 192))
+    for (tile_m, tile_n), split_k in itertools.product(split_tiles, _SPLITS):
+        yield cooperative(tile_m=tile_m, tile_n=tile_n, split_k=split_k)
+    for tile_n, split_k in itertools.product((8, 16, 32, 64), (1, *_SPLITS)):
+        yield cooperative(tile_m=64, tile_n=tile_n, swap_ab=True, split_k=split_k)
 
 
 _SEARCH_SPACE = tuple(_search_space())

@@ -44,9 +44,13 @@ def template_for(problem: GemmProblem, device: torch.device) -> CuteGemmTemplate
     return CuteGemmTemplate(problem, driver.describe(device.index))
 
 
-def tuned(template: CUTLASSTemplate, device: torch.device) -> CUTLASSTemplateCaller:
-    """The winner, for callers that tune as a side effect."""
-    result = loop.tune(template, GpuJudge(template.problem, device))
-    if not result.cached:
+def tuned(
+    template: CUTLASSTemplate, device: torch.device, effort: str | None = None
+) -> CUTLASSTemplateCaller:
+    """The winner, with its binary built, for callers that tune as a side effect."""
+    result = loop.tune(template, GpuJudge(template.problem, device), effort)
+    if result.cached:
+        result.winner.precompile()
+    else:
         log.logger().info("tuned %s", result)
     return result.winner

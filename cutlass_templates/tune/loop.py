@@ -55,10 +55,10 @@ def stored(template: CUTLASSTemplate, effort: str | None = None) -> AutotuneResu
     return result or (winners.load_any(template) if settings.frozen() else None)
 
 
-def prebuild(template: CUTLASSTemplate) -> None:
+def prebuild(template: CUTLASSTemplate, effort: str | None = None) -> None:
     """Starts to build what `tune` will need, in the background."""
-    if not settings.frozen() and not stored(template):
-        effort, configs = _shortlist(template, None)
+    if not settings.frozen() and not stored(template, effort):
+        effort, configs = _shortlist(template, effort)
         for config in configs[: 1 if effort == "none" else None]:
             pool.submit(template.generate(config).request._job)
 
@@ -128,15 +128,11 @@ class _Search:
             else:
                 builds.setdefault(pool.submit(callers[-1].request._job), []).append(callers[-1])
         right = set()
-        try:
-            for build in as_completed(builds):
-                for caller in builds[build]:
-                    if self._is_right(caller, build):
-                        right.add(caller)
-                    advance()
-        except KeyboardInterrupt:
-            pool.cancel_all()
-            raise
+        for build in as_completed(builds):
+            for caller in builds[build]:
+                if self._is_right(caller, build):
+                    right.add(caller)
+                advance()
         return [caller for caller in callers if caller in right]
 
     def _is_right(self, caller: Caller, build: Future[Any] | None = None) -> bool:

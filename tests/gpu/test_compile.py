@@ -40,7 +40,13 @@ def test_mm_and_bmm():
 
 def test_inductor_options_under_the_default_backend():
     options = ct.inductor_options("default")
-    check_exact(lambda a, b: [a @ b, (b @ a).relu()], *operands(), launches=2, backend="inductor", options=options)
+    check_exact(
+        lambda a, b: [a @ b, (b @ a).relu()],
+        *operands(),
+        launches=2,
+        backend="inductor",
+        options=options,
+    )
     stock = torch.compile(lambda a, b: a @ b * 2)
     stock(*operands())
     assert our_launches(lambda: stock(*operands())) == 0
@@ -48,7 +54,9 @@ def test_inductor_options_under_the_default_backend():
 
 @pytest.mark.parametrize("shape", [(), (256,), (256, 1), (256, 256)])
 def test_addmm_with_each_shape_of_bias(shape):
-    check_exact(lambda c, a, b: [torch.addmm(c, a, b, alpha=0.5, beta=2)], ints(*shape), *operands())
+    check_exact(
+        lambda c, a, b: [torch.addmm(c, a, b, alpha=0.5, beta=2)], ints(*shape), *operands()
+    )
 
 
 def test_beta_zero_ignores_a_nan():
@@ -101,7 +109,9 @@ def test_the_faster_of_ours_and_stock_is_chosen(ours_us, launches, setting, monk
 
 
 def test_training_matches_fp32_as_closely_as_eager():
-    model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.GELU(), torch.nn.Linear(512, 256)).cuda()
+    model = torch.nn.Sequential(
+        torch.nn.Linear(256, 512), torch.nn.GELU(), torch.nn.Linear(512, 256)
+    ).cuda()
     x = torch.randn(4, 96, 256, device="cuda", requires_grad=True)
 
     def step(run, enabled=True):
@@ -118,7 +128,8 @@ def test_training_matches_fp32_as_closely_as_eager():
 SCRIPT = """
 import json, torch
 torch.manual_seed(0)
-model = torch.nn.Sequential(torch.nn.Linear(512, 2048), torch.nn.GELU("tanh"), torch.nn.Linear(2048, 512))
+nn = torch.nn
+model = nn.Sequential(nn.Linear(512, 2048), nn.GELU("tanh"), nn.Linear(2048, 512))
 model = model.cuda().bfloat16().requires_grad_(False)
 x = torch.randn(4096, 512, device="cuda", dtype=torch.bfloat16)
 compiled = torch.compile(model, backend="cutlass", mode="max-autotune")
@@ -141,7 +152,9 @@ def test_a_second_process_does_no_tuning(tmp_path, cache_dir, setting):
 
     def run():
         env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
-        done = subprocess.run([sys.executable, "-c", SCRIPT], env=env, stdout=subprocess.PIPE, check=True)
+        done = subprocess.run(
+            [sys.executable, "-c", SCRIPT], env=env, stdout=subprocess.PIPE, check=True
+        )
         return json.loads(done.stdout.splitlines()[-1])
 
     cold, warm = run(), run()

@@ -54,7 +54,9 @@ def test_an_output_row_that_ends_off_16_bytes_keeps_its_neighbours():
     assert torch.equal(frame, expected)
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(0, 264, 128), (256, 0, 128), (256, 264, 0), (256, 264, 513)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(0, 264, 128), (256, 0, 128), (256, 264, 0), (256, 264, 513)]
+)
 def test_awkward_sizes(m, n, k):
     a, b, bias = ints(m, k), ints(n, k).T, ints(n)
     assert_exact(ct.gemm(a, b, "acc + bias[n]", bias=bias), exact(a, b) + bias)
@@ -141,7 +143,10 @@ def test_a_request_runs_in_another_process():
     assert caller.benchmark() > 0
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).benchmark().median_us)"
     done = subprocess.run(
-        [sys.executable, "-c", code], input=pickle.dumps(caller.request), stdout=subprocess.PIPE, check=True
+        [sys.executable, "-c", code],
+        input=pickle.dumps(caller.request),
+        stdout=subprocess.PIPE,
+        check=True,
     )
     assert float(done.stdout) > 0
 

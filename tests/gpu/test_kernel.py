@@ -2,10 +2,12 @@ import pytest
 import torch
 
 import cutlass_templates as ct
-from cutlass_templates.bench.reference import Reference
+from cutlass_templates.bench.reference import Reference, evaluate
 from cutlass_templates.build import pool
+from cutlass_templates.tune.judge import GpuJudge
 from tests import kernel_cases as cases
 from tests.gpu.helpers import assert_exact, exact, ints
+from tests.graphs import random_epilogue
 
 CUDA = torch.device("cuda", 0)
 #: (batch, m, n, k): one value, edges on every side, a batch, and several tiles for each CTA.
@@ -115,3 +117,21 @@ def test_results_repeat_bit_for_bit(config):
     caller = plain(config)
     first = caller(a, b)
     assert all(torch.equal(caller(a, b), first) for _ in range(20))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_epilogues(seed):
+    problem = ct.GemmProblem(300, 400, 136, epilogue=random_epilogue(seed))
+    config = (cases.config(128, 128), cases.SPLIT, cases.SWAPPED)[seed % 3]
+    caller = ct.CuteGemmTemplate(problem).generate(config)
+    assert GpuJudge(problem, CUDA).check(caller) is None
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+def test_an_activation_is_within_rounding_for_every_fp16_input(activation):
+    x = torch.arange(-(2**15), 2**15, device="cuda").short().view(torch.float16).view(256, 256)
+    problem = ct.GemmProblem(256, 256, 8, "fp16", epilogue=f"{activation}(acc + x[m,n])")
+    zeros = torch.zeros(256, 8, device="cuda", dtype=torch.float16)
+    found = ct.CuteGemmTemplate(problem).generate(cases.config(128, 128))(zeros, zeros.T, x)
+    expected = evaluate(problem.graph, {"acc": zeros[0, 0], "x": x}, torch.float64)[0]
+    torch.testing.assert_close(found.double(), expected, rtol=6e-4, atol=1e-5, equal_nan=True)

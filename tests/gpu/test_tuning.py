@@ -34,7 +34,11 @@ class Saboteur(SimpleGemmTemplate):
         source = super().render(config)
         if config.tile == 16:
             return source.replace("float acc = 0;", "float acc = 0; return;")
-        return source.replace("k < params.k;", "k + kTile < params.k;") if config.tile == 32 else source
+        return (
+            source.replace("k < params.k;", "k + kTile < params.k;")
+            if config.tile == 32
+            else source
+        )
 
 
 def test_a_fast_wrong_kernel_cannot_win(setting, cache_dir):

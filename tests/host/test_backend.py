@@ -13,9 +13,11 @@ import cutlass_templates as ct
 from cutlass_templates.bench.inputs import make_inputs
 from cutlass_templates.bench.reference import Reference
 from cutlass_templates.inductor import choices, dispatch, fusion, race
+from cutlass_templates.tune import loop
 from tests.host.test_matcher import ints, stand_in
 
 CPU = torch.device("cpu")
+PROGRAM_OF = dispatch.program_of
 A, B = ints(24, 16), ints(16, 32)
 
 
@@ -27,7 +29,9 @@ def _fresh():
 
 
 def test_a_cpu_model_is_left_to_stock_with_the_reason(logged):
-    compiled = torch.compile(lambda a, b: a @ b, backend="cutlass", mode="max-autotune-no-cudagraphs")
+    compiled = torch.compile(
+        lambda a, b: a @ b, backend="cutlass", mode="max-autotune-no-cudagraphs"
+    )
     assert torch.equal(compiled(A, B), A @ B)
     assert "left to stock, since it is on cpu" in logged.text
 
@@ -73,14 +77,15 @@ def table(monkeypatch):
     """Lets our row into the table on the CPU, with a chosen time, and notes what is called."""
     state = SimpleNamespace(ours_us=1.0, calls=[])
 
-    def program_of(spec, device):
+    def program_of(spec, a):
+        state.spec = spec
         state.calls.append(json.loads(spec)["problem"]["epilogue"])
         return lambda inputs, outs: outs[0].copy_(stand_in(spec, inputs)[0])
 
     monkeypatch.setattr(choices, "require_usable", lambda device: None)
     monkeypatch.setattr(choices.api, "template_for", lambda x, _: ct.CuteGemmTemplate(x, "h100"))
-    monkeypatch.setattr(choices.api, "tuned", lambda template, _: template.generate())
-    monkeypatch.setattr(ct.CUTLASSTemplateCaller, "precompile", lambda _: None)
+    monkeypatch.setattr(choices.api, "tuned", lambda template, *_: template.generate())
+    monkeypatch.setattr(loop, "prebuild", lambda *_: None)
     monkeypatch.setattr(race.Race, "run", lambda *_: race.Outcome(state.ours_us, 10.0))
     monkeypatch.setattr(dispatch, "program_of", program_of)
     return state
@@ -113,6 +118,16 @@ def test_other_compilations_never_see_our_kernels(table):
     assert table.calls == ["acc"]
 
 
+def test_a_symbolic_m_gets_a_kernel_for_each_bucket(table):
+    a, b = ints(8, 1024), ints(4096, 1024).T
+    torch._dynamo.mark_dynamic(a, 0)
+    torch.compile(lambda a, b: a @ b, backend="cutlass")(a, b)
+    names = [PROGRAM_OF(table.spec, torch.empty(m, 0)).job.name for m in (1, 16, 17, 10**6)]
+    kernels = json.loads(table.spec)["kernels"]
+    assert names == [kernels[i]["name"] for i in (0, 0, 1, -1)]
+    assert [kernels[i]["config"]["swap_ab"] for i in (0, -1)] == [True, False]
+
+
 def test_cached_code_finds_our_dispatcher(table):
     def function(a, b):
         return a @ b
@@ -141,7 +156,7 @@ def test_our_failure_costs_one_warning_and_not_the_model(table, monkeypatch, set
 def test_stock_is_compiled_from_inside_the_pass(monkeypatch):
     verdicts = []
 
-    def choose(problem, device):
+    def choose(problem, device, is_m_symbolic):
         with race.real_tensors(device):
             reference = Reference(problem, CPU)
             rounded = race.compile_stock(problem, make_inputs(problem, CPU))(*reference.inputs)

@@ -40,7 +40,9 @@ def fused(monkeypatch):
 
     monkeypatch.setattr(fusion, "require_usable", lambda device: None)
     monkeypatch.setattr(fusion, "_prebuild", lambda graph: None)
-    monkeypatch.setattr(fusion, "choose", lambda problem, _: json.dumps({"problem": problem.to_json()}))
+    monkeypatch.setattr(
+        fusion, "choose", lambda problem, *_: json.dumps({"problem": problem.to_json()})
+    )
     monkeypatch.setattr(extern_kernels, "cutlass_fused", record)
     with torch._inductor.config.patch(force_disable_caches=True):
         yield calls
@@ -48,7 +50,9 @@ def fused(monkeypatch):
 
 
 def ints(*shape, dtype=torch.bfloat16):
-    return torch.randint(-1, 2, shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+    return torch.randint(-1, 2, shape, generator=torch.Generator().manual_seed(sum(shape))).to(
+        dtype
+    )
 
 
 def rewritten(function, *inputs):
@@ -59,7 +63,9 @@ def rewritten(function, *inputs):
     for node in graph.graph.find_nodes(op="call_function", target=dispatch.FUSED_OP):
         node.target = extern_kernels.cutlass_fused
     graph.recompile()
-    torch.testing.assert_close(graph(*inputs), function(*inputs), rtol=0.02, atol=0.02, equal_nan=True)
+    torch.testing.assert_close(
+        graph(*inputs), function(*inputs), rtol=0.02, atol=0.02, equal_nan=True
+    )
     return graph
 
 
@@ -78,7 +84,14 @@ def test_bias_and_gelu_fuse_through_reshapes_and_casts(fused):
 
 @pytest.mark.parametrize(
     ("shape", "kind"),
-    [((), ""), ((1, 1, 1), ""), ((16,), "n"), ((1, 1, 16), "n"), ((2, 8, 1), "m"), ((2, 8, 16), "m,n")],
+    [
+        ((), ""),
+        ((1, 1, 1), ""),
+        ((16,), "n"),
+        ((1, 1, 16), "n"),
+        ((2, 8, 1), "m"),
+        ((2, 8, 16), "m,n"),
+    ],
 )
 def test_the_kind_of_an_input_follows_its_shape(fused, shape, kind):
     rewritten(lambda x, w, y: F.linear(x, w) * y, X, W, ints(*shape) + 2)
@@ -124,7 +137,10 @@ def test_the_cast_before_a_norm_stays_with_the_norm(fused):
 def test_alpha_and_beta(fused):
     rewritten(lambda c, a, w: torch.addmm(c, a, w, alpha=0.5, beta=0.25).relu(), SQUARE, A, W)
     rewritten(lambda c, a, w: torch.addmm(c, a, w, beta=0).relu(), SQUARE * torch.nan, A, W)
-    assert [x.epilogue for x in fused] == ["max((acc * 0.5) + (x0[m,n] * 0.25), 0.0)", "max(acc, 0.0)"]
+    assert [x.epilogue for x in fused] == [
+        "max((acc * 0.5) + (x0[m,n] * 0.25), 0.0)",
+        "max(acc, 0.0)",
+    ]
 
 
 def test_only_one_producer_claims_an_add(fused):
@@ -158,7 +174,9 @@ def test_a_batch_may_have_its_own_vectors(fused):
 
 def test_a_threshold_sees_the_rounded_product(fused):
     a = torch.tensor([[256, 1, 0, 0, 0, 0, 0, 0]] * 8, dtype=torch.bfloat16)
-    rewritten(lambda a, w: a @ w > 256, a, torch.ones(8, 8, dtype=torch.bfloat16))  # 257 rounds to 256
+    rewritten(
+        lambda a, w: a @ w > 256, a, torch.ones(8, 8, dtype=torch.bfloat16)
+    )  # 257 rounds to 256
     assert fused[0].epilogue == "bf16(acc) > 256.0"
 
 

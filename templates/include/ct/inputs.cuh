@@ -118,15 +118,6 @@ struct StagedMatrix : Input<G> {
   using Buffer = ChunkBuffer<G, T, Offset, G::kInputSlots>;
   static constexpr int kStagedBytes = Buffer::kBytes;
 
-  // The chunks that do not fit the slots yet wait in L2.
-  __device__ void fetch(const CUtensorMap& map, const Place<G>& at) {
-    if (at.lane != 0) return;
-#pragma unroll 1
-    for (int chunk = G::kInputSlots; chunk < Place<G>::kChunks; ++chunk) {
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, at.col(chunk), at.row(chunk), at.tile.batch);
-    }
-  }
-
   __device__ void stage(const CUtensorMap& map, const Place<G>& at, int chunk, int slot, Barrier& loaded) {
     cute::SM90_TMA_LOAD_3D::copy(
         &map, &loaded.word, kEvictNormal, Buffer(at, slot).base, at.col(chunk), at.row(chunk), at.tile.batch);

@@ -24,41 +24,27 @@ struct Operand {
   // The contiguous run in shared memory, which is also the span of the swizzle.
   static constexpr int kLineBytes = kKMajor ? kRowBytes : Panel * kValueBytes;
 
-  // Calls visit(map, byte offset in the stage, inner coordinate, outer coordinate) for each TMA
-  // box that this CTA issues.
-  template <class Visit>
-  __device__ static void for_each_box(const CUtensorMap* maps, int row, int k, int rank, Visit visit) {
-    const int slice = Sharers > 1 ? rank : 0;
+  // Issues this CTA's share of the boxes that make up one stage.
+  __device__ static void load(const CUtensorMap* maps, Barrier& full, char* stage, int batch, int row, int k, int rank) {
+    const auto box = [&](int part, int offset, int inner, int outer) {
+      char* to = stage + part * kPartBytes + offset;
+      if constexpr (Sharers > 1) {
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(
+            maps + part, &full.word, (1 << Sharers) - 1, kEvictNormal, to, inner, outer, batch);
+      } else {
+        cute::SM90_TMA_LOAD_3D::copy(maps + part, &full.word, kEvictNormal, to, inner, outer, batch);
+      }
+    };
+    const int first_line = Sharers > 1 ? rank * ((kKMajor ? Rows : kDepth) / Sharers) : 0;
 #pragma unroll
     for (int part = 0; part < Parts; ++part) {
       if constexpr (kKMajor) {
-        const int first = slice * (Rows / Sharers);
-        visit(maps + part, part * kPartBytes + first * kLineBytes, k, row + first);
+        box(part, first_line * kLineBytes, k, row + first_line);
       } else {
-        const int first = slice * (kDepth / Sharers);
 #pragma unroll
-        for (int r = 0; r < Rows; r += Panel) {
-          visit(maps + part, part * kPartBytes + r * kRowBytes + first * kLineBytes, row + r, k + first);
-        }
+        for (int r = 0; r < Rows; r += Panel) box(part, r * kRowBytes + first_line * kLineBytes, row + r, k + first_line);
       }
     }
-  }
-
-  __device__ static void load(const CUtensorMap* maps, Barrier& full, char* stage, int batch, int row, int k, int rank) {
-    for_each_box(maps, row, k, rank, [&](const CUtensorMap* map, int offset, int inner, int outer) {
-      if constexpr (Sharers > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(
-            map, &full.word, (1 << Sharers) - 1, kEvictNormal, stage + offset, inner, outer, batch);
-      } else {
-        cute::SM90_TMA_LOAD_3D::copy(map, &full.word, kEvictNormal, stage + offset, inner, outer, batch);
-      }
-    });
-  }
-
-  __device__ static void prefetch_to_l2(const CUtensorMap* maps, int batch, int row, int k, int rank) {
-    for_each_box(maps, row, k, rank, [&](const CUtensorMap* map, int, int inner, int outer) {
-      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(map, inner, outer, batch);
-    });
   }
 
   __device__ static void prefetch_maps(const CUtensorMap* maps) {

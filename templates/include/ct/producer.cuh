@@ -17,14 +17,8 @@ __device__ __forceinline__ void produce(const typename G::Params& params, Storag
   uint32_t unit = scheduler.first_unit();
   Tile tile = scheduler.tile(unit);
 
-  if constexpr (G::kSwapped) {
-    // Streaming the weights is the whole cost at small M, so start before the previous kernel has
-    // finished. L2 is coherent: a line that it still writes is not read stale.
-    for (uint32_t block = 0; block < ::min(k_blocks, uint32_t{G::kStages}); ++block) {
-      G::Lhs::prefetch_to_l2(&params.lhs0, tile.batch, tile.row, first_k + block * G::kTileK, rank);
-    }
-  }
   wait_for_previous_kernel();
+  let_next_kernel_start();
 
   RingCursor<G::kStages> cursor;
   while (true) {
@@ -41,8 +35,6 @@ __device__ __forceinline__ void produce(const typename G::Params& params, Storag
     if (unit >= units) break;
     tile = scheduler.tile(unit);
   }
-  // Any sooner, and our own stream of operands would evict what the next kernel prefetches.
-  let_next_kernel_start();
 
   if constexpr (G::kSharers > 1) {
     // The other CTA's consumers still arrive on our barriers, so ours must outlive them.

@@ -1,0 +1,32 @@
+from types import SimpleNamespace
+
+import pytest
+
+FAKE_NVCC = """#!/bin/sh
+if [ "$1" = --version ]; then echo "Cuda compilation tools, release 13.0, V{version}"; exit; fi
+echo run >> {folder}/runs
+if [ -e {folder}/before ]; then . {folder}/before; fi
+cp kernel.cu kernel.cubin
+"""
+
+
+@pytest.fixture
+def fake_nvcc(tmp_path, setting):
+    """A compiler that copies its source, for tests of what surrounds the compiler."""
+
+    def install(version="13.0.88"):
+        path = tmp_path / f"nvcc-{version}"
+        path.write_text(FAKE_NVCC.format(version=version, folder=tmp_path))
+        path.chmod(0o755)
+        setting("NVCC", path)
+
+    (tmp_path / "cutlass/include/cute").mkdir(parents=True)
+    (tmp_path / "cutlass/include/cute/config.hpp").write_text("")
+    setting("CUTLASS_DIR", tmp_path / "cutlass")
+    (tmp_path / "runs").write_text("")
+    install()
+    return SimpleNamespace(
+        install=install,
+        runs=lambda: (tmp_path / "runs").read_text().count("run"),
+        before_each_build=(tmp_path / "before").write_text,
+    )
