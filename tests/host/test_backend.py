@@ -125,7 +125,10 @@ def test_a_symbolic_m_gets_a_kernel_for_each_bucket(table):
     names = [PROGRAM_OF(table.spec, torch.empty(m, 0)).job.name for m in (1, 16, 17, 10**6)]
     kernels = json.loads(table.spec)["kernels"]
     assert names == [kernels[i]["name"] for i in (0, 0, 1, -1)]
-    assert [kernels[i]["config"]["swap_ab"] for i in (0, -1)] == [True, False]
+    small, large = (
+        x["config"]["tile_m"] * x["config"]["tile_n"] for x in (kernels[0], kernels[-1])
+    )
+    assert 4 * small <= large
 
 
 def test_cached_code_finds_our_dispatcher(table):
