@@ -48,7 +48,7 @@ def test_a_kernel_uses_hoppers_instructions(case, binaries):
     assert ("UTMASTG" in code) == (options.get("aligned", True) and not config.swap_ab)
     assert ("USETMAXREG" in code) == (config.tile_m > 64)
     assert "Performance Loss" not in binary.report  # as when ptxas has to serialise the WGMMAs
-    if "input_dtypes" not in options:
+    if options.get("epilogue", "acc") in ("acc", "silu(gate) * up", "gelu_tanh(acc + bias[n])"):
         assert " 0 bytes spill stores" in binary.report
 
 
