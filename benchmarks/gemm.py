@@ -22,7 +22,7 @@ import cutlass_templates as ct
 from cutlass_templates.bench.inputs import timing_sets
 from cutlass_templates.bench.profile import kernel_counts, ours_among
 from cutlass_templates.bench.reference import evaluate
-from cutlass_templates.bench.stock import torch_function
+from cutlass_templates.bench.stock import Stages
 from cutlass_templates.bench.timer import measure
 
 #: The benchmarker captures its own CUDA graph, for every contender alike.
@@ -44,7 +44,7 @@ AS_WRITTEN: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def contenders(problem: ct.GemmProblem) -> dict[str, Callable[..., torch.Tensor]]:
-    general = torch_function(problem)
+    general = Stages(problem)
     written = AS_WRITTEN.get(problem.epilogue or "", lambda *inputs: general(*inputs)[0])
     names = [each.name for each in problem.graph.inputs]
     operands = 1 + len(problem.graph.products)

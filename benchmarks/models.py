@@ -1,15 +1,19 @@
 """Runs real models on our backend beside stock max-autotune, interleaved in one run.
 
-    python benchmarks/models.py [MODEL ...] [--layers N] [--json FILE]
+    python benchmarks/models.py [MODEL ...] [--layers N | --full-depth] [--check] [--json FILE]
 
-The models have their real widths and random weights. It needs `transformers` and `timm`.
+The models have their real widths, random weights in bf16, no dropout and no output head. A
+training step is a forward and a backward pass. It needs `transformers` and `timm`.
 """
 
 import argparse
 import copy
 import json
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +21,18 @@ import timm
 import torch
 import transformers
 
+import cutlass_templates as ct
 from cutlass_templates import log
-from cutlass_templates.bench.profile import kernel_counts, ours_among
+from cutlass_templates.bench.profile import kernel_counts, kernel_times_us, ours_among
 from cutlass_templates.bench.timer import measure
 
 #: The benchmarker captures its own CUDA graph, for both sides alike.
 TIMED_MODE = "max-autotune-no-cudagraphs"
-#: Ours may be this much further from an fp32 run than eager bf16 is.
+#: Each result of ours may be this much further from an fp32 run than the rival's is.
 MAX_ERROR_RATIO = 1.5
-ACTIVATIONS = ("gelu", "tanh", "silu")
+ROUNDS = 31
 
-Case = tuple[torch.nn.Module, torch.Tensor]
+Step = Callable[[torch.Tensor], Sequence[torch.Tensor]]
 
 
 class Hidden(torch.nn.Module):
@@ -35,89 +40,129 @@ class Hidden(torch.nn.Module):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
+        config.use_cache = False
         self.model = transformers.AutoModel.from_config(config)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.model(tokens).last_hidden_state
 
 
-def language_model(config: Any, batch: int, tokens: int) -> Case:
-    config.use_cache = False
-    return Hidden(config), torch.randint(config.vocab_size, (batch, tokens))
+def language_model(config: Callable[..., Any], shape: tuple[int, int], layers: int) -> Any:
+    settings = config(num_hidden_layers=layers)
+    return Hidden(settings), torch.randint(settings.vocab_size, shape)
 
 
-def qwen3(layers: int | None) -> Any:
-    return transformers.Qwen3Config(
-        hidden_size=1024,
-        intermediate_size=3072,
-        num_hidden_layers=layers or 28,
-        num_attention_heads=16,
-        num_key_value_heads=8,
-        head_dim=128,
-    )
+def vit_l(layers: int) -> Any:
+    return timm.create_model("vit_large_patch16_224", depth=layers), torch.randn(64, 3, 224, 224)
 
 
-MODELS: dict[str, Callable[[int | None], Case]] = {
-    "gpt2": lambda layers: language_model(transformers.GPT2Config(n_layer=layers or 12), 16, 1024),
-    "vit_l": lambda layers: (
-        timm.create_model("vit_large_patch16_224", depth=layers or 24),
-        torch.randn(64, 3, 224, 224),
-    ),
-    "qwen3_prefill": lambda layers: language_model(qwen3(layers), 8, 1024),
-    "qwen3_decode": lambda layers: language_model(qwen3(layers), 16, 1),
+GPT2 = partial(language_model, transformers.GPT2Config, (16, 1024))
+QWEN3_06B = partial(
+    transformers.Qwen3Config,
+    hidden_size=1024,
+    intermediate_size=3072,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    head_dim=128,
+)
+LLAMA3_8B = partial(transformers.LlamaConfig, intermediate_size=14336, num_key_value_heads=8)
+
+
+@dataclass(frozen=True)
+class Case:
+    #: From a number of layers to the model and its input.
+    build: Callable[[int], tuple[torch.nn.Module, torch.Tensor]]
+    full_depth: int
+    is_training: bool = False
+
+
+CASES = {
+    "gpt2": Case(GPT2, 12),
+    "vit_l": Case(vit_l, 24),
+    "bert": Case(partial(language_model, transformers.BertConfig, (32, 512)), 12),
+    "qwen3_prefill": Case(partial(language_model, QWEN3_06B, (8, 1024)), 28),
+    "qwen3_decode": Case(partial(language_model, QWEN3_06B, (16, 1)), 28),
+    "llama3_8b": Case(partial(language_model, LLAMA3_8B, (1, 4096)), 32),
+    "gpt2_training": Case(GPT2, 12, is_training=True),
+    "qwen3_training": Case(partial(language_model, QWEN3_06B, (8, 1024)), 28, is_training=True),
 }
 
 
-@torch.no_grad()
-def run_model(name: str, layers: int | None) -> dict[str, Any]:
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model, x = MODELS[name](layers)
-    for parameter in model.parameters():
-        if not parameter.any():  # a bias of zeros would hide a bias that is never added
-            parameter.normal_(std=0.02)
-    model = model.eval().bfloat16()
-    true = copy.deepcopy(model).float()(x.bfloat16().float() if x.is_floating_point() else x)
-    x = x.bfloat16() if x.is_floating_point() else x
+class Subject:
+    """One model and its input."""
 
-    runs = {
-        "backend": torch.compile(model, backend="cutlass", mode=TIMED_MODE),
-        "stock": torch.compile(model, mode=TIMED_MODE),
-    }
+    def __init__(self, case: Case, layers: int) -> None:
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        with torch.device("cuda"), torch.no_grad():
+            model, x = case.build(layers)
+            for parameter in model.parameters():
+                if not parameter.any():  # a bias of zeros would hide a bias that is never added
+                    parameter.normal_(std=0.02)
+            self.model = model.eval().bfloat16()
+            self.x = x.bfloat16() if x.is_floating_point() else x
+            self._gradient = torch.randn_like(self.model(self.x)) if case.is_training else None
+
+    def step(self, model: torch.nn.Module) -> Step:
+        """Gives the output and, in training, every parameter's gradient."""
+
+        def run(x: torch.Tensor) -> Sequence[torch.Tensor]:
+            with torch.set_grad_enabled(self._gradient is not None):
+                y = model(x)
+            if self._gradient is None:
+                return [y]
+            gradients = torch.autograd.grad(y, [*model.parameters()], self._gradient.to(y.dtype))
+            return [y.detach(), *gradients]
+
+        return run
+
+    def compiled(self, backend: str, mode: str = TIMED_MODE) -> Step:
+        return self.step(torch.compile(self.model, backend=backend, mode=mode))
+
+    def in_fp32(self) -> Sequence[torch.Tensor]:
+        x = self.x.float() if self.x.is_floating_point() else self.x
+        return self.step(copy.deepcopy(self.model).float())(x)
+
+
+def compare(subject: Subject, runs: dict[str, Step]) -> dict[str, Any]:
+    """Makes the first calls of ours and of a rival, and holds their results against fp32."""
+    true = subject.in_fp32()
     log.counters.clear()
-    errors, compile_s = {}, {}
-    for label, run in {**runs, "eager": model}.items():
+    errors, first_call_s = {}, {}
+    for label, run in runs.items():
         start = time.perf_counter()
-        errors[label] = float((run(x) - true).norm() / true.norm())
-        compile_s[label] = round(time.perf_counter() - start, 1)
-    work = dict(log.counters)
-    times = measure(runs, [(x,)], rounds=21)
-
-    # The call that users write, with Inductor's own CUDA graphs: checked, and profiled.
-    graphed = torch.compile(model, backend="cutlass", mode="max-autotune")
-    for _ in range(3):
-        errors["backend with CUDA graphs"] = float((graphed(x) - true).norm() / true.norm())
-    if not max(errors.values()) <= MAX_ERROR_RATIO * errors["eager"]:
-        raise SystemExit(f"{name} is wrong. Its errors against fp32 are {errors}")
-    ours, stock = (kernel_counts(lambda run=run: run(x)) for run in (graphed, runs["stock"]))
-
-    def activations(counts: dict[str, int]) -> int:
-        return sum(
-            n
-            for kernel, n in counts.items()
-            if kernel.startswith("triton_poi") and any(x in kernel for x in ACTIVATIONS)
-        )
-
+        run(subject.x)
+        first_call_s[label] = round(time.perf_counter() - start, 1)
+        for _ in range(2):  # Inductor records a CUDA graph in the second call, then replays it
+            pairs = zip(run(subject.x), true, strict=True)
+            errors[label] = torch.stack([(x - y).norm() / y.norm() for x, y in pairs])
+    ours, theirs = errors.values()
     return {
-        "name": name,
-        "us": {label: round(us, 1) for label, us in times.items()},
+        "output_error": {label: round(float(each[0]), 5) for label, each in errors.items()},
+        "worst_error_ratio": round(float((ours / theirs).max()), 3),
+        "our_kernels": dict(ours_among(kernel_counts(lambda: runs["backend"](subject.x)))),
+        "first_call_s": first_call_s,
+        "our_work": dict(log.counters),
+    }
+
+
+def check(subject: Subject) -> dict[str, Any]:
+    """The call that users write, with Inductor's own CUDA graphs, against eager."""
+    ours = subject.compiled("cutlass", "max-autotune")
+    result = compare(subject, {"backend": ours, "eager": subject.step(subject.model)})
+    return result | {"kernels": dict(kernel_counts(lambda: ours(subject.x)))}
+
+
+def race(subject: Subject) -> dict[str, Any]:
+    runs = {"backend": subject.compiled("cutlass"), "stock": subject.compiled("inductor")}
+    result = compare(subject, runs)
+    times = measure(runs, [(subject.x,)], rounds=ROUNDS)
+    return {
         "ratio": round(times["stock"] / times["backend"], 3),
-        "error_against_fp32": {label: round(error, 5) for label, error in errors.items()},
-        "our_kernels": dict(ours_among(ours)),
-        "separate_activation_kernels": {"backend": activations(ours), "stock": activations(stock)},
-        "first_call_s": compile_s,
-        "our_work": work,
+        "us": {label: round(us, 1) for label, us in times.items()},
+        "spread_us": {label: round(us.spread_us, 1) for label, us in times.items()},
+        **result,
+        "kernels": {label: kernel_times_us(partial(run, subject.x)) for label, run in runs.items()},
     }
 
 
@@ -125,28 +170,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)}; the default is all")
-    parser.add_argument("--layers", type=int, help="the default is each model's full depth")
-    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(CASES)}; the default is all")
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--full-depth", action="store_true", help="use each model's real depth")
+    parser.add_argument("--check", action="store_true", help="compare with eager; time nothing")
+    parser.add_argument("--json", type=Path, help="also write the results, and profiles, here")
     args = parser.parse_args()
-    if unknown := set(args.models) - MODELS.keys():
+    if unknown := set(args.models) - CASES.keys():
         parser.error(f"there is no model {', '.join(sorted(unknown))}")
     if not torch.cuda.is_available():
-        parser.error("there is no GPU to time on")
+        parser.error("there is no GPU to run on")
 
     setup = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     print(setup)
-    results = []
-    for name in args.models or MODELS:
-        results.append(run_model(name, args.layers))
-        print(
-            f"\n{name}",
-            *(f"  {k}: {v}" for k, v in list(results[-1].items())[1:]),
-            sep="\n",
-            flush=True,
-        )
+    results = {}
+    for name in args.models or CASES:
+        layers = CASES[name].full_depth if args.full_depth else args.layers
+        results[name] = (check if args.check else race)(Subject(CASES[name], layers))
+        lines = (f"  {key}: {value}" for key, value in results[name].items() if key != "kernels")
+        print(f"\n{name}, {layers} layers", *lines, ct.report(clear=True), sep="\n", flush=True)
         if args.json:
             args.json.write_text(json.dumps({"setup": setup, "models": results}, indent=2))
+    if wrong := [k for k, v in results.items() if not v["worst_error_ratio"] <= MAX_ERROR_RATIO]:
+        sys.exit(f"too far from fp32: {', '.join(wrong)}")
 
 
 if __name__ == "__main__":

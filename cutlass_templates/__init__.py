@@ -20,6 +20,8 @@ if TYPE_CHECKING:
         InvalidInputError,
     )
     from cutlass_templates.inductor.backend import inductor_options
+    from cutlass_templates.inductor.decisions import report
+    from cutlass_templates.inductor.dispatch import register_ops
     from cutlass_templates.spec.config import GemmConfig
     from cutlass_templates.spec.launch import ArgInfo, Launch, SizeArg, TensorArg, TensorMapArg
     from cutlass_templates.spec.problem import GemmProblem
@@ -45,6 +47,8 @@ __all__ = [
     "autotune",
     "gemm",
     "inductor_options",
+    "register_ops",
+    "report",
 ]
 
 _HOMES = {
@@ -53,6 +57,8 @@ _HOMES = {
     "direct.call": ["gemm"],
     "errors": [name for name in __all__ if name.endswith("Error")],
     "inductor.backend": ["inductor_options"],
+    "inductor.decisions": ["report"],
+    "inductor.dispatch": ["register_ops"],
     "inductor.templates": ["CUTLASSTemplate", "CuteGemmTemplate"],
     "spec.config": ["GemmConfig"],
     "spec.launch": ["ArgInfo", "Launch", "SizeArg", "TensorArg", "TensorMapArg"],

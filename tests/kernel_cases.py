@@ -3,6 +3,8 @@
 import random
 
 import cutlass_templates as ct
+from cutlass_templates.codegen.cute_gemm import SiblingTemplate
+from cutlass_templates.spec.siblings import Siblings
 
 VECTORS = "acc * row[m] + col[n]"
 
@@ -15,9 +17,10 @@ PINGPONG = config(128, 192, cluster_m=2)
 COOPERATIVE = config(256, 128, "cooperative", cluster_n=2)
 THREE_GROUPS = config(192, 96, "cooperative")
 SPLIT = config(128, 64, "cooperative", split_k=3)
+MULTICAST_SPLIT = config(128, 128, "cooperative", cluster_m=2, split_k=3)
 SWAPPED = config(64, 32, "cooperative", swap_ab=True)
 SWAPPED_SPLIT = config(64, 8, "cooperative", swap_ab=True, split_k=4)
-SCHEDULES = [PINGPONG, COOPERATIVE, THREE_GROUPS, SPLIT, SWAPPED, SWAPPED_SPLIT]
+SCHEDULES = [PINGPONG, COOPERATIVE, THREE_GROUPS, SPLIT, MULTICAST_SPLIT, SWAPPED, SWAPPED_SPLIT]
 
 EVERY_INPUT = {
     "epilogue": "acc * row[m] + col[n] + whole[m,n] * number - scalar",
@@ -36,6 +39,7 @@ CASES = [
         for layout, dtype in (("rc", "fp16"), ("rr", "bf16"), ("cr", "bf16"), ("cc", "fp16"))
         for each in (PINGPONG, COOPERATIVE, THREE_GROUPS, SPLIT, SWAPPED)
     ),
+    ({"layout": "cr"}, config(192, 128, "cooperative", cluster_n=2, split_k=4)),
     *((EVERY_INPUT, each) for each in SCHEDULES),
     *((SEVERAL_OUTPUTS, each) for each in (config(128, 64), SPLIT, SWAPPED)),
     *(({**EVERY_INPUT, "aligned": False}, each) for each in (PINGPONG, config(128, 80), SPLIT)),
@@ -47,6 +51,19 @@ CASES = [
     ({"epilogue": "gelu_tanh(acc + bias[n])"}, PINGPONG),
     ({"epilogue": "sin(acc) + log1p(abs(acc)) / (2 + cos(acc))"}, PINGPONG),
 ]
+
+#: (the side that they are joined along, layout, config)
+SIBLING_CASES = [
+    *(("n", "rc", each) for each in (PINGPONG, COOPERATIVE, MULTICAST_SPLIT, SWAPPED_SPLIT)),
+    *(("m", "cr", each) for each in (PINGPONG, MULTICAST_SPLIT, SWAPPED)),
+]
+
+
+def sibling_template(axis, layout, sizes=(16, 16, 16), other=256, k=256, batch=1):
+    sides = {"m": other, "n": other, axis: sum(sizes)}
+    epilogue = "y = acc * row[m] + col[n]; y, y + whole[m,n]"
+    problem = ct.GemmProblem(**sides, k=k, layout=layout, epilogue=epilogue, batch=batch)
+    return SiblingTemplate(problem, "h100", Siblings(axis, sizes))
 
 
 def case_id(case):

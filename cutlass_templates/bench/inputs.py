@@ -9,6 +9,7 @@ from cutlass_templates.bench.timer import set_count, tensor_bytes
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import driver, tensors
 from cutlass_templates.spec.problem import Argument, GemmProblem
+from cutlass_templates.spec.siblings import ALONE, Siblings
 
 NUMBER = 0.75
 _STEPS = 8
@@ -75,5 +76,20 @@ def cold_sets(problem: GemmProblem, inputs: Sequence[Any]) -> list[Sequence[Any]
     return [inputs, *([_twin(x) for x in inputs] for _ in range(count - 1))]
 
 
-def timing_sets(problem: GemmProblem, device: torch.device) -> list[Sequence[Any]]:
-    return cold_sets(problem, make_inputs(problem, device))
+def cut(arguments: Sequence[Argument], values: Sequence[Any], siblings: Siblings) -> list[Any]:
+    """Each member's views of the whole problem's values, one member after another."""
+
+    def parts(argument: Argument, value: Any) -> Sequence[Any]:
+        if not siblings.sizes or siblings.axis not in argument.dims:
+            return [value] * siblings.count
+        return value.split(siblings.sizes, argument.dims.index(siblings.axis) - 2)  # type: ignore[no-any-return]
+
+    columns = [parts(*pair) for pair in zip(arguments, values, strict=True)]
+    return [column[member] for member in range(siblings.count) for column in columns]
+
+
+def timing_sets(
+    problem: GemmProblem, device: torch.device, siblings: Siblings = ALONE
+) -> list[Sequence[Any]]:
+    sets = cold_sets(problem, make_inputs(problem, device))
+    return [cut(problem.inputs, each, siblings) for each in sets]

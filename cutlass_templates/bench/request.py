@@ -16,6 +16,7 @@ from cutlass_templates.runtime import driver
 from cutlass_templates.runtime.program import Program
 from cutlass_templates.spec.launch import Launch
 from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.siblings import Siblings
 
 
 @dataclass(frozen=True, repr=False)
@@ -26,6 +27,7 @@ class CUTLASSBenchmarkRequest:
     _job: CompileJob
     _launch: Launch
     _runtime_values: tuple[tuple[str, Any], ...]
+    _siblings: Siblings
 
     @property
     def name(self) -> str:
@@ -55,7 +57,8 @@ class CUTLASSBenchmarkRequest:
 
     @cached_property
     def _program(self) -> Program:
-        return Program(self.problem, self._job, self._launch, dict(self._runtime_values))
+        values = dict(self._runtime_values)
+        return Program(self.problem, self._job, self._launch, values, self._siblings)
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

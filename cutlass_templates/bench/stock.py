@@ -1,6 +1,6 @@
 """A problem written in plain torch: the rival in a race."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,19 +28,29 @@ def _without_bias(problem: GemmProblem) -> tuple[Epilogue, str | None]:
     return graph, None
 
 
-def torch_function(problem: GemmProblem) -> Callable[..., list[torch.Tensor]]:
-    """A function of the problem's inputs. With no epilogue but a bias, it is one cuBLAS call."""
-    graph, bias = _without_bias(problem)
-    names = [each.name for each in problem.inputs]
-    dtypes = [torch_dtype(each.dtype) for each in problem.outputs if each.dtype]
-    is_plain = [graph.nodes[index].op for index in graph.outputs] == ["product"]
+class Stages:
+    """A function of the problem's inputs, in two stages: cuBLAS calls, then pointwise work."""
 
-    def run(*inputs: Any) -> list[torch.Tensor]:
-        leaves = dict(zip(names, inputs, strict=True))
-        for product, weight in zip(graph.products, inputs[1:], strict=False):
-            a = inputs[0]
-            leaves[product] = torch.addmm(leaves[bias], a, weight) if bias else a @ weight
-        results = [leaves["acc"]] if is_plain else evaluate(graph, leaves, torch.float32)
-        return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
+    def __init__(self, problem: GemmProblem) -> None:
+        self._graph, self._bias = _without_bias(problem)
+        self._count = len(self._graph.products)
+        self._names = [each.name for each in problem.inputs if each.role == "input"]
+        self._dtypes = [torch_dtype(each.dtype) for each in problem.outputs if each.dtype]
+        is_product = [self._graph.nodes[index].op for index in self._graph.outputs] == ["product"]
+        #: Whether the first stage gives the result.
+        self.is_one_call = is_product and problem.outputs[0].dtype == problem.inputs[0].dtype
 
-    return run
+    def multiply(self, a: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+        if self._bias:
+            return [torch.addmm(rest[self._count + self._names.index(self._bias)], a, rest[0])]
+        return [a @ weight for weight in rest[: self._count]]
+
+    def finish(self, products: Sequence[torch.Tensor], inputs: Sequence[Any]) -> list[torch.Tensor]:
+        if self.is_one_call:
+            return list(products)
+        leaves = dict(zip((*self._graph.products, *self._names), (*products, *inputs), strict=True))
+        results = evaluate(self._graph, leaves, torch.float32)
+        return [result.to(dtype) for result, dtype in zip(results, self._dtypes, strict=True)]
+
+    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
+        return self.finish(self.multiply(*inputs), inputs[1 + self._count :])

@@ -28,6 +28,7 @@ from cutlass_templates.spec.launch import (
     TensorMapArg,
 )
 from cutlass_templates.spec.problem import Argument, GemmProblem
+from cutlass_templates.spec.siblings import Siblings
 
 DEFAULT_SWIZZLE = 8
 MAX_SWIZZLE = 2**16
@@ -38,8 +39,8 @@ _PTX_TYPES = {"bf16": "bf16", "fp16": "f16"}
 
 
 @lru_cache(maxsize=256)
-def _ranked(problem: GemmProblem, device: Device) -> list[GemmConfig]:
-    work = cost.Work.of(problem, instruction_count(problem))
+def _ranked(problem: GemmProblem, siblings: Siblings, device: Device) -> list[GemmConfig]:
+    work = cost.Work.of(problem, instruction_count(problem), siblings)
     return cost.rank(work, sm90.candidates(problem, device), device)
 
 
@@ -67,7 +68,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
         return True
 
     def configs(self) -> list[GemmConfig]:
-        return list(_ranked(self.problem, self.device))
+        return list(_ranked(self.problem, self._siblings, self.device))
 
     def get_runtime_arg_info(self) -> list[ArgInfo]:
         return [ArgInfo("swizzle", "int"), ArgInfo("band_cols", "bool")]
@@ -82,7 +83,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
         return [swizzle, bool(given.get("band_cols", wide))]
 
     def runtime_variants(self, config: GemmConfig) -> list[dict[str, Any]]:
-        tiles = cost.cta_tiles(cost.Work.of(self.problem, 0), self._kernel(config))
+        tiles = cost.cta_tiles(cost.Work.of(self.problem, 0, self._siblings), self._kernel(config))
         if tiles <= self.device.sm_count or config.swap_ab:
             return []  # one wave, or one column of tiles, has no order to choose
         return [
@@ -148,7 +149,9 @@ class CuteGemmTemplate(CUTLASSTemplate):
                 "kTileK": sm90.TILE_K,
                 "kStages": kernel.stages,
                 "kProducts": products,
+                "kMembers": self._siblings.count,
                 "kSwapped": config.swap_ab,
+                "kJoinRows": (self._siblings.axis == "m") != config.swap_ab,
                 "kPingPong": config.schedule == "pingpong",
                 "kConsumers": kernel.consumers,
                 "kRowBlocks": kernel.row_blocks,
@@ -213,3 +216,11 @@ class CuteGemmTemplate(CUTLASSTemplate):
         if uses_tma:
             return cpp, TensorMapArg(field, field, False, (kernel.chunk_cols, sm90.CHUNK_ROWS))
         return cpp, TensorArg(field, field, transposed=kernel.config.swap_ab)
+
+
+class SiblingTemplate(CuteGemmTemplate):
+    """One launch for all the members of `problem`. Its kernels take one `Params` for each."""
+
+    def __init__(self, problem: GemmProblem, gpu: str | Device, siblings: Siblings) -> None:
+        super().__init__(problem, gpu)
+        self._siblings = siblings

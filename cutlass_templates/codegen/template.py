@@ -28,6 +28,7 @@ from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.dtypes import to_dtype
 from cutlass_templates.spec.launch import ArgInfo, KernelArg, Launch
 from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.siblings import ALONE, Siblings
 
 #: The kernel's name is a hash of its source, so this stands in for it until the source is known.
 _NAME_PLACEHOLDER = "CUTLASS_KERNEL_NAME"
@@ -53,6 +54,8 @@ class CUTLASSTemplate(ABC):
     include_dirs: ClassVar[Sequence[str | Path]] = ()
     #: Rendered source by `make_key`, shared by all subclasses.
     code_cache: ClassVar[dict[str, str]] = {}
+
+    _siblings: Siblings = ALONE
 
     def __init__(
         self,
@@ -159,7 +162,7 @@ class CUTLASSTemplate(ABC):
         values = dict(zip(names, self.get_runtime_arg_values(**runtime_args), strict=True))
         job = CompileJob(*self._named_source(config), self._headers, self.device.arch)
         request = CUTLASSBenchmarkRequest(
-            self.problem, job, self._full_launch(config), tuple(values.items())
+            self.problem, job, self._full_launch(config), tuple(values.items()), self._siblings
         )
         return CUTLASSTemplateCaller(request, config, values, self.input_reorder)
 

@@ -201,5 +201,5 @@ def _program(problem: GemmProblem, device: torch.device) -> tuple[Program, bool]
         winner, is_final = (result.winner, True) if result else (template.generate(), False)
     else:
         winner = api.tuned(template, device)
-    program = winner.request._program.for_any_size()
+    program = winner.request._program.for_any_size
     return remember(_programs, (problem, device), program) if is_final else program, is_final

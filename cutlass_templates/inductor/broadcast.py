@@ -70,7 +70,9 @@ def classify(node: Node, seen: Sequence[Any], result: Sequence[Any]) -> Source |
         is_usable = kind != "m,n" or shapes.hint(tensor.stride(-1)) == 1
         return Source(node, kind, None) if is_usable else None
     # A reshape that has to copy a whole matrix would cost what fusing saves.
-    if kind == "m,n" and not shapes.is_contiguous(tensor):
+    if kind == "m,n" and not (
+        shapes.is_contiguous(tensor) or shapes.has_even_rows(tensor, result[-1])
+    ):
         return None
     shape = tuple(size if isinstance(size, int) else -1 for size in wanted)
     return Source(node, kind, shape) if shape.count(-1) <= 1 else None

@@ -1,11 +1,13 @@
 """Enters our best kernel in Inductor's own autotune table for mm, addmm and bmm."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import sympy
 import torch
+from torch._inductor import config
 from torch._inductor.select_algorithm import ExternKernelCaller
 from torch._inductor.virtualized import V
 
@@ -13,8 +15,11 @@ from cutlass_templates import log, settings
 from cutlass_templates.codegen import torch_ops
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import CantImplementError
-from cutlass_templates.inductor import dispatch, race, shapes
+from cutlass_templates.inductor import decisions, dispatch, race, rivals, shapes
+from cutlass_templates.inductor.decisions import Decision
 from cutlass_templates.inductor.fallback import leaving_to_stock, require_usable
+from cutlass_templates.inductor.task import Task
+from cutlass_templates.inductor.verdict import Route
 from cutlass_templates.spec.epilogue import Builder, Kind
 from cutlass_templates.spec.expression import unparse
 from cutlass_templates.spec.problem import GemmProblem
@@ -81,12 +86,14 @@ class _Choice(ExternKernelCaller):  # type: ignore[misc]
         inputs: Sequence[Any],
         layout: Any,
         cublas: Sequence[Any],
+        on_win: Callable[[], object],
     ) -> None:
         dispatch.PLAIN_CHOICE.ordered_kwargs_for_cpp_kernel = ()
         super().__init__(dispatch.PLAIN_CHOICE, inputs, layout, {"spec": spec})
         self.name = ours.name
         self.description = str(ours.config)
         self._outcome = outcome
+        self._on_win = on_win
         self._input_count = len(inputs)
         self._cublas_ms: list[float] = []
         for choice in cublas:
@@ -103,6 +110,10 @@ class _Choice(ExternKernelCaller):  # type: ignore[misc]
         if self._outcome and self._cublas_ms:
             return min(self._cublas_ms) * self._outcome.ours_us / self._outcome.stock_us
         return float(super().benchmark(*args[-self._input_count :], out=out))
+
+    def output_node(self) -> Any:
+        self._on_win()
+        return super().output_node()
 
 
 class Choices:
@@ -123,7 +134,7 @@ class Choices:
         stock = list(
             self._inner.get_template_configs(kernel_inputs, templates, op_name, *args, **kwargs)
         )
-        if op_name not in OPS or not self._is_active():
+        if op_name not in OPS or not self._is_active() or _is_for_the_pass(kernel_inputs):
             return stock
         # From torch 2.13 on, one addmm asks several times. The first time includes cuBLAS.
         asking = (
@@ -134,36 +145,58 @@ class Choices:
         if asking == self._last_node:
             return [] if self._is_forced else stock
         self._last_node, self._is_forced = asking, False
-        with leaving_to_stock(V.graph.current_node):
-            if ours := self._choice(kernel_inputs, stock):
-                self._is_forced = settings.force()
-                return [ours] if self._is_forced else [*stock, ours]
+        if ours := _offer(kernel_inputs, stock):
+            self._is_forced = settings.force()
+            return [ours] if self._is_forced else [*stock, ours]
         return stock
 
-    def _choice(self, kernel_inputs: Any, stock: Sequence[Any]) -> _Choice | None:
-        device = kernel_inputs.device()
+
+def _is_for_the_pass(kernel_inputs: Any) -> bool:
+    """Such a GEMM has had its race already."""
+    m = kernel_inputs.nodes()[-2].get_size()[-2]
+    return bool(config.cpp_wrapper or not sympy.sympify(m).is_Integer)
+
+
+def _offer(kernel_inputs: Any, stock: Sequence[Any]) -> _Choice | None:
+    node, device = V.graph.current_node, kernel_inputs.device()
+    earlier = decisions.earlier(node)
+    reasons: list[str] = []
+
+    def record(*notes: str, **fields: Any) -> None:
+        if earlier:
+            unique = tuple(dict.fromkeys([*earlier.notes, *notes]))
+            decisions.record([node], Decision(gemm=earlier.gemm, notes=unique, **fields))
+
+    with leaving_to_stock(node, reasons):
         require_usable(device)
         problem, inputs = _problem(kernel_inputs)
-        template = api.template_for(problem, device)
+        task = Task(problem)
         cublas = [choice for choice in stock if isinstance(choice, ExternKernelCaller)]
-        layout = kernel_inputs.output_layout(flexible=False)
         outcome = None
-        with race.real_tensors(device):
-            ours = api.tuned(template, device)
+        with rivals.real_tensors(device):
+            ours = api.tuned(task.template(device), device)
             if cublas and not settings.force():
-                outcome = race.Race(template, device, fused=False).run(ours)
-            if outcome and not outcome.is_won:
-                log.logger().info("%s: left to stock, as cuBLAS is faster; %s", problem, outcome)
-                return None
-            spec = dispatch.make_spec(ours, device, not sympy.sympify(layout.size[-2]).is_Integer)
+                outcome = race.run(task, ours, race.Against.CUBLAS, device)
+        times = asdict(outcome) if outcome else {}
+        if outcome and not outcome.is_won:
+            record("cuBLAS is faster", **times)
+            log.logger().info("%s: left to stock, as cuBLAS is faster; %s", task, outcome)
+            return None
+        record("stock's best is faster in Inductor's own table", **times)
         log.logger().info(
-            "%s: %s (%s) joins Inductor's autotune; %s",
-            problem,
-            ours.name,
-            ours.config,
-            outcome or "not raced",
+            "%s: %s joins Inductor's table; %s", task, ours, outcome or "not raced with cuBLAS"
         )
-        return _Choice(ours, spec, outcome, inputs, layout, cublas)
+
+        def on_win() -> None:
+            fused = None if problem.graph.is_identity else problem.epilogue
+            record(fused=fused, kernel=ours.name, config=str(ours.config), **times)
+            log.logger().info("%s: %s wins Inductor's table", task, ours)
+
+        spec = dispatch.make_spec(task, [Route(math.inf, ours)])
+        layout = kernel_inputs.output_layout(flexible=False)
+        return _Choice(ours, spec, outcome, inputs, layout, cublas, on_win)
+    record(*reasons)
+    return None
 
 
 def install(is_active: Callable[[], bool]) -> None:

@@ -1,102 +1,160 @@
 """How generated code reaches our kernels.
 
-A call carries a spec: a string that describes its kernel in full. So code from Inductor's cache
-works in a new process, which loads the binary, or builds it again if it is gone.
+A call carries a spec: a string that describes its task and its kernels in full. So code from
+Inductor's cache, or from an exported package, works in a new process, which loads each binary or
+builds it again.
 """
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cache
 from typing import Any
 
 import torch
-from torch._inductor import ir
+from torch._inductor import config, ir
 from torch._inductor.lowering import register_lowering
 from torch._inductor.select_algorithm import ExternKernelChoice, extern_kernels
+from torch.utils import _pytree as pytree
 
-from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
-from cutlass_templates.inductor import buckets
-from cutlass_templates.runtime import tensors
+from cutlass_templates.build import pool
+from cutlass_templates.errors import CantImplementError
+from cutlass_templates.inductor import rivals
+from cutlass_templates.inductor.task import Task
+from cutlass_templates.inductor.verdict import Route
 from cutlass_templates.runtime.program import Program
 from cutlass_templates.spec.config import GemmConfig
-from cutlass_templates.spec.problem import GemmProblem
-from cutlass_templates.tune import api
+
+#: Exported packages hold specs, so every later release must read this format.
+FORMAT = 1
+
+Runner = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
-def make_spec(winner: CUTLASSTemplateCaller, device: torch.device, is_m_symbolic: bool) -> str:
+def make_spec(task: Task, routes: Sequence[Route]) -> str:
     """Kernels' names are hashes of their source, so Inductor's stored timings cannot go stale."""
-    kernels = buckets.around(winner, device) if is_m_symbolic else [(math.inf, winner)]
-    spec = {
-        "problem": winner.request.problem.to_json(),
-        "kernels": [
-            {
-                "max_m": max_m,
-                "name": caller.name,
-                "config": asdict(caller.config),
-                "runtime_args": dict(caller.runtime_args),
-            }
-            for max_m, caller in kernels
-        ],
-    }
-    return json.dumps(spec, separators=(",", ":"))
-
-
-@cache
-def problem_of(spec: str) -> GemmProblem:
-    return GemmProblem(**json.loads(spec)["problem"])
-
-
-@cache
-def _programs(spec: str, device: torch.device) -> list[tuple[float, Program]]:
-    template = api.template_for(problem_of(spec).with_free_sizes(), device)
-    return [
-        (
-            x["max_m"],
-            template.generate(GemmConfig(**x["config"]), **x["runtime_args"]).request._program,
-        )
-        for x in json.loads(spec)["kernels"]
+    listed = [
+        {
+            "max_m": None if route.max_m == math.inf else route.max_m,
+            "kernel": route.kernel
+            and {
+                "name": route.kernel.name,
+                "config": asdict(route.kernel.config),
+                "runtime_args": dict(route.kernel.runtime_args),
+            },
+        }
+        for route in routes
     ]
+    text = json.dumps({"format": FORMAT, **task.to_json(), "routes": listed}, separators=(",", ":"))
+    return text.replace('"', "'")  # cpp_wrapper puts it between double quotes as it is
 
 
-def program_of(spec: str, a: torch.Tensor) -> Program:
+def read_spec(spec: str) -> dict[str, Any]:
+    data: dict[str, Any] = json.loads(spec.replace("'", '"'))
+    if data["format"] > FORMAT:
+        raise CantImplementError("this model was compiled by a later cutlass-templates; upgrade it")
+    return data
+
+
+@cache
+def task_of(spec: str) -> Task:
+    return Task.from_json(read_spec(spec))
+
+
+@cache
+def programs_of(spec: str, device: torch.device) -> list[tuple[float, Program | None]]:
+    """Pairs of the largest M and its kernel, or None for stock. All their binaries are built."""
+    template = task_of(spec).template(device)
+    result = []
+    for route in read_spec(spec)["routes"]:
+        program = None
+        if kernel := route["kernel"]:
+            caller = template.generate(GemmConfig(**kernel["config"]), **kernel["runtime_args"])
+            program = caller.request._program.for_any_size
+        result.append((route["max_m"] or math.inf, program))
+    for build in [pool.submit(program.job) for _, program in result if program]:
+        build.result()
+    return result
+
+
+def _runner(task: Task, program: Program | None, device: torch.device) -> Runner:
+    if program is None:
+        stock = rivals.for_any_m(task.at(0), device)
+        return lambda inputs: stock(*inputs)
+    if not task.packed:
+        return program
+
+    def packing(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        results = task.empty_results(inputs)
+        outs = task.outputs_in(results)
+        program.plan(inputs, outs)(inputs, outs, are_fresh=True)
+        return results
+
+    return packing
+
+
+@cache
+def _runners(spec: str, device: torch.device) -> list[tuple[float, Runner]]:
+    return [(m, _runner(task_of(spec), x, device)) for m, x in programs_of(spec, device)]
+
+
+def cutlass_fused(spec: str, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    a = inputs[0]
     m = a.shape[-2]
-    return next(program for max_m, program in _programs(spec, a.device) if m <= max_m)
+    return next(run for max_m, run in _runners(spec, a.device) if m <= max_m)(inputs)
 
 
-def cutlass_fused(spec: str, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return program_of(spec, inputs[0])(inputs)
+def cutlass_fused_one(spec: str, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    return cutlass_fused(spec, inputs)[0]
 
 
 def cutlass_gemm(*args: torch.Tensor, spec: str, out: torch.Tensor) -> None:
     """Takes the arguments of mm and bmm, or of addmm, whose bias comes first."""
-    program_of(spec, args[-2])((*args[-2:], *args[:-2]), (out,))
+    inputs, outs = (*args[-2:], *args[:-2]), (out,)
+    ((_, program),) = programs_of(spec, out.device)
+    assert program
+    program.plan(inputs, outs)(inputs, outs, are_fresh=True)
 
 
 #: The entry of a plain GEMM in Inductor's autotune table.
 PLAIN_CHOICE = ExternKernelChoice(cutlass_gemm)
-extern_kernels.cutlass_fused = cutlass_fused
-
 _library = torch.library.Library("cutlass_templates", "DEF")
-_library.define(
-    "fused(str spec, Tensor[] inputs) -> Tensor[]", tags=[torch.Tag.needs_exact_strides]
+
+
+def _define(name: str, returns: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """An operator for a task's node in an FX graph, which is also what exported code calls."""
+    schema = f"{name}(str spec, Tensor[] inputs) -> {returns}"
+    _library.define(schema, tags=[torch.Tag.needs_exact_strides])
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"cutlass_templates::{name}", fake)
+    setattr(extern_kernels, run.__name__, run)
+    op = getattr(torch.ops.cutlass_templates, name).default
+
+    def lower(spec: str, inputs: Sequence[Any]) -> Any:
+        outputs = ir.FallbackKernel.create(op, spec, inputs)
+        if not config.cpp_wrapper:
+            # torch's dispatcher would cost the host several times what the launch does.
+            call = pytree.tree_leaves(outputs)[0].inputs[0]
+            call.set_python_kernel_name(f"extern_kernels.{run.__name__}")
+        return pytree.tree_map(ir.TensorBox.create, outputs)
+
+    register_lowering(op, type_promotion_kind=None)(lower)
+    return op
+
+
+FUSED_OP = _define(
+    "fused", "Tensor[]", cutlass_fused, lambda spec, x: task_of(spec).empty_results(x)
 )
-_library.impl("fused", cutlass_fused, "CUDA")
-#: The node of a fused region in an FX graph.
-FUSED_OP = torch.ops.cutlass_templates.fused.default
+#: cpp_wrapper takes a list of one tensor for the tensor itself, and crashes.
+FUSED_ONE_OP = _define(
+    "fused_one", "Tensor", cutlass_fused_one, lambda spec, x: task_of(spec).empty_results(x)[0]
+)
 
 
-@torch.library.register_fake("cutlass_templates::fused")  # type: ignore[untyped-decorator]
-def _fake(spec: str, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    a, b = inputs[:2]
-    dtypes = [tensors.torch_dtype(x.dtype) for x in problem_of(spec).outputs if x.dtype]
-    return [a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=dtype) for dtype in dtypes]
+def register_ops() -> None:
+    """Defines the operator that a package exported with `inductor_options()` calls.
 
-
-@register_lowering(FUSED_OP, type_promotion_kind=None)  # type: ignore[untyped-decorator]
-def _lower(spec: str, inputs: Sequence[Any]) -> list[Any]:
-    outputs = ir.FallbackKernel.create(FUSED_OP, spec, inputs)
-    # A call through torch's dispatcher would cost the host several times what the launch does.
-    outputs[0].inputs[0].set_python_kernel_name("extern_kernels.cutlass_fused")
-    return [ir.TensorBox.create(each) for each in outputs]
+    Call it before such a package is loaded. A process that has compiled with us need not.
+    """
+    # Importing this module has done the work.

@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-from torch._inductor import config
-from torch._inductor.virtualized import V
 
 from cutlass_templates import log, settings
 from cutlass_templates.errors import CantImplementError, CutlassTemplatesError
@@ -16,24 +14,24 @@ def require_usable(device: torch.device) -> None:
     """Raises CantImplementError where none of our kernels could run, whatever the GEMM."""
     if device.type != "cuda" or not driver.has_gpu():
         raise CantImplementError(f"it is on {device}, not on a CUDA GPU")
-    if config.cpp_wrapper or V.aot_compilation is True:
-        raise CantImplementError("our kernels are launched from Python, and cpp_wrapper is on")
     if (found := driver.describe(device.index)).capability != 90:
         log.warn_once(f"there are no kernels for {found.name}, so every GEMM is left to stock")
         raise CantImplementError(f"{found.name} is not a Hopper GPU")
 
 
 @contextlib.contextmanager
-def leaving_to_stock(subject: object) -> Iterator[None]:
-    """A model that stock can compile must still compile when we fail."""
+def leaving_to_stock(subject: object, reasons: list[str]) -> Iterator[None]:
+    """A model that stock can compile must still compile when we fail. Adds to `reasons`."""
     try:
         yield
     except CantImplementError as error:
-        log.logger().info("%s: left to stock, since %s", subject, error)
+        reasons.append(f"left to stock, since {error}")
+        log.logger().info("%s: %s", subject, reasons[-1])
     except Exception as error:
         if settings.strict():
             raise
         is_ours = isinstance(error, CutlassTemplatesError)
         cause = str(error) if is_ours else f"{type(error).__name__}: {error}"
         log.warn_once(f"leaving GEMMs to stock Inductor: {cause}")
-        log.logger().info("%s: left to stock, since %s", subject, cause, exc_info=not is_ours)
+        reasons.append(f"left to stock, since {cause}")
+        log.logger().info("%s: %s", subject, reasons[-1], exc_info=not is_ours)

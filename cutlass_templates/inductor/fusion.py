@@ -1,19 +1,22 @@
-"""The graph pass: each GEMM's region races stock, and becomes our kernel if that wins."""
+"""The graph pass: each GEMM's sites race stock, and the first to win becomes a call of ours."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
-from torch._inductor import config
 from torch.fx import Graph, Node
 
-from cutlass_templates import log, settings
-from cutlass_templates.errors import CutlassTemplatesError
-from cutlass_templates.inductor import dispatch, matcher, nodes, race, rewrite
+from cutlass_templates import log
+from cutlass_templates.errors import CantImplementError, CutlassTemplatesError
+from cutlass_templates.inductor import decisions, dispatch, nodes, rewrite, sites, stacking, verdict
+from cutlass_templates.inductor.decisions import Decision
 from cutlass_templates.inductor.fallback import leaving_to_stock, require_usable
-from cutlass_templates.spec.problem import GemmProblem
-from cutlass_templates.tune import api, loop
+from cutlass_templates.inductor.sites import Site
+from cutlass_templates.inductor.task import Task
+from cutlass_templates.inductor.verdict import Route, Verdict
+from cutlass_templates.tune import loop
 
 
 def _gemms(graph: Graph) -> Iterator[Node]:
@@ -23,58 +26,131 @@ def _gemms(graph: Graph) -> Iterator[Node]:
     return (node for node in found if not node._erased)
 
 
-def choose(problem: GemmProblem, device: torch.device, is_m_symbolic: bool) -> str | None:
-    """The spec of our kernel for a region, or None when stock is faster."""
-    template = api.template_for(problem, device)
-    with race.real_tensors(device):
-        ours = api.tuned(template, device)
-        outcome = None if settings.force() else race.Race(template, device, fused=True).run(ours)
-        if outcome and not outcome.is_won:
-            log.logger().info("%s: not fused, as stock is faster; %s", problem, outcome)
-            return None
-        log.logger().info(
-            "%s: fused into %s (%s); %s", problem, ours.name, ours.config, outcome or "forced"
-        )
-        return dispatch.make_spec(ours, device, is_m_symbolic)
+def _stacked_sites(graph: Graph) -> dict[Node, Site]:
+    """What each GEMM on a stacked weight would become. The sites are in a copy of the graph."""
+    found = [gemm for gemm in _gemms(graph) if stacking.find(gemm)]
+    if not found:
+        return {}
+    trial, twins = Graph(), dict[Node, Node]()
+    trial.output(trial.graph_copy(graph, twins))
+    result = {}
+    for gemm in found:
+        with contextlib.suppress(CantImplementError):
+            stacked = stacking.find(twins[gemm])
+            if stacked and (site := sites.of_stacked(stacking.unstack(trial, stacked))):
+                result[gemm] = site
+    return result
 
 
-def _prebuild(graph: Graph) -> None:
-    """Starts every GEMM's builds at once, so that nvcc works while the first ones are timed."""
-    problems: dict[tuple[GemmProblem, torch.device], None] = {}
-    paired: set[Node] = set()
+def _likely_tasks(graph: Graph, stacked: dict[Node, Site]) -> Iterator[tuple[Task, torch.device]]:
+    covered: set[Node] = set()
     for gemm in _gemms(graph):
         # The real attempt will meet the same error, and report it.
         with contextlib.suppress(CutlassTemplatesError):
             device = nodes.value(gemm).device
             require_usable(device)
-            if gemm in paired:
+            if gemm in covered:
                 continue
-            if region := matcher.match(gemm, config.emulate_precision_casts):
-                paired.update(region.gemms)
-                problems[region.problem, device] = None
+            if site := stacked.get(gemm) or next(sites.around(gemm), None):
+                covered.update(site.gemms)
+                yield site.task, device
             elif len(gemm.args) == 2 or nodes.value(gemm.all_input_nodes[0]).dim() == 1:
-                problem = nodes.plain_problem(gemm)
                 epilogue = None if len(gemm.args) == 2 else "acc + x0[n]"
-                problems[replace(problem, epilogue=epilogue), device] = None
-    for problem, device in problems:
+                yield Task(replace(nodes.plain_problem(gemm), epilogue=epilogue)), device
+
+
+def _prebuild(graph: Graph, stacked: dict[Node, Site]) -> None:
+    """Starts every GEMM's builds at once, so that nvcc works while the first ones are timed."""
+    for task, device in dict.fromkeys(_likely_tasks(graph, stacked)):
         with contextlib.suppress(CutlassTemplatesError):
-            loop.prebuild(api.template_for(problem, device))
+            loop.prebuild(task.template(device))
+
+
+def _route_note(route: Route) -> str:
+    sizes = "any larger M" if route.max_m == math.inf else f"M up to {route.max_m}"
+    winner = f"{route.kernel.name} ({route.kernel.config})" if route.kernel else "stock"
+    return f"{sizes}: {winner}" + (f"; {route.outcome}" if route.outcome else "")
+
+
+def _decision(task: Task, found: Verdict, notes: list[str]) -> Decision:
+    route = next(each for each in found.routes if task.problem.m <= each.max_m)
+    return Decision(
+        gemm=task.title,
+        fused=None if task.problem.graph.is_identity else task.problem.epilogue,
+        kernel=route.kernel.name if route.kernel else None,
+        config=str(route.kernel.config) if route.kernel else None,
+        ours_us=route.outcome.ours_us if route.outcome else None,
+        stock_us=route.outcome.stock_us if route.outcome else None,
+        notes=(*notes, *map(_route_note, found.routes if len(found.routes) > 1 else ())),
+    )
+
+
+def _judge(task: Task, symbolic: frozenset[str], device: torch.device) -> Verdict | str:
+    """A verdict with a place for our kernel, or else the reason why there is none."""
+    reasons: list[str] = []
+    with leaving_to_stock(task, reasons):
+        require_usable(device)
+        if (found := verdict.decide(task, symbolic, device)).routes:
+            return found
+        reasons.append(f"stock is faster at {task}: {found.outcome}")
+        log.logger().info("%s", reasons[0])
+    return reasons[0]
+
+
+class _Pass:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        #: A loss or a failure is met once, not once a layer. Each has its verdict or its reason.
+        self._verdicts: dict[tuple[Task, frozenset[str], torch.device], Verdict | str] = {}
+        self._unjoinable: set[Node] = set()
+        #: For each GEMM, why the sites that it has tried were not taken.
+        self._notes: dict[Node, list[str]] = {}
+
+    def run(self) -> None:
+        stacked = {}
+        with leaving_to_stock("the graph", []):
+            stacked = _stacked_sites(self._graph)
+            _prebuild(self._graph, stacked)
+        for gemm, trial in stacked.items():
+            if self._winner(gemm, trial) and (found := stacking.find(gemm)):
+                pair = stacking.unstack(self._graph, found)
+                self._try(pair[0], sites.of_stacked(pair))
+        for gemm in _gemms(self._graph):
+            self._place(gemm)
+        for node in self._graph.nodes:
+            if name := nodes.other_gemm(node):
+                decisions.record([node], Decision(gemm=name, notes=("we have no kernel for it",)))
+
+    def _place(self, gemm: Node) -> None:
+        notes = self._notes.setdefault(gemm, [])
+        options: list[Site] = []
+        with leaving_to_stock(gemm, notes):
+            require_usable(nodes.value(gemm).device)
+            options = list(sites.around(gemm, self._unjoinable))
+        if not any(self._try(gemm, site) for site in options):
+            decisions.record([gemm], Decision(gemm=nodes.title(gemm), notes=tuple(notes)))
+
+    def _try(self, gemm: Node, site: Site | None) -> bool:
+        if site is None:
+            return False
+        if (found := self._winner(gemm, site)) is None:
+            self._unjoinable.update(site.gemms)
+            return False
+        decision = decisions.record(site.gemms, _decision(site.task, found, self._notes[gemm]))
+        log.logger().info("%s: %s", site.task, "; ".join([decision.summary, *decision.notes]))
+        rewrite.replace(self._graph, site, dispatch.make_spec(site.task, found.routes))
+        return True
+
+    def _winner(self, gemm: Node, site: Site) -> Verdict | None:
+        notes = self._notes.setdefault(gemm, [])
+        key = (site.task, site.symbolic, nodes.value(gemm).device)
+        if key not in self._verdicts:
+            self._verdicts[key] = _judge(*key)
+        if isinstance(found := self._verdicts[key], Verdict):
+            return found
+        notes.append(found)
+        return None
 
 
 def fuse(graph: Graph) -> None:
-    with leaving_to_stock("the graph"):
-        _prebuild(graph)
-    specs: dict[tuple[GemmProblem, torch.device, bool], str | None] = {}
-    for gemm in _gemms(graph):
-        region = spec = None
-        with leaving_to_stock(f"the epilogue of {gemm}"):
-            device = nodes.value(gemm).device
-            require_usable(device)
-            if region := matcher.match(gemm, config.emulate_precision_casts):
-                key = (region.problem, device, not isinstance(nodes.value(gemm).shape[-2], int))
-                if key not in specs:
-                    specs[key] = None  # a failure is met once, not once a layer
-                    specs[key] = choose(*key)
-                spec = specs[key]
-        if region and spec:
-            rewrite.replace(graph, region, spec)
+    _Pass(graph).run()

@@ -21,23 +21,30 @@ MAX_MEMBERS = 96
 
 def match(gemm: Node, emulate_casts: bool = False) -> Region | None:
     """None when there is nothing to fuse. Raises CantImplementError for a GEMM we cannot take."""
-    for gemms in (*_pairs(gemm), (gemm,)):
-        grown = _grow(gemms)
-        # Fewer nodes make a smaller epilogue, until it is legal.
-        for size in range(len(grown), len(gemms) - 1, -1):
-            members = _trim(grown[:size], gemms)
-            if len(gemms) == 2 and not _meet(members, gemms):
-                break
-            if all(x in gemms or nodes.is_reshape(x) for x in members) and not _is_baddbmm(gemm):
-                break
-            if region := _cheapest(gemms, members, emulate_casts):
-                return region
+    options = (match_all(gemms, emulate_casts) for gemms in (*_pairs(gemm), (gemm,)))
+    return next(filter(None, options), None)
+
+
+def match_all(gemms: Sequence[Node], emulate_casts: bool) -> Region | None:
+    """The region of one GEMM, or of a pair whose products meet in it."""
+    grown = _grow(gemms)
+    # Fewer nodes make a smaller epilogue, until it is legal.
+    for size in range(len(grown), len(gemms) - 1, -1):
+        members = _trim(grown[:size], gemms)
+        if len(gemms) == 2 and not _meet(members, gemms):
+            break
+        if all(x in gemms or nodes.is_reshape(x) for x in members):
+            break
+        if region := _cheapest(gemms, members, emulate_casts):
+            return region
     return None
 
 
-def _is_baddbmm(gemm: Node) -> bool:
-    """It has no place in Inductor's table, so even alone it is raced as a region."""
-    return gemm.target is nodes.aten.baddbmm.default
+def alone(gemm: Node, emulate_casts: bool) -> Region:
+    """The GEMM with no epilogue but its own bias."""
+    if not gemm.users:
+        raise CantImplementError("nothing reads it")
+    return build_region(nodes.plain_problem(gemm), [gemm], [gemm], Absorb.CASTS, emulate_casts)
 
 
 def _cheapest(gemms: Sequence[Node], members: Sequence[Node], emulate_casts: bool) -> Region | None:
@@ -53,24 +60,14 @@ def _cheapest(gemms: Sequence[Node], members: Sequence[Node], emulate_casts: boo
 
 def _pairs(gemm: Node) -> Iterator[tuple[Node, Node]]:
     """This GEMM with each other that has the same A, and a B of the same shape and layout."""
-    a, b = nodes.operands(gemm)
-    views = [nodes.without_reshapes(a)]
-    for view in views:
-        views += [user for user in view.users if nodes.is_reshape(user)]
-        for other in view.users:
-            if (
-                other is gemm
-                or other.target not in nodes.GEMMS
-                or nodes.operands(other)[0] is not view
-            ):
-                continue
-            weight = nodes.operands(other)[1]
-            if (
-                shapes.same_shape(nodes.value(view).shape, nodes.value(a).shape)
-                and shapes.same_shape(nodes.value(weight).shape, nodes.value(b).shape)
-                and nodes.layout(weight)[1] == nodes.layout(b)[1]
-            ):
-                yield (gemm, other) if gemm < other else (other, gemm)
+    b = nodes.operands(gemm)[1]
+    for other in nodes.sharing_operand(gemm, 0):
+        weight = nodes.operands(other)[1]
+        if (
+            shapes.same_shape(nodes.value(weight).shape, nodes.value(b).shape)
+            and nodes.layout(weight)[1] == nodes.layout(b)[1]
+        ):
+            yield (gemm, other) if gemm < other else (other, gemm)
 
 
 def _grow(gemms: Sequence[Node]) -> list[Node]:
@@ -79,7 +76,7 @@ def _grow(gemms: Sequence[Node]) -> list[Node]:
     tainted: set[Node] = set()  # these depend on a GEMM, but are not members
     waiting = set(gemms)
     node = gemms[0]
-    while waiting and len(members) < MAX_MEMBERS and not nodes.mutates(node):
+    while waiting and len(members) < MAX_MEMBERS and not nodes.keeps_its_place(node):
         waiting.discard(node)
         sources = node.all_input_nodes
         depends = any(x in members or x in tainted for x in sources)

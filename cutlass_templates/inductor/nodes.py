@@ -1,5 +1,6 @@
 """What the matcher needs to know about single nodes of a post-grad FX graph."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,11 +9,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from cutlass_templates.codegen.torch_ops import TORCH_OPS
 from cutlass_templates.inductor import shapes
+from cutlass_templates.runtime.tensors import layout_of
+from cutlass_templates.spec.dtypes import find_dtype
 from cutlass_templates.spec.problem import GemmProblem
 
 aten = torch.ops.aten
 
 GEMMS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+_OTHER_GEMMS = ("_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm")
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 #: The types that an epilogue can compute and store.
 VALUE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool)
@@ -67,12 +71,16 @@ def constant(node: Node) -> float | None:
     return None
 
 
-def mutates(node: Node) -> bool:
-    """Nothing may move across such a node."""
+def keeps_its_place(node: Node) -> bool:
+    """Nothing may move across a mutation, nor across a collective, whose order all ranks share."""
     target = node.target
     if isinstance(target, torch._ops.OpOverload):
-        return bool(target._schema.is_mutable)
+        return bool(target._schema.is_mutable) or "c10d" in target.namespace
     return isinstance(target, torch._ops.HigherOrderOperator) and "mutation" in target.name()
+
+
+def draws_random_numbers(node: Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def is_fusible_by_inductor(node: Node) -> bool:
@@ -96,6 +104,17 @@ def without_reshapes(node: Node) -> Node:
     return node
 
 
+def sharing_operand(gemm: Node, side: int) -> Iterator[Node]:
+    """The other GEMMs whose A (side 0) or B (side 1) is this one's, through any reshapes."""
+    own = operands(gemm)[side]
+    views = [without_reshapes(own)]
+    for view in views:
+        views += [user for user in view.users if is_reshape(user)]
+        if shapes.same_shape(value(view).shape, value(own).shape):
+            others = (user for user in view.users if user is not gemm and user.target in GEMMS)
+            yield from (other for other in others if operands(other)[side] is view)
+
+
 def layout(node: Node) -> shapes.Operand:
     tensor = value(node)
     return (
@@ -103,6 +122,23 @@ def layout(node: Node) -> shapes.Operand:
         shapes.hints(tensor.stride()),
         shapes.hint(tensor.storage_offset()),
     )
+
+
+def title(gemm: Node) -> str:
+    """Sizes, type and layout, for any GEMM at all."""
+    a, b = map(value, operands(gemm))
+    sizes = "x".join(map(shapes.text, (*a.shape[:-1], b.shape[-1], a.shape[-1])))
+    strides = [[1 if shapes.equal(step, 1) else 0 for step in x.stride()] for x in (a, b)]
+    dtype = find_dtype(a.dtype)
+    return f"{sizes} {dtype.name if dtype else a.dtype} {layout_of(*strides)}"
+
+
+def other_gemm(node: Node) -> str | None:
+    """The name and the result's shape, if the node is a kind of GEMM that we do not take."""
+    name = op_name(node) or getattr(node.target, "__name__", "")
+    if name not in (*_OTHER_GEMMS, "mm_plus_mm") or value(node) is None:
+        return None
+    return f"{'x'.join(map(shapes.text, value(node).shape))} {name}"
 
 
 def plain_problem(gemm: Node) -> GemmProblem:

@@ -1,27 +1,22 @@
 """Times our winner beside what stock would run in its place, and remembers the outcome."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import enum
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-import torch._inductor
-from torch._guards import tracing
 from torch._inductor import config
-from torch._inductor.virtualized import V
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import _disable_current_modes
 
 from cutlass_templates import settings
 from cutlass_templates.bench.inputs import timing_sets
-from cutlass_templates.bench.stock import torch_function
+from cutlass_templates.bench.stock import Stages
 from cutlass_templates.bench.timer import measure
 from cutlass_templates.build import files
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
-from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import BuildError
-from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.inductor import rivals
+from cutlass_templates.inductor.task import Task
 from cutlass_templates.tune import winners
 from cutlass_templates.tune.judge import contender
 
@@ -32,12 +27,12 @@ _STOCK_OPTIONS = (
     "max_autotune_gemm_backends",
     "coordinate_descent_tuning",
 )
-_NESTED_OPTIONS = {
-    "post_grad_custom_pre_pass": None,
-    "post_grad_custom_post_pass": None,
-    "triton.cudagraphs": False,
-    "freezing": False,
-}
+
+
+class Against(enum.Enum):
+    CUBLAS = "one cuBLAS call"
+    INDUCTOR = "what Inductor would compile"
+    ANY_M = "what a bucket of M would run in our place"
 
 
 @dataclass(frozen=True)
@@ -53,65 +48,56 @@ class Outcome:
         return f"ours {self.ours_us:.1f} us, stock {self.stock_us:.1f} us"
 
 
-@contextlib.contextmanager
-def real_tensors(device: torch.device) -> Iterator[None]:
-    """Steps out of the compilation in progress, and leaves its random state as it was."""
-    with (
-        _disable_current_modes(),
-        tracing(None),
-        V.set_aot_compilation(False),
-        V.set_real_inputs([]),
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
-        torch.cuda.device(device if device.type == "cuda" else -1),
-        torch.autocast(device.type, enabled=False),
-        torch.no_grad(),
-    ):
-        yield
+def run(task: Task, ours: CUTLASSTemplateCaller, against: Against, device: torch.device) -> Outcome:
+    subject = {
+        "kernel": ours.name,
+        "runtime_args": dict(ours.runtime_args),
+        "torch": str(torch.__version__),
+        "against": against.name,
+        "stacked": task.is_stacked,
+        "packed": list(task.packed),
+        "options": {x: getattr(config, x) for x in _STOCK_OPTIONS if against is Against.INDUCTOR},
+    }
+    key = files.digest(subject)
+    path = winners.folder(task.template(device)) / f"race-{key}.json"
 
+    def stored() -> Outcome | None:
+        times = [(winners.read(path) or {}).get(name) for name in ("ours_us", "stock_us")]
+        return Outcome(*times) if all(map(winners.is_time, times)) else None  # type: ignore[arg-type]
 
-def compile_stock(problem: GemmProblem, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """The problem as stock Inductor compiles it, under the options in force."""
-    graph = make_fx(torch_function(problem), tracing_mode="fake")(*inputs)
-    for node in graph.graph.nodes:
-        node.meta.pop("val", None)  # these belong to a fake mode that Inductor does not share
-    compiled: Callable[..., Any] = torch._inductor.compile(graph, list(inputs), _NESTED_OPTIONS)
-    return compiled
-
-
-class Race:
-    """Against compiled stock for a fused region, and against cuBLAS for a plain GEMM."""
-
-    def __init__(self, template: CUTLASSTemplate, device: torch.device, *, fused: bool) -> None:
-        self._template = template
-        self._device = device
-        options = {name: getattr(config, name) for name in _STOCK_OPTIONS} if fused else None
-        self._rival = {"torch": str(torch.__version__), "options": options}
-
-    def run(self, ours: CUTLASSTemplateCaller) -> Outcome:
-        subject = {"kernel": ours.name, "runtime_args": dict(ours.runtime_args), **self._rival}
-        key = files.digest(subject)
-        path = winners.folder(self._template) / f"race-{key}.json"
-
-        def stored() -> Outcome | None:
-            times = [(winners.read(path) or {}).get(name) for name in ("ours_us", "stock_us")]
-            return Outcome(*times) if all(map(winners.is_time, times)) else None  # type: ignore[arg-type]
-
-        if outcome := stored():
-            return outcome
-        if settings.frozen():
-            raise BuildError(
-                f"the cache has no race with stock, and {settings.PREFIX}FROZEN forbids timing"
-            )
-        with files.locked(files.digest(path.parent.name, key)):
-            if (outcome := stored()) is None:
-                outcome = self._measure(ours)
-                winners.write(path, {**subject, **asdict(outcome)})
+    if outcome := stored():
         return outcome
+    if settings.frozen():
+        raise BuildError(
+            f"the cache has no race with stock, and {settings.PREFIX}FROZEN forbids timing"
+        )
+    with files.locked(files.digest(path.parent.name, key)):
+        if (outcome := stored()) is None:
+            outcome = _measure(task, ours, against, device)
+            winners.write(path, {**subject, **asdict(outcome)})
+    return outcome
 
-    def _measure(self, ours: CUTLASSTemplateCaller) -> Outcome:
-        problem = self._template.problem
-        sets = timing_sets(problem, self._device)
-        is_fused = self._rival["options"] is not None
-        stock = compile_stock(problem, sets[0]) if is_fused else torch_function(problem)
-        times = measure({"ours": contender(ours), "stock": stock}, sets)
-        return Outcome(float(times["ours"]), float(times["stock"]))
+
+def with_one_weight(inputs: Sequence[Any]) -> list[Any]:
+    """The inputs of a gated pair, with its weights moved into the two halves of one."""
+    a, gate, up, *rest = inputs
+    is_k_major = gate.stride(-2) == 1
+    whole = torch.cat([gate.mT, up.mT], -2).mT if is_k_major else torch.cat([gate, up], -1)
+    return [a, *whole.chunk(2, -1), *rest]
+
+
+def _measure(
+    task: Task, ours: CUTLASSTemplateCaller, against: Against, device: torch.device
+) -> Outcome:
+    sets = timing_sets(task.problem, device, task.siblings)
+    if task.is_stacked:
+        sets = [with_one_weight(each) for each in sets]
+    stock: rivals.Rival
+    if against is Against.CUBLAS:
+        stock = Stages(task.problem)
+    elif against is Against.INDUCTOR:
+        stock = rivals.as_compiled(task, sets[0])
+    else:
+        stock = rivals.for_any_m(task.at(0), device)
+    times = measure({"ours": contender(ours), "stock": stock}, sets)
+    return Outcome(float(times["ours"]), float(times["stock"]))

@@ -82,7 +82,7 @@ class _Lowering:
             result = self._gemm(node)
         else:
             name = nodes.op_name(node)
-            args = [self._operand(x, seen, depth) for x in node.args]
+            args = [self._operand(x, seen, depth) for x in self._in_order(node)]
             kwargs = {key: self._operand(x, seen, depth) for key, x in node.kwargs.items()}
             if name in torch_ops.COMPARISONS and not isinstance(node.args[1], Node):
                 dtype = nodes.value(node.all_input_nodes[0]).dtype
@@ -94,6 +94,12 @@ class _Lowering:
         if self._rounds or dtype == torch.bool:
             return torch_ops.cast(self.builder, result, dtype)
         return result
+
+    def _in_order(self, node: Node) -> Sequence[Any]:
+        """`bias + acc` becomes `acc + bias`, so that the two share their kernels and winners."""
+        commutes = nodes.op_name(node) in ("add", "mul") and not node.kwargs
+        is_reversed = commutes and [x in self._members for x in node.args] == [False, True]
+        return node.args[::-1] if is_reversed else node.args
 
     def _gemm(self, node: Node) -> Operand:
         names = PLAIN if len(self._gemms) == 1 else GATED

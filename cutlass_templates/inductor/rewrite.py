@@ -1,4 +1,4 @@
-"""Replaces a region of an FX graph with one call of a fused kernel."""
+"""Replaces the regions of a site in an FX graph with one call of ours."""
 
 import operator
 from typing import Any
@@ -9,18 +9,22 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from cutlass_templates.inductor import nodes
-from cutlass_templates.inductor.dispatch import FUSED_OP
+from cutlass_templates.inductor.dispatch import FUSED_ONE_OP, FUSED_OP
 from cutlass_templates.inductor.region import Region
+from cutlass_templates.inductor.sites import Site
+
+_RESHAPE = torch.ops.aten.reshape.default
+_ORIGINS = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack")
 
 
-def _add(graph: Graph, like: Node, target: Any, *args: Any) -> Node:
+def add_node(graph: Graph, like: Node, target: Any, *args: Any) -> Node:
     """A new node, with the fake value that the rest of Inductor expects it to have."""
     node = graph.call_function(target, args)
     fake_args = map_arg(args, lambda each: each.meta["val"])
     with nodes.value(like).fake_mode:
         node.meta["val"] = target(*fake_args)
-    node.meta |= {k: like.meta[k] for k in ("stack_trace", "nn_module_stack") if k in like.meta}
-    if target is FUSED_OP:
+    node.meta |= {key: like.meta[key] for key in _ORIGINS if key in like.meta}
+    if target in (FUSED_OP, FUSED_ONE_OP):
         node.meta["eager_input_vals"] = (fake_args, {})  # the strides that it was tuned for
     return node
 
@@ -32,34 +36,48 @@ def _shape_argument(node: Node, region: Region) -> Any:
     return None if node in region.gemms else node.args[1]
 
 
-def replace(graph: Graph, region: Region, spec: str) -> None:
-    gemm = region.gemms[0]
-    reshape = torch.ops.aten.reshape.default
-    replacements = {}
-    with graph.inserting_before(region.members[-1].next):
-        inputs = [nodes.operands(gemm)[0], *(nodes.operands(each)[1] for each in region.gemms)]
-        for source in region.sources:
-            shape = source.shape
-            inputs.append(
-                source.node
-                if shape is None
-                else _add(graph, gemm, reshape, source.node, list(shape))
-            )
-        call = _add(graph, gemm, FUSED_OP, spec, inputs)
-        for index, readers in enumerate(region.outputs):
-            result = _add(graph, gemm, operator.getitem, call, index)
-            for node in readers:
-                shape = _shape_argument(node, region)
-                replacements[node] = (
-                    result if shape is None else _add(graph, gemm, reshape, result, shape)
-                )
+def _readers(site: Site) -> list[dict[Node, Any]]:
+    """For each result of the call, the nodes that it replaces, with their shapes."""
+    result = [
+        {node: _shape_argument(node, region) for node in readers}
+        for region in site.regions
+        for readers in region.outputs
+    ]
+    if site.packer:
+        (shape,) = result[site.task.packed[0]].values()
+        result = [each for i, each in enumerate(result) if i not in site.task.packed]
+        result.append({site.packer: shape and [*shape[:-1], nodes.value(site.packer).shape[-1]]})
+    return result
+
+
+def replace(graph: Graph, site: Site, spec: str) -> None:
+    gemm = site.gemms[0]
+    members = [node for region in site.regions for node in region.members]
+
+    def shaped(node: Node, shape: Any) -> Node:
+        return node if shape is None else add_node(graph, gemm, _RESHAPE, node, list(shape))
+
+    replacements: dict[Node, Node] = {}
+    with graph.inserting_before(max(members).next):
+        inputs = []
+        for region in site.regions:
+            inputs.append(nodes.operands(region.gemms[0])[0])
+            inputs += [nodes.operands(each)[1] for each in region.gemms]
+            inputs += [shaped(source.node, source.shape) for source in region.sources]
+        results = _readers(site)
+        is_one = len(results) == 1
+        call = add_node(graph, gemm, FUSED_ONE_OP if is_one else FUSED_OP, spec, inputs)
+        for index, readers in enumerate(results):
+            result = call if is_one else add_node(graph, gemm, operator.getitem, call, index)
+            replacements |= {node: shaped(result, shape) for node, shape in readers.items()}
 
     for node, replacement in replacements.items():
         node.replace_all_uses_with(replacement)
-    unused = list(region.members)
+    replaced = {*members, *replacements}
+    unused = sorted(replaced)
     while unused:
         node = unused.pop()
-        is_ours = node in region.members or nodes.is_pointwise(node) or nodes.is_reshape(node)
+        is_ours = node in replaced or nodes.is_pointwise(node) or nodes.is_reshape(node)
         if is_ours and not node.users and not node._erased:
             unused = [*node.all_input_nodes, *unused]
             graph.erase_node(node)

@@ -1,5 +1,6 @@
 """Questions about sizes that may be symbolic. None of them adds a guard to the graph."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,11 @@ def hints(sizes: Sequence[Any]) -> tuple[int, ...]:
     return tuple(map(hint, sizes))
 
 
+def text(size: Any) -> str:
+    """The size in the call that is being compiled, or its symbol if that depends on the data."""
+    return str(size if isinstance(size, int) or size.node.hint is None else size.node.hint)
+
+
 def equal(left: Any, right: Any) -> bool:
     return bool(statically_known_true(left == right))
 
@@ -35,6 +41,15 @@ def same_shape(left: Sequence[Any], right: Sequence[Any]) -> bool:
 def is_contiguous(tensor: Any) -> bool:
     shape, strides = hints(tensor.shape), hints(tensor.stride())
     return all(n == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape))
+
+
+def has_even_rows(tensor: Any, width: Any) -> bool:
+    """Whether it can be viewed as contiguous rows of that width, the same distance apart."""
+    *leading, last = zip(tensor.shape, tensor.stride(), strict=True)
+    kept = [(size, stride) for size, stride in leading if not equal(size, 1)]
+    return (equal(last[0], width) and equal(last[1], 1)) and all(
+        equal(outer, size * stride) for (_, outer), (size, stride) in itertools.pairwise(kept)
+    )
 
 
 def dtype_name(dtype: Any) -> str:

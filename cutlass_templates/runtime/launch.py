@@ -4,7 +4,7 @@ import ctypes
 import struct
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -18,7 +18,7 @@ from cutlass_templates.runtime.driver import check
 from cutlass_templates.runtime.tensors import Binding, View
 from cutlass_templates.spec import launch as spec
 from cutlass_templates.spec.epilogue import to_fp32
-from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.problem import Argument, GemmProblem
 
 _PACK_POINTER = struct.Struct("Q").pack_into
 _PACK_FLOAT = struct.Struct("f").pack_into
@@ -98,10 +98,39 @@ def tma_view(arg: spec.TensorMapArg | spec.TensorArg, binding: Binding) -> View:
     return view.transposed() if arg.transposed else view
 
 
-class Launcher:
-    """One kernel's parameters for one binding. A call changes only pointers and numbers.
+class Slot(NamedTuple):
+    """One value of a call, whose values are each member's inputs, then each member's outputs."""
 
-    `values` are the problem's inputs, then its outputs. Those behind tensor maps are aligned.
+    member: int
+    argument: Argument
+
+
+def slots(problem: GemmProblem, members: int) -> list[Slot]:
+    sides = (problem.inputs, problem.outputs)
+    return [Slot(member, each) for side in sides for member in range(members) for each in side]
+
+
+def _evaluate(size: Any, binding: Binding, kernel: Kernel) -> int:
+    if isinstance(size, int):
+        return size
+    known = {sympy.Symbol(name): sympy.Integer(value) for name, value in binding.sizes.items()}
+    known[spec.RESIDENT_CLUSTERS] = sympy.Integer(kernel.resident_clusters)
+    return int(size.xreplace(known))
+
+
+def _grid(launch: spec.Launch, bindings: Sequence[Binding], kernel: Kernel) -> list[int]:
+    grids = [[_evaluate(size, each, kernel) for size in launch.grid] for each in bindings]
+    if len(grids) == 1:
+        return grids[0]
+    total = sum(grid[0] for grid in grids)
+    is_persistent = launch.grid[0].has(spec.RESIDENT_CLUSTERS)
+    return [min(total, kernel.resident_clusters * launch.cluster) if is_persistent else total]
+
+
+class Launcher:
+    """A kernel's parameters: one `Params` for each binding. A call changes pointers and numbers.
+
+    `values` are in the order of `slots`. Those behind tensor maps are aligned.
     """
 
     def __init__(
@@ -110,27 +139,20 @@ class Launcher:
         job: CompileJob,
         launch: spec.Launch,
         runtime_values: Mapping[str, Any],
-        binding: Binding,
+        bindings: Sequence[Binding],
         values: Sequence[Any],
     ) -> None:
         self._name = job.name
-        self._index = binding.device.index
+        self._index = bindings[0].device.index
         self._context = int(driver.primary_context(self._index))
         self._lock = threading.Lock()
         kernel = load_kernel(job, launch, self._index)
         self._function = kernel.function
-
-        known = {sympy.Symbol(name): sympy.Integer(size) for name, size in binding.sizes.items()}
-        known[spec.RESIDENT_CLUSTERS] = sympy.Integer(kernel.resident_clusters)
-
-        def evaluate(size: Any) -> int:
-            return size if isinstance(size, int) else int(size.xreplace(known))
-
-        self._config = _launch_config(launch, list(map(evaluate, launch.grid)), launch.dependent)
+        self._config = _launch_config(launch, _grid(launch, bindings, kernel), launch.dependent)
         self._stream = 0
 
         offsets, size = spec.field_offsets(launch.args)
-        self._buffer = ctypes.create_string_buffer(size + spec.TENSOR_MAP_BYTES)
+        self._buffer = ctypes.create_string_buffer(size * len(bindings) + spec.TENSOR_MAP_BYTES)
         base = ctypes.addressof(self._buffer)
         start = spec.round_up(base, spec.TENSOR_MAP_BYTES)
         self._params = ctypes.c_void_p(start)
@@ -139,23 +161,24 @@ class Launcher:
         self._pointers: list[tuple[int, int]] = []
         self._numbers: list[tuple[int, int]] = []
 
-        positions = {x.field: i for i, x in enumerate((*problem.inputs, *problem.outputs))}
-        for arg, offset in zip(launch.args, offsets, strict=True):
-            at = start - base + offset
-            if isinstance(arg, spec.TensorMapArg):
-                tensor = values[positions[arg.source]]
-                tensor_map = self._encode(arg, tma_view(arg, binding), tensor, base + at)
-                self._maps.append([positions[arg.source], tensor_map, tensor.data_ptr()])
-            elif isinstance(arg, spec.TensorArg):
-                strides = tma_view(arg, binding).strides
-                struct.pack_into(spec.TENSOR_FORMAT, self._buffer, at, 0, *strides)
-                self._pointers.append((positions[arg.source], at))
-            elif isinstance(arg, spec.SizeArg):
-                self._pack(arg, at, evaluate(arg.value))
-            elif arg.name in runtime_values:
-                self._pack(arg, at, runtime_values[arg.name])
-            else:
-                self._numbers.append((positions[arg.name], at))
+        positions = {(i, x.field): at for at, (i, x) in enumerate(slots(problem, len(bindings)))}
+        for member, binding in enumerate(bindings):
+            for arg, offset in zip(launch.args, offsets, strict=True):
+                at = start - base + member * size + offset
+                if isinstance(arg, spec.TensorMapArg):
+                    tensor = values[position := positions[member, arg.source]]
+                    tensor_map = self._encode(arg, tma_view(arg, binding), tensor, base + at)
+                    self._maps.append([position, tensor_map, tensor.data_ptr()])
+                elif isinstance(arg, spec.TensorArg):
+                    strides = tma_view(arg, binding).strides
+                    struct.pack_into(spec.TENSOR_FORMAT, self._buffer, at, 0, *strides)
+                    self._pointers.append((positions[member, arg.source], at))
+                elif isinstance(arg, spec.SizeArg):
+                    self._pack(arg, at, _evaluate(arg.value, binding, kernel))
+                elif arg.name in runtime_values:
+                    self._pack(arg, at, runtime_values[arg.name])
+                else:
+                    self._numbers.append((positions[member, arg.name], at))
 
     def _pack(self, arg: spec.ArgInfo, at: int, value: Any) -> None:
         try:

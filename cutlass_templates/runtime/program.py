@@ -1,6 +1,7 @@
 """A kernel as a function of tensors: outputs are allocated, and awkward tensors are copied."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -8,9 +9,10 @@ import torch
 from cutlass_templates import log
 from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.runtime import tensors
-from cutlass_templates.runtime.launch import Launcher, tma_view
+from cutlass_templates.runtime.launch import Launcher, slots, tma_view
 from cutlass_templates.spec.launch import Launch, TensorMapArg
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
+from cutlass_templates.spec.siblings import Siblings
 
 MAX_PLANS = 4096
 _T = TypeVar("_T")
@@ -26,19 +28,22 @@ def remember(plans: dict[Any, _T], key: Any, plan: _T) -> _T:
 
 
 class Program:
+    """With siblings, the inputs and the outputs are those of each member in turn."""
+
     def __init__(
         self,
         problem: GemmProblem,
         job: CompileJob,
         launch: Launch,
         runtime_values: Mapping[str, Any],
+        siblings: Siblings,
     ) -> None:
-        self.problem = problem
+        self.problem = siblings.any_member(problem)
         self.job = job
         self.launch = launch
         self.runtime_values = runtime_values
+        self.siblings = siblings
         self._plans: dict[Any, Plan] = {}
-        self._any_size: Program | None = None
 
     def __call__(self, inputs: Sequence[Any], outs: Outputs = None) -> list[torch.Tensor]:
         return self.plan(inputs, outs)(inputs, outs)
@@ -46,52 +51,61 @@ class Program:
     def plan(self, inputs: Sequence[Any], outs: Outputs) -> "Plan":
         key = (tensors.signature(inputs), None if outs is None else tensors.signature(outs))
         if (plan := self._plans.get(key)) is None:
-            plan = remember(self._plans, key, Plan(self, tensors.bind(self.problem, inputs, outs)))
+            shares = self.siblings.shares
+            bindings = [
+                tensors.bind(self.problem, own, None if outs is None else shares(outs)[member])
+                for member, own in enumerate(shares(inputs))
+            ]
+            plan = remember(self._plans, key, Plan(self, bindings))
         return plan
 
+    @cached_property
     def for_any_size(self) -> "Program":
-        if self._any_size is None:
-            problem = self.problem.with_free_sizes()
-            self._any_size = Program(problem, self.job, self.launch, self.runtime_values)
-        return self._any_size
+        problem = self.problem.with_free_sizes()
+        return Program(problem, self.job, self.launch, self.runtime_values, self.siblings)
 
 
 class Plan:
     """A program bound to one signature."""
 
-    def __init__(self, program: Program, binding: tensors.Binding) -> None:
+    def __init__(self, program: Program, bindings: Sequence[tensors.Binding]) -> None:
         self._program = program
-        self._binding = binding
+        self._bindings = bindings
+        self._device = bindings[0].device
         self._launcher: Launcher | None = None
-        problem = program.problem
-        self._out_dtypes = [tensors.torch_dtype(x.dtype) for x in problem.outputs if x.dtype]
-        arguments = (*problem.inputs, *problem.outputs)
+        self._slots = slots(program.problem, len(bindings))
         maps = {x.source: x for x in program.launch.args if isinstance(x, TensorMapArg)}
 
         #: By position: whether the tensor map is transposed, and whether the strides suit it.
         self._mapped: dict[int, tuple[bool, bool]] = {}
         self._spans_bytes: list[tuple[int, int]] = []
-        for position, each in enumerate(arguments):
+        self._outputs: list[tuple[tuple[int, ...], torch.dtype]] = []
+        for position, (member, each) in enumerate(self._slots):
             if each.dtype is None:
                 continue
-            size = each.dtype.size_bytes
+            binding, size = bindings[member], each.dtype.size_bytes
             self._spans_bytes.append((position, binding.views[each.field].span * size))
+            if is_stored := each.role == "output":
+                self._outputs.append((binding.out_shape, tensors.torch_dtype(each.dtype)))
             if arg := maps.get(each.field):
                 view = tma_view(arg, binding)
-                stored = each.role == "output"
-                suits = view.tma_can_store(size) if stored else view.tma_strides_bytes(size)
+                suits = view.tma_can_store(size) if is_stored else view.tma_strides_bytes(size)
                 self._mapped[position] = (arg.transposed, bool(suits))
-        self._is_direct = all(binding.sizes.values()) and all(x[1] for x in self._mapped.values())
+        is_empty = not all(bindings[0].sizes.values())
+        self._is_direct = not is_empty and all(x[1] for x in self._mapped.values())
 
-    def __call__(self, inputs: Sequence[Any], outs: Outputs = None) -> list[torch.Tensor]:
+    def __call__(
+        self, inputs: Sequence[Any], outs: Outputs = None, *, are_fresh: bool = False
+    ) -> list[torch.Tensor]:
+        """`are_fresh` promises that `outs` were allocated for this call, and share no value."""
         direct = self._is_direct
         if outs is None:
-            shape, device = self._binding.out_shape, self._binding.device
-            results = [torch.empty(shape, dtype=dtype, device=device) for dtype in self._out_dtypes]
-            values = (*inputs, *results)
+            device = self._device
+            results = [torch.empty(x, dtype=dtype, device=device) for x, dtype in self._outputs]
         else:
             results = list(outs)
-            values = (*inputs, *results)
+        values = (*inputs, *results)
+        if outs is not None and not are_fresh:
             direct = direct and not self._overwrites(values, len(inputs))
             torch.autograd.graph.increment_version(results)
         for position in self._mapped:
@@ -108,7 +122,7 @@ class Plan:
         if self._launcher is None:
             p = self._program
             self._launcher = Launcher(
-                p.problem, p.job, p.launch, p.runtime_values, self._binding, values
+                p.problem, p.job, p.launch, p.runtime_values, self._bindings, values
             )
         self._launcher(values)
 
@@ -124,13 +138,13 @@ class Plan:
 
     def _through_copies(self, values: Sequence[Any], first_output: int) -> None:
         """The slow path, for tensors that TMA cannot address, aliased outputs, and K = 0."""
-        device = self._binding.device
         staged = list(values)
-        if self._binding.sizes["k"] == 0:
-            depth = TMA_ALIGNMENT_BYTES
-            staged[0] = values[0].new_zeros(*values[0].shape[:-1], depth)
-            for i in range(1, 1 + len(self._program.problem.graph.products)):
-                staged[i] = values[i].new_zeros(*values[i].shape[:-2], depth, values[i].shape[-1])
+        if self._bindings[0].sizes["k"] == 0:
+            for position, (_, each) in enumerate(self._slots):
+                if each.role == "operand":
+                    shape = list(values[position].shape)
+                    shape[each.dims.index("k") - 2] = TMA_ALIGNMENT_BYTES
+                    staged[position] = values[position].new_zeros(shape)
 
         aliased = self._overwrites(values, first_output)
         for position, tensor in enumerate(staged):
@@ -140,11 +154,11 @@ class Plan:
                 suits = suits and aligned and tensor is values[position]
             if not suits or (aliased and position >= first_output):
                 log.logger().debug("%s: copying argument %d", self._program.job.name, position)
-                copy = tensors.empty_aligned(tensor.shape, tensor.dtype, device, transposed)
+                copy = tensors.empty_aligned(tensor.shape, tensor.dtype, self._device, transposed)
                 staged[position] = copy if position >= first_output else copy.copy_(tensor)
 
         inputs, outs = staged[:first_output], staged[first_output:]
-        self._program.for_any_size().plan(inputs, outs)._launch(staged)
+        self._program.for_any_size.plan(inputs, outs)._launch(staged)
         for result, copy in zip(values[first_output:], outs, strict=True):
             if copy is not result:
                 result.copy_(copy)

@@ -15,6 +15,7 @@ from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.launch import ceil_div
 from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.siblings import ALONE, Siblings
 
 _FMA_PER_CYCLE = 2048
 #: A cluster must fit within one GPC, so larger clusters leave about this share of the SMs usable.
@@ -61,8 +62,9 @@ class Work:
     """What the model needs of a problem."""
 
     batch: int
-    m: int
-    n: int
+    #: M and N, with one value for each sibling along the side that they are joined on.
+    m: tuple[int, ...]
+    n: tuple[int, ...]
     k: int
     products: int
     matrices: int
@@ -70,20 +72,23 @@ class Work:
     instructions: int
 
     @classmethod
-    def of(cls, problem: GemmProblem, instructions: int) -> "Work":
+    def of(cls, problem: GemmProblem, instructions: int, siblings: Siblings = ALONE) -> "Work":
         batch, m, n, k = (max(1, size) for size in problem.sizes().values())
         products = len(problem.graph.products)
         value_bytes = sum(dtype.size_bytes for _, dtype in problem.matrices)
         dram_bytes = batch * (2 * k * (m + products * n) + value_bytes * m * n)
-        return cls(batch, m, n, k, products, len(problem.matrices), dram_bytes, instructions)
+        sides: dict[str, tuple[int, ...]] = {"m": (m,), "n": (n,)}
+        sides[siblings.axis] = siblings.sizes or sides[siblings.axis]
+        matrices = len(problem.matrices)
+        return cls(batch, sides["m"], sides["n"], k, products, matrices, dram_bytes, instructions)
 
 
 def cta_tiles(work: Work, kernel: Kernel) -> int:
     """How many main loops run in all, those of a cluster's overhang included."""
     config = kernel.config
     rows, cols = (work.n, work.m) if config.swap_ab else (work.m, work.n)
-    down = ceil_div(rows, config.tile_m * config.cluster_m)
-    across = ceil_div(cols, config.tile_n * config.cluster_n)
+    down = sum(ceil_div(size, config.tile_m * config.cluster_m) for size in rows)
+    across = sum(ceil_div(size, config.tile_n * config.cluster_n) for size in cols)
     return work.batch * down * across * kernel.cluster
 
 

@@ -147,9 +147,9 @@ def _check_config(config: GemmConfig) -> None:
     _require(config.tile_n % step == 0, f"tile_n must be a multiple of {step}")
     _require(config.cluster_m * config.cluster_n <= 2, "the cluster must be 1x1, 2x1 or 1x2")
     if config.split_k > 1:
-        _require(config.split_k <= MAX_CLUSTER, f"split_k must be {MAX_CLUSTER} or less")
+        most = MAX_CLUSTER // (config.cluster_m * config.cluster_n)
+        _require(config.split_k <= most, f"split_k must be {most} or less")
         _require(config.schedule == "cooperative", "split-K needs the cooperative schedule")
-        _require(config.cluster_m * config.cluster_n == 1, "split-K cannot also multicast")
 
 
 def _scratch(
@@ -252,6 +252,8 @@ def _search_space() -> Iterator[GemmConfig]:
     split_tiles = ((64, 64), (64, 128), (128, 64), (128, 128), (128, 192), (128, 256), (192, 192))
     for (tile_m, tile_n), split_k in itertools.product(split_tiles, _SPLITS):
         yield cooperative(tile_m=tile_m, tile_n=tile_n, split_k=split_k)
+    for (tile_m, tile_n), split_k in itertools.product(split_tiles[3:], (2, 3, 4)):
+        yield cooperative(tile_m=tile_m, tile_n=tile_n, split_k=split_k, cluster_m=2)
     for tile_n, split_k in itertools.product((8, 16, 32, 64), (1, *_SPLITS)):
         yield cooperative(tile_m=64, tile_n=tile_n, swap_ab=True, split_k=split_k)
 

@@ -6,11 +6,12 @@ import torch
 
 from cutlass_templates import log
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
-from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
+from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate, SiblingTemplate
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import DeviceError, InvalidInputError
 from cutlass_templates.runtime import driver
 from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.siblings import ALONE, Siblings
 from cutlass_templates.tune import loop
 from cutlass_templates.tune.judge import GpuJudge
 from cutlass_templates.tune.result import AutotuneResult
@@ -40,15 +41,20 @@ def autotune(
     return result
 
 
-def template_for(problem: GemmProblem, device: torch.device) -> CuteGemmTemplate:
-    return CuteGemmTemplate(problem, driver.describe(device.index))
+def template_for(
+    problem: GemmProblem, device: torch.device, siblings: Siblings = ALONE
+) -> CuteGemmTemplate:
+    gpu = driver.describe(device.index)
+    if siblings.sizes:
+        return SiblingTemplate(problem, gpu, siblings)
+    return CuteGemmTemplate(problem, gpu)
 
 
 def tuned(
     template: CUTLASSTemplate, device: torch.device, effort: str | None = None
 ) -> CUTLASSTemplateCaller:
     """The winner, with its binary built, for callers that tune as a side effect."""
-    result = loop.tune(template, GpuJudge(template.problem, device), effort)
+    result = loop.tune(template, GpuJudge(template.problem, device, template._siblings), effort)
     if result.cached:
         result.winner.precompile()
     else:

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from cutlass_templates.bench.inputs import timing_sets
+from cutlass_templates.bench.inputs import cut, timing_sets
 from cutlass_templates.bench.reference import Reference
 from cutlass_templates.bench.timer import Timing, measure
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.siblings import ALONE, Siblings
 
 
 def contender(caller: CUTLASSTemplateCaller) -> Callable[..., Any]:
@@ -22,8 +23,11 @@ def contender(caller: CUTLASSTemplateCaller) -> Callable[..., Any]:
 class GpuJudge:
     """It allocates nothing until it is asked, and frees all when it is dropped."""
 
-    def __init__(self, problem: GemmProblem, device: torch.device) -> None:
+    def __init__(
+        self, problem: GemmProblem, device: torch.device, siblings: Siblings = ALONE
+    ) -> None:
         self._problem = problem
+        self._siblings = siblings
         self._device = device
 
     @cached_property
@@ -34,12 +38,18 @@ class GpuJudge:
 
     @cached_property
     def _sets(self) -> list[Sequence[Any]]:
-        return timing_sets(self._problem, self._device)
+        return timing_sets(self._problem, self._device, self._siblings)
 
     def check(self, caller: CUTLASSTemplateCaller) -> str | None:
-        outs = self._reference.poisoned_outputs()
-        caller.request._program(self._reference.inputs, outs)
-        return self._reference.mismatch(outs)
+        problem, siblings, reference = self._problem, self._siblings, self._reference
+        outs = reference.poisoned_outputs()
+        views = cut(problem.outputs, outs, siblings)
+        # Siblings' outputs must not interleave. Copied as bytes, a poisoned bool stays poisoned.
+        own = [view.view(torch.uint8).contiguous().view(view.dtype) for view in views]
+        caller.request._program(cut(problem.inputs, reference.inputs, siblings), own)
+        for view, result in zip(views, own, strict=True):
+            view.view(torch.uint8).copy_(result.view(torch.uint8))
+        return reference.mismatch(outs)
 
     def time(
         self, callers: Sequence[CUTLASSTemplateCaller], rounds: int

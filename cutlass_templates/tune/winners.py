@@ -29,6 +29,7 @@ def _subject(template: CUTLASSTemplate) -> dict[str, Any]:
         "problem": template.problem.to_json(),
         "template": type(template).__qualname__,
         "gpu": template.device.name,
+        **({"siblings": canonical(template._siblings)} if template._siblings.sizes else {}),
     }
 
 

@@ -52,6 +52,12 @@ def test_a_kernel_uses_hoppers_instructions(case, binaries):
         assert " 0 bytes spill stores" in binary.report
 
 
+@pytest.mark.parametrize(("axis", "layout", "config"), cases.SIBLING_CASES[::3], ids=str)
+def test_siblings_index_their_parameters_in_place(axis, layout, config):
+    job = cases.sibling_template(axis, layout).generate(config).request._job
+    assert " 0 bytes stack frame" in pool.submit(job).result().report
+
+
 def test_every_dtype_of_the_table_is_a_real_cutlass_type():
     names = {f"x{i}": name for i, name in enumerate(DTYPES)}
     epilogue = " + ".join(["acc", *(f"{name}[n]" for name in names)])

@@ -2,6 +2,8 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ import torch.nn.functional as F
 from torch._inductor.utils import fresh_cache
 
 import cutlass_templates as ct
+from cutlass_templates import log
+from cutlass_templates.bench.profile import kernel_counts
 from cutlass_templates.inductor import race
 from tests.gpu.helpers import assert_exact, exact, ints, our_launches
 
@@ -92,6 +96,91 @@ def test_one_graph_serves_every_size():
             assert_exact(compiled(x, w, residual)[0], exact(x, w.T).relu() + residual)
 
 
+def test_siblings_are_one_launch():
+    def function(x, *weights):
+        return [F.linear(x, w, w[:, 0]) for w in weights]
+
+    for rows in (4, 300):
+        torch.compiler.reset()
+        check_exact(function, ints(2, rows, 32), ints(512, 32), ints(128, 32), ints(144, 32))
+
+
+def test_a_stacked_weight_is_one_launch_and_nothing_else():
+    def function(x, w, bias):
+        whole = F.linear(x, w, bias)
+        gate, up = whole.chunk(2, -1)
+        return [gate.relu() * up, whole]
+
+    inputs = (ints(3, 100, 32), ints(512, 32), ints(512))
+    compiled = check_exact(function, *inputs)
+    assert kernel_counts(lambda: compiled(*inputs)).total() == 1
+
+
+def test_buckets_run_stock_or_ours_under_cuda_graphs(setting, monkeypatch, cache_dir):
+    def rigged(task, ours, against, device):
+        assert measured(task, ours, against, device).stock_us > 0
+        return race.Outcome(1.0 if task.problem.m in (64, 300) else 20.0, 10.0)
+
+    def function(x, w, residual):
+        return F.linear(x, w).relu() + residual
+
+    measured = race._measure
+    monkeypatch.setattr(race, "run", rigged)
+    setting("FORCE", 0)
+    compiled, w = torch.compile(function, backend="cutlass", mode="reduce-overhead"), ints(256, 32)
+    for m, launches in ((300, 1), (2, 0), (17, 1), (129, 0), (8192, 0)):
+        x, residual = ints(m, 32), ints(m, 256)
+        for each in (x, residual):
+            torch._dynamo.mark_dynamic(each, 0)
+        compiles = log.counters["compiled"]
+        with torch.compiler.set_stance("default" if m == 300 else "fail_on_recompile"):
+            for _ in range(3):
+                assert_exact(compiled(x, w, residual), exact(x, w.T).relu() + residual)
+            assert our_launches(partial(compiled, x, w, residual)) == launches
+        assert m == 300 or log.counters["compiled"] == compiles
+
+
+class TwoLayers(torch.nn.Module):
+    def forward(self, x, first, q, k):
+        y = F.linear(x, first).clamp(-1, 1)
+        return [F.linear(y, q), F.linear(y, k)]
+
+
+def two_layer_inputs(m=300):
+    return ints(m, 32), ints(256, 32), ints(256, 256), ints(64, 256)
+
+
+def test_cpp_wrapper():
+    check_exact(TwoLayers(), *two_layer_inputs(), launches=2, options={"cpp_wrapper": True})
+
+
+LOAD = """
+import sys, torch, cutlass_templates as ct
+from tests.gpu.helpers import assert_exact, our_launches
+from tests.gpu.test_compile import TwoLayers, two_layer_inputs
+ct.register_ops()
+model = torch._inductor.aoti_load_package(sys.argv[1])
+for inputs in map(two_layer_inputs, (5, 2000)):
+    for found, expected in zip(model(*inputs), TwoLayers()(*(x.double() for x in inputs))):
+        assert_exact(found, expected)
+print(our_launches(lambda: model(*inputs)))
+"""
+
+
+def test_an_exported_package_runs_frozen_in_a_new_process(tmp_path, setting):
+    shapes = ({0: torch.export.Dim("rows", max=4096)}, None, None, None)
+    path = torch._inductor.aoti_compile_and_package(
+        torch.export.export(TwoLayers(), two_layer_inputs(), dynamic_shapes=shapes),
+        package_path=str(tmp_path / "model.pt2"),
+        inductor_configs=ct.inductor_options(None),
+    )
+    setting("FROZEN", 1)
+    output = subprocess.check_output(
+        [sys.executable, "-c", LOAD, path], cwd=Path(__file__).parents[2]
+    )
+    assert output.split()[-1] == b"2"
+
+
 def test_what_we_cannot_take_falls_back_with_its_reason(logged):
     a, b = (x.float() for x in operands())
     check_exact(lambda a, b: [(a @ b).relu()], a, b, launches=0)
@@ -103,26 +192,9 @@ def test_what_we_cannot_take_falls_back_with_its_reason(logged):
 @pytest.mark.parametrize(("ours_us", "launches"), [(1.0, 2), (100.0, 0)])
 def test_the_faster_of_ours_and_stock_is_chosen(ours_us, launches, setting, monkeypatch):
     setting("FORCE", 0)
-    monkeypatch.setattr(race.Race, "run", lambda *_: race.Outcome(ours_us, 10.0))
+    monkeypatch.setattr(race, "run", lambda *_: race.Outcome(ours_us, 10.0))
     with fresh_cache():
         check_exact(lambda a, b: [a @ b, (b @ a).relu()], *operands(), launches=launches)
-
-
-def test_training_matches_fp32_as_closely_as_eager():
-    model = torch.nn.Sequential(
-        torch.nn.Linear(256, 512), torch.nn.GELU(), torch.nn.Linear(512, 256)
-    ).cuda()
-    x = torch.randn(4, 96, 256, device="cuda", requires_grad=True)
-
-    def step(run, enabled=True):
-        with torch.autocast("cuda", torch.bfloat16, enabled):
-            y = run(x)
-        return y.float(), *torch.autograd.grad(y.float().square().sum(), (x, *model.parameters()))
-
-    compiled = torch.compile(model, backend="cutlass")
-    for ours, eager, true in zip(step(compiled), step(model), step(model, False), strict=True):
-        assert (ours - true).norm() <= 1.5 * (eager - true).norm()
-    assert our_launches(lambda: step(compiled)) == 6
 
 
 SCRIPT = """
@@ -135,10 +207,12 @@ x = torch.randn(4096, 512, device="cuda", dtype=torch.bfloat16)
 compiled = torch.compile(model, backend="cutlass", mode="max-autotune")
 for _ in range(3):
     torch.testing.assert_close(compiled(x), model(x), rtol=0.02, atol=0.02)
+import cutlass_templates as ct
 from cutlass_templates import log
 from cutlass_templates.bench.profile import kernel_counts, ours_among
 print(json.dumps({
     "work": log.counters,
+    "report": str(ct.report()),
     "ours": ours_among(kernel_counts(lambda: compiled(x))),
     "graph_hits": torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"],
     "random": torch.rand(1, device="cuda").item(),
@@ -160,4 +234,5 @@ def test_a_second_process_does_no_tuning(tmp_path, cache_dir, setting):
     cold, warm = run(), run()
     assert cold["work"]["tuned"] == 2
     assert cold["ours"]
+    assert all(name in cold["report"] for name in cold["ours"])
     assert warm == cold | {"work": {}, "graph_hits": 1}

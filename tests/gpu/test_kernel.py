@@ -38,6 +38,18 @@ def test_kernel_matches_fp64(case, callers):
         assert reference.mismatch(outs) is None, (batch, m, n, k)
 
 
+@pytest.mark.parametrize(("axis", "layout", "config"), cases.SIBLING_CASES, ids=str)
+def test_siblings_match_fp64(axis, layout, config):
+    for shape in (
+        ((16, 16, 16), 8, 8),
+        ((400, 48, 272), 136, 520, 3),
+        ((2064, 1024, 528), 2104, 136),
+    ):
+        template = cases.sibling_template(axis, layout, *shape)
+        judge = GpuJudge(template.problem, CUDA, template._siblings)
+        assert judge.check(template.generate(config)) is None, shape
+
+
 def test_every_candidate_is_exact_on_edge_tiles(request):
     template = cases.template_for_any_size({"epilogue": cases.VECTORS})
     configs = cases.candidate_configs(request.config.getoption("--every-config"))
@@ -111,7 +123,7 @@ def test_a_graph_of_dependent_launches_sees_fresh_inputs(config):
         assert_exact(out, chain(lambda a, b: exact(a, b).bfloat16()))
 
 
-@pytest.mark.parametrize("config", [cases.PINGPONG, cases.SPLIT], ids=str)
+@pytest.mark.parametrize("config", [cases.PINGPONG, cases.SPLIT, cases.MULTICAST_SPLIT], ids=str)
 def test_results_repeat_bit_for_bit(config):
     a, b = torch.randn(2, 2048, 2048, device="cuda", dtype=torch.bfloat16)
     caller = plain(config)

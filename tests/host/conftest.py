@@ -1,6 +1,11 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
+from torch._inductor.utils import fresh_cache
+
+import cutlass_templates as ct
+from tests.host.stand_in import StandIn
 
 FAKE_NVCC = """#!/bin/sh
 if [ "$1" = --version ]; then echo "Cuda compilation tools, release 13.0, V{version}"; exit; fi
@@ -8,6 +13,15 @@ echo run >> {folder}/runs
 if [ -e {folder}/before ]; then . {folder}/before; fi
 cp kernel.cu kernel.cubin
 """
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The real Inductor, with empty caches, and a stand-in for all that needs a GPU."""
+    ct.report(clear=True)
+    with fresh_cache(), torch._inductor.config.patch({"cpp.weight_prepack": False}):
+        yield StandIn(monkeypatch)
+    torch.compiler.reset()
 
 
 @pytest.fixture

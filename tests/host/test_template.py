@@ -39,7 +39,7 @@ def test_generate_needs_no_gpu_and_no_compiler(setting):
     setting("NVCC", "/no/such/nvcc")
     caller = template().generate(template().configs()[0])
     assert re.fullmatch("cutlass_[0-9a-f]{8}", caller.name)
-    assert f"{caller.name}(const __grid_constant__ Params" in caller.source
+    assert f"{caller.name}(const __grid_constant__ Members" in caller.source
     assert isinstance(caller.request, ct.CUTLASSBenchmarkRequest)
     assert pickle.loads(pickle.dumps(caller.request)) == caller.request
 

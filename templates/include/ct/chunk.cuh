@@ -31,7 +31,7 @@ struct Place {
   static constexpr int kChunksAcross = G::kTileN / G::kChunkCols;
   static constexpr int kChunks = G::kRowBlocks * kChunksAcross;
 
-  const typename G::Params& params;
+  const typename G::Params* members;
   char* scratch;
   int lane;
   int warp;       // among the consumers of the CTA
@@ -40,12 +40,13 @@ struct Place {
   int input_slot;
   int output_slot;
 
+  __device__ const typename G::Params& params() const { return Scheduler<G>::owner(members, tile); }
   __device__ int group() const { return warp / kGroupWarps; }
   __device__ static int row_block(int chunk) { return chunk / kChunksAcross; }
   __device__ static int col_in_tile(int chunk) { return chunk % kChunksAcross * G::kChunkCols; }
   __device__ int row(int chunk) const { return tile.row + first_row + row_block(chunk) * 64; }
   __device__ int col(int chunk) const { return tile.col + col_in_tile(chunk); }
-  __device__ bool inside(int row, int col) const { return row < params.rows && col < params.cols; }
+  __device__ bool inside(int row, int col) const { return row < params().rows && col < params().cols; }
 };
 
 template <class T>

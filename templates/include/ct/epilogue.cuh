@@ -20,8 +20,8 @@ struct Epilogue {
   uint32_t loaded_phases = 0;  // one bit a slot
   Fusion fusion;
 
-  __device__ Epilogue(const typename G::Params& params, Storage<G>& smem, int warp, int lane, int first_row)
-      : at{params, smem.scratch, lane, warp, first_row + warp % kGroupWarps * kChunkRows, {}, 0, 0},
+  __device__ Epilogue(const typename G::Params* members, Storage<G>& smem, int warp, int lane, int first_row)
+      : at{members, smem.scratch, lane, warp, first_row + warp % kGroupWarps * kChunkRows, {}, 0, 0},
         loaded(smem.loaded[warp]) {}
 
   // Before the main loop, which then hides the latency of these loads.
@@ -29,11 +29,11 @@ struct Epilogue {
     at.tile = tile;
 #pragma unroll
     for (int chunk = 0; chunk < kSlots; ++chunk) stage(chunk);
-    fusion.for_each_input(at.params, [&](auto& input, const auto& source) { input.fetch(source, at); });
+    fusion.for_each_input(at.params(), [&](auto& input, const auto& source) { input.fetch(source, at); });
   }
 
   __device__ __forceinline__ void publish() {
-    fusion.for_each_input(at.params, [&](auto& input, const auto&) { input.publish(at); });
+    fusion.for_each_input(at.params(), [&](auto& input, const auto&) { input.publish(at); });
   }
 
   // Unrolled, the selection below costs nothing. A long epilogue stays a loop, to bound the
@@ -63,12 +63,12 @@ struct Epilogue {
       if (at.lane == 0) cute::tma_store_wait<G::kOutputSlots - 1>();
     }
     sync_warp();
-    fusion.for_each_output(at.params, [&](auto output, const auto& target, int index) {
+    fusion.for_each_output(at.params(), [&](auto output, const auto& target, int index) {
       output.write(target, at, chunk, results[index]);
     });
     if constexpr (G::kTmaStores) cute::tma_store_fence();
     sync_warp();
-    fusion.for_each_output(at.params, [&](auto output, const auto& target, int) { output.flush(target, at, chunk); });
+    fusion.for_each_output(at.params(), [&](auto output, const auto& target, int) { output.flush(target, at, chunk); });
     if constexpr (G::kTmaStores) {
       if (at.lane == 0) cute::tma_store_arrive();
     }
@@ -95,7 +95,7 @@ struct Epilogue {
       const int slot = chunk % kSlots;
       loaded[slot].expect_bytes(Fusion::kStagedBytes);
       fusion.for_each_input(
-          at.params, [&](auto& input, const auto& source) { input.stage(source, at, chunk, slot, loaded[slot]); });
+          at.params(), [&](auto& input, const auto& source) { input.stage(source, at, chunk, slot, loaded[slot]); });
     }
   }
 

@@ -14,8 +14,8 @@
 namespace ct {
 
 template <class G, class Fusion>
-__device__ __forceinline__ void consume(const typename G::Params& params, Storage<G>& smem, int warp, int lane) {
-  const Scheduler<G> scheduler{params};
+__device__ __forceinline__ void consume(const typename G::Params* members, Storage<G>& smem, int warp, int lane) {
+  const Scheduler<G> scheduler{members};
   const uint32_t units = scheduler.units();
   const uint32_t k_blocks = scheduler.k_blocks();
   const uint32_t step = scheduler.unit_step();
@@ -23,7 +23,7 @@ __device__ __forceinline__ void consume(const typename G::Params& params, Storag
   const int first_row = G::kPingPong ? 0 : group * G::kRowBlocks * 64;
 
   MainLoop<G> mainloop(smem, first_row, lane);
-  Epilogue<G, Fusion> epilogue(params, smem, warp, lane, first_row);
+  Epilogue<G, Fusion> epilogue(members, smem, warp, lane, first_row);
   uint32_t unit = scheduler.first_unit();
   if (G::kPingPong && group == 1) {
     unit += step;
@@ -52,8 +52,9 @@ __device__ __forceinline__ void consume(const typename G::Params& params, Storag
   epilogue.drain();
 }
 
+// `members` holds the parameters of each sibling GEMM, or of the only one.
 template <class G, class Fusion>
-__device__ __forceinline__ void gemm(const typename G::Params& params) {
+__device__ __forceinline__ void gemm(const typename G::Params* members) {
   extern __shared__ __align__(1024) char dynamic_smem[];
   static_assert(sizeof(Storage<G>) <= G::kSmemBytes);
   auto& smem = *reinterpret_cast<Storage<G>*>(dynamic_smem);
@@ -64,8 +65,11 @@ __device__ __forceinline__ void gemm(const typename G::Params& params) {
 
   if (warp == 0) smem.init_barriers(lane);
   if (warp == kProducerWarp && lane == 0) {
-    G::Lhs::prefetch_maps(&params.lhs0);
-    G::Rhs::prefetch_maps(&params.rhs0);
+#pragma unroll
+    for (int member = 0; member < G::kMembers; ++member) {
+      G::Lhs::prefetch_maps(&members[member].lhs0);
+      G::Rhs::prefetch_maps(&members[member].rhs0);
+    }
   }
   // The barriers exist before any thread, here or in the other CTA, touches them.
   __syncthreads();
@@ -76,7 +80,7 @@ __device__ __forceinline__ void gemm(const typename G::Params& params) {
 
   if (warp >= kProducerWarp) {
     if constexpr (G::kConsumerRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<G::kProducerRegisters>();
-    if (warp == kProducerWarp && cute::elect_one_sync()) produce<G>(params, smem);
+    if (warp == kProducerWarp && cute::elect_one_sync()) produce<G>(members, smem);
     if constexpr (G::kSplitK > 1) {
       __syncwarp();
       cluster_barrier();
@@ -84,7 +88,7 @@ __device__ __forceinline__ void gemm(const typename G::Params& params) {
     }
   } else {
     if constexpr (G::kConsumerRegisters > 0) cutlass::arch::warpgroup_reg_alloc<G::kConsumerRegisters>();
-    consume<G, Fusion>(params, smem, warp, lane);
+    consume<G, Fusion>(members, smem, warp, lane);
   }
 }
 

@@ -54,7 +54,7 @@ struct RowVector : Input<G> {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = at.row(0) + block * 64 + Fragment<G>::row(at.lane, 2 * half);
-        values[block][half] = source(at.tile.batch, ::min(row, at.params.rows - 1), 0);
+        values[block][half] = source(at.tile.batch, ::min(row, at.params().rows - 1), 0);
       }
     }
   }
@@ -81,7 +81,7 @@ struct ColumnVector : Input<G> {
   __device__ void fetch(const Tensor<const T>& source, const Place<G>& at) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      values[i] = source(at.tile.batch, 0, ::min(at.tile.col + column(i), at.params.cols - 1));
+      values[i] = source(at.tile.batch, 0, ::min(at.tile.col + column(i), at.params().cols - 1));
     }
   }
 
@@ -135,8 +135,8 @@ struct StridedMatrix : Input<G> {
     Fragment<G> result;
 #pragma unroll
     for (int i = 0; i < Fragment<G>::kSize; ++i) {
-      const int row = ::min(at.row(chunk) + Fragment<G>::row(at.lane, i), at.params.rows - 1);
-      const int col = ::min(at.col(chunk) + Fragment<G>::col(at.lane, i), at.params.cols - 1);
+      const int row = ::min(at.row(chunk) + Fragment<G>::row(at.lane, i), at.params().rows - 1);
+      const int col = ::min(at.col(chunk) + Fragment<G>::col(at.lane, i), at.params().cols - 1);
       result[i] = static_cast<float>(source(at.tile.batch, row, col));
     }
     return result;

@@ -4,6 +4,7 @@
 #include <cute/arch/mma_sm90_gmma.hpp>
 
 #include "ct/operand.cuh"
+#include "ct/scheduler.cuh"
 #include "ct/storage.cuh"
 
 namespace ct {
@@ -95,7 +96,7 @@ struct MainLoop {
 
   __device__ __forceinline__ void release(uint32_t stage) {
     if constexpr (G::kSharers > 1) {
-      if (lane < G::kSharers) smem.empty[stage].arrive_at(lane);
+      if (lane < G::kSharers) smem.empty[stage].arrive_at(Scheduler<G>::split() * G::kSharers + lane);
     } else {
       if (lane == 0) smem.empty[stage].arrive();
     }

@@ -24,18 +24,19 @@ struct Operand {
   // The contiguous run in shared memory, which is also the span of the swizzle.
   static constexpr int kLineBytes = kKMajor ? kRowBytes : Panel * kValueBytes;
 
-  // Issues this CTA's share of the boxes that make up one stage.
+  // Issues this CTA's share of the boxes that make up one stage. Sharers have adjacent ranks.
   __device__ static void load(const CUtensorMap* maps, Barrier& full, char* stage, int batch, int row, int k, int rank) {
+    const int sharer = rank % Sharers;
+    const uint16_t receivers = ((1 << Sharers) - 1) << (rank - sharer);
     const auto box = [&](int part, int offset, int inner, int outer) {
       char* to = stage + part * kPartBytes + offset;
       if constexpr (Sharers > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(
-            maps + part, &full.word, (1 << Sharers) - 1, kEvictNormal, to, inner, outer, batch);
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(maps + part, &full.word, receivers, kEvictNormal, to, inner, outer, batch);
       } else {
         cute::SM90_TMA_LOAD_3D::copy(maps + part, &full.word, kEvictNormal, to, inner, outer, batch);
       }
     };
-    const int first_line = Sharers > 1 ? rank * ((kKMajor ? Rows : kDepth) / Sharers) : 0;
+    const int first_line = sharer * ((kKMajor ? Rows : kDepth) / Sharers);
 #pragma unroll
     for (int part = 0; part < Parts; ++part) {
       if constexpr (kKMajor) {

@@ -37,7 +37,7 @@ struct StridedOutput {
     const int row = at.lane / G::kChunkCols;
     const int col = at.lane % G::kChunkCols;
     T* to = &target(at.tile.batch, at.row(chunk) + row, at.col(chunk) + col);
-    const int rows_left = at.col(chunk) + col < at.params.cols ? at.params.rows - at.row(chunk) - row : 0;
+    const int rows_left = at.col(chunk) + col < at.params().cols ? at.params().rows - at.row(chunk) - row : 0;
     T values[kChunkRows];
 #pragma unroll
     for (int r = 0; r < kChunkRows; r += kRowsAtOnce) values[r] = buffer(row + r, col);

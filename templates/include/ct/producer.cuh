@@ -8,8 +8,8 @@
 namespace ct {
 
 template <class G>
-__device__ __forceinline__ void produce(const typename G::Params& params, Storage<G>& smem) {
-  const Scheduler<G> scheduler{params};
+__device__ __forceinline__ void produce(const typename G::Params* members, Storage<G>& smem) {
+  const Scheduler<G> scheduler{members};
   const uint32_t units = scheduler.units();
   const uint32_t k_blocks = scheduler.k_blocks();
   const int first_k = scheduler.first_k();
@@ -22,6 +22,7 @@ __device__ __forceinline__ void produce(const typename G::Params& params, Storag
 
   RingCursor<G::kStages> cursor;
   while (true) {
+    const auto& params = scheduler.owner(members, tile);
 #pragma unroll 1
     for (uint32_t block = 0; block < k_blocks; ++block, cursor.step()) {
       const int k = first_k + block * G::kTileK;

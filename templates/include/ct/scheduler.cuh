@@ -7,39 +7,59 @@ namespace ct {
 
 // The corner of one output tile. It may lie past the edge when a cluster overhangs the matrix.
 struct Tile {
+  int member;  // which of the sibling GEMMs it belongs to
   int batch;
   int row;
   int col;
 };
 
 // Clusters take units of work in turn: unit = cluster, cluster + clusters, and so on. A unit is
-// one tile for each CTA of the cluster or, under split-K, one tile that they share.
+// one tile for each of the CTAs that share an operand, and under split-K several CTAs sum each.
+// Siblings lie side by side in one grid of units, and each starts on a whole unit.
 template <class G>
 struct Scheduler {
   static constexpr uint32_t kUnitRows = G::kTileM * G::kClusterM;
   static constexpr uint32_t kUnitCols = G::kTileN * G::kClusterN;
 
-  const typename G::Params& params;
+  const typename G::Params* members;
 
   __device__ static uint32_t rank() { return blockIdx.x % G::kClusterSize; }
+  __device__ static uint32_t sharer() { return rank() % G::kSharers; }
+  __device__ static uint32_t split() { return rank() / G::kSharers; }
   __device__ static uint32_t first_unit() { return blockIdx.x / G::kClusterSize; }
   __device__ static uint32_t unit_step() { return gridDim.x / G::kClusterSize; }
 
-  __device__ uint32_t units_down() const { return (params.rows + kUnitRows - 1) / kUnitRows; }
-  __device__ uint32_t units_across() const { return (params.cols + kUnitCols - 1) / kUnitCols; }
-  __device__ uint32_t units() const { return units_down() * units_across() * params.batches; }
+  __device__ static const typename G::Params& owner(const typename G::Params* members, const Tile& tile) {
+    return members[G::kMembers > 1 ? tile.member : 0];
+  }
+
+  __device__ uint32_t down_in(int member) const { return (members[member].rows + kUnitRows - 1) / kUnitRows; }
+  __device__ uint32_t across_in(int member) const { return (members[member].cols + kUnitCols - 1) / kUnitCols; }
+  __device__ uint32_t joined_in(int member) const { return G::kJoinRows ? down_in(member) : across_in(member); }
+
+  __device__ uint32_t units_joined() const {
+    uint32_t total = 0;
+#pragma unroll
+    for (int member = 0; member < G::kMembers; ++member) total += joined_in(member);
+    return total;
+  }
+
+  __device__ uint32_t units_down() const { return G::kJoinRows ? units_joined() : down_in(0); }
+  __device__ uint32_t units_across() const { return G::kJoinRows ? across_in(0) : units_joined(); }
+  __device__ uint32_t units() const { return units_down() * units_across() * members->batches; }
 
   // Every split runs the same count. Blocks past the end of K load as zeros.
   __device__ uint32_t k_blocks() const {
     constexpr uint32_t kSpan = G::kTileK * G::kSplitK;
-    return (params.depth + kSpan - 1) / kSpan;
+    return (members->depth + kSpan - 1) / kSpan;
   }
 
-  __device__ int first_k() const { return G::kSplitK > 1 ? rank() * k_blocks() * G::kTileK : 0; }
+  __device__ int first_k() const { return G::kSplitK > 1 ? split() * k_blocks() * G::kTileK : 0; }
 
   // Units are walked in bands `swizzle` wide, so that one wave's tiles form a near-square block
   // and share their operands in L2. A band of rows sweeps the columns, or the reverse.
   __device__ Tile tile(uint32_t unit) const {
+    const auto& params = members[0];
     const uint32_t banded = params.band_cols ? units_across() : units_down();
     const uint32_t swept = params.band_cols ? units_down() : units_across();
     const uint32_t batch = unit / (banded * swept);
@@ -53,11 +73,20 @@ struct Scheduler {
     // Odd bands run backwards, and so begin with the operand that L2 still holds.
     const uint32_t along = band % 2 ? swept - 1 - unit / width : unit / width;
 
-    const uint32_t down = params.band_cols ? along : within;
-    const uint32_t across = params.band_cols ? within : along;
-    return {static_cast<int>(batch),
-            static_cast<int>(down * kUnitRows + (G::kClusterM > 1 ? rank() * G::kTileM : 0)),
-            static_cast<int>(across * kUnitCols + (G::kClusterN > 1 ? rank() * G::kTileN : 0))};
+    uint32_t down = params.band_cols ? along : within;
+    uint32_t across = params.band_cols ? within : along;
+    uint32_t& joined = G::kJoinRows ? down : across;
+    int member = 0;
+#pragma unroll
+    for (int earlier = 0; earlier + 1 < G::kMembers; ++earlier) {
+      if (member == earlier && joined >= joined_in(earlier)) {
+        joined -= joined_in(earlier);
+        ++member;
+      }
+    }
+    return {member, static_cast<int>(batch),
+            static_cast<int>(down * kUnitRows + (G::kClusterM > 1 ? sharer() * G::kTileM : 0)),
+            static_cast<int>(across * kUnitCols + (G::kClusterN > 1 ? sharer() * G::kTileN : 0))};
   }
 };
 

@@ -21,7 +21,7 @@ __device__ __forceinline__ float4 load_from_cta(const float4* local, uint32_t ra
   return value;
 }
 
-// A cluster has one tile, so the stages are free to hold the partial sums.
+// A CTA has one tile, so the stages are free to hold the partial sums.
 template <class G, class Fusion>
 __device__ __forceinline__ void reduce_and_finish(Accumulators<G>& acc, Epilogue<G, Fusion>& epilogue, Storage<G>& smem) {
   constexpr int kThreads = G::kConsumers * kGroupThreads;
@@ -49,15 +49,15 @@ __device__ __forceinline__ void reduce_and_finish(Accumulators<G>& acc, Epilogue
 
   // The CTAs deal each warp's chunks out among themselves.
 #pragma unroll 1
-  for (int chunk = (Scheduler<G>::rank() + epilogue.at.warp) % G::kSplitK; chunk < kChunks; chunk += G::kSplitK) {
+  for (int chunk = (Scheduler<G>::split() + epilogue.at.warp) % G::kSplitK; chunk < kChunks; chunk += G::kSplitK) {
     Fragment<G> sums[G::kProducts] = {};
 #pragma unroll
-    for (int rank = 0; rank < G::kSplitK; ++rank) {
+    for (int split = 0; split < G::kSplitK; ++split) {
 #pragma unroll
       for (int product = 0; product < G::kProducts; ++product) {
 #pragma unroll
         for (int q = 0; q < kQuads; ++q) {
-          const float4 part = load_from_cta(quad(chunk, product, q), rank);
+          const float4 part = load_from_cta(quad(chunk, product, q), split * G::kSharers + Scheduler<G>::sharer());
           float* total = &sums[product][4 * q];
           total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
         }

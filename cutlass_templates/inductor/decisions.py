@@ -1,0 +1,111 @@
+"""What became of each GEMM, for the log and for `ct.report()`.
+
+Decisions are kept among Inductor's counters. Inductor stores those with a compiled graph and adds
+them again on a cache hit, so a process that compiled nothing can still give a report.
+"""
+
+import json
+import re
+import textwrap
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+
+from torch._dynamo.utils import counters
+from torch.fx import Node
+
+_PREFIX = "cutlass_templates:"
+_META = "cutlass_templates_decision"
+_WIDTH = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    #: The modules that it comes from, with `*` for the number of a layer.
+    module: str = ""
+    #: Sizes, type and layout.
+    gemm: str
+    #: The epilogue that our kernel computes, if it has one.
+    fused: str | None = None
+    #: None when stock runs.
+    kernel: str | None = None
+    config: str | None = None
+    #: None when there was no race.
+    ours_us: float | None = None
+    stock_us: float | None = None
+    #: Why it was left alone or not fused, and who runs each range of a symbolic M.
+    notes: tuple[str, ...] = ()
+    #: How many calls in the compiled graphs are like this one.
+    count: int = 1
+
+    @property
+    def summary(self) -> str:
+        winner = f"{self.kernel} ({self.config})" if self.kernel else "stock"
+        if self.ours_us is None or self.stock_us is None:
+            return winner
+        ratio = self.stock_us / self.ours_us
+        return f"{winner}; ours {self.ours_us:.1f} us, stock {self.stock_us:.1f} us, {ratio:.2f}x"
+
+    def __str__(self) -> str:
+        fused = [f"fused: {self.fused}"] if self.fused else []
+        title = f"{self.count} x {self.gemm}" + (f" in {self.module}" if self.module else "")
+        lines = (
+            textwrap.fill(line, _WIDTH, initial_indent=" " * 4, subsequent_indent=" " * 8)
+            for line in (self.summary, *fused, *self.notes)
+        )
+        return "\n".join([title, *lines])
+
+
+class Report(tuple[Decision, ...]):
+    def __repr__(self) -> str:
+        if not self:
+            return "No GEMM has been compiled with the cutlass backend."
+        ours = sum(each.count for each in self if each.kernel)
+        total = sum(each.count for each in self)
+        return "\n".join([*map(str, self), f"{ours} of {total} calls run on our kernels."])
+
+
+def _module(node: Node) -> str:
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    path = next((str(entry[0]) for entry in reversed(stack.values())), "")
+    words = [word for word in re.findall(r"\w+", path) if word not in ("L", "self", "_modules")]
+    name = ".".join("*" if word.isdecimal() else word for word in words)
+    return f"{name} (backward)" if name and "nn_module_stack" not in node.meta else name
+
+
+def _key(decision: Decision) -> str:
+    return _PREFIX + json.dumps(asdict(decision))
+
+
+def earlier(node: Node) -> Decision | None:
+    found: Decision | None = node.meta.get(_META)
+    return found
+
+
+def record(gemms: Iterable[Node], decision: Decision) -> Decision:
+    """Notes one call that stands for these nodes, in place of any earlier word on them."""
+    gemms = list(gemms)
+    tally = counters["inductor"]
+    for previous in filter(None, map(earlier, gemms)):
+        tally[_key(previous)] -= 1
+    modules = ", ".join(dict.fromkeys(filter(None, map(_module, gemms))))
+    gemms[0].meta[_META] = decision = replace(decision, module=modules)
+    tally[_key(decision)] += 1
+    return decision
+
+
+def report(*, clear: bool = False) -> Report:
+    """Each GEMM that this process has compiled with us, or loaded from Inductor's cache.
+
+    Print it, or read its entries. A backward graph is there once it has run.
+
+    Args:
+        clear: Forget these entries, so that the next report holds only later ones.
+    """
+    tally = counters["inductor"]
+    entries = []
+    for key in [each for each in tally if each.startswith(_PREFIX)]:
+        count = tally.pop(key) if clear else tally[key]
+        if count > 0:
+            fields = json.loads(key.removeprefix(_PREFIX))
+            entries.append(Decision(**fields | {"notes": tuple(fields["notes"]), "count": count}))
+    return Report(entries)

@@ -1,0 +1,133 @@
+"""A task as stock would run it: to race against, and to run where it wins."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import torch._inductor
+from torch._dynamo.source import ConstantSource
+from torch._guards import tracing
+from torch._inductor.virtualized import V
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
+
+from cutlass_templates.bench.stock import Stages
+from cutlass_templates.inductor.task import Task
+from cutlass_templates.runtime.tensors import torch_dtype
+from cutlass_templates.spec.problem import Argument
+
+Rival = Callable[..., Sequence[torch.Tensor]]
+
+#: `for_any_m` indexes in 32 bits, so none of its tensors may hold this many values.
+MAX_VALUES = 2**31 - 1
+_TYPICAL_M = 1000
+_NESTED_OPTIONS = {
+    "post_grad_custom_pre_pass": None,
+    "post_grad_custom_post_pass": None,
+    "cpp_wrapper": False,
+    "freezing": False,
+    "triton.autotune_at_compile_time": None,
+    "triton.cudagraphs": False,
+    "triton.store_cubin": False,
+}
+#: A call that is already running must not stop to search.
+_UNTUNED = {"max_autotune": False, "coordinate_descent_tuning": False}
+
+
+@contextlib.contextmanager
+def real_tensors(device: torch.device) -> Iterator[None]:
+    """Steps out of the compilation in progress, and leaves its random state as it was."""
+    with (
+        _disable_current_modes(),
+        tracing(None),
+        V.set_aot_compilation(False),
+        V.set_real_inputs([]),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.cuda.device(device if device.type == "cuda" else -1),
+        torch.autocast(device.type, enabled=False),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def _compile(function: Rival, inputs: Sequence[Any], **options: Any) -> Rival:
+    graph = make_fx(function, tracing_mode="fake")(*inputs)
+    for node in graph.graph.nodes:
+        node.meta.pop("val", None)  # these belong to a fake mode that Inductor may not share
+    compiled: Rival = torch._inductor.compile(graph, list(inputs), _NESTED_OPTIONS | options)
+    return compiled
+
+
+def stacked_weight(gate: torch.Tensor) -> torch.Tensor:
+    """The weight whose first half is `gate`."""
+    return gate.as_strided((*gate.shape[:-1], 2 * gate.shape[-1]), gate.stride())
+
+
+def as_compiled(task: Task, inputs: Sequence[Any]) -> Rival:
+    """What Inductor makes of the task under the options in force, for these sizes. For timing."""
+    stages = Stages(task.problem)
+
+    def apart(*values: Any) -> list[torch.Tensor]:
+        return [x for own in task.siblings.shares(values) for x in task.results_of(stages(*own))]
+
+    def stacked(a: torch.Tensor, weight: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+        whole = a @ weight
+        outputs = stages.finish(whole.chunk(2, -1), rest)
+        others = [each for i, each in enumerate(outputs) if i not in task.packed]
+        return [*others, whole] if task.packed else others
+
+    if not task.is_stacked:
+        return _compile(apart, inputs)
+    compiled = _compile(stacked, (inputs[0], stacked_weight(inputs[1]), *inputs[3:]))
+    return lambda a, gate, _up, *rest: compiled(a, stacked_weight(gate), *rest)
+
+
+def _shape(argument: Argument, m: Any, n: int) -> tuple[Any, ...]:
+    """A weight stands for its product."""
+    rows, cols = argument.dims
+    return (m, n if cols else 1) if rows else (n,) if cols else ()
+
+
+def _pointwise(task: Task, stages: Stages, n: int, device: torch.device) -> Rival:
+    """Compiles the epilogue for contiguous tensors of any number of rows."""
+    shape_env = ShapeEnv()
+    symbol = shape_env.create_symbol(_TYPICAL_M, ConstantSource("m"), DimDynamic.DYNAMIC)
+    m = shape_env.create_symintnode(symbol, hint=_TYPICAL_M)
+    count = len(task.problem.graph.products)
+    with FakeTensorMode(shape_env=shape_env):
+        examples = [
+            torch.empty(_shape(x, m, n), dtype=torch_dtype(x.dtype), device=device)
+            for x in task.problem.inputs[1:]
+            if x.dtype
+        ]
+
+    def finish(*values: torch.Tensor) -> list[torch.Tensor]:
+        return task.results_of(stages.finish(values[:count], values[count:]))
+
+    return _compile(finish, examples, **_UNTUNED)
+
+
+@cache
+def for_any_m(task: Task, device: torch.device) -> Rival:
+    """cuBLAS, then one pointwise kernel from Inductor. The task has no batch, and one N."""
+    stages = Stages(task.problem)
+    if stages.is_one_call:
+        return lambda *values: [x for own in task.siblings.shares(values) for x in stages(*own)]
+    widths = [int(member.n) for member in task.siblings.members(task.problem)]
+    with real_tensors(device):
+        kernels = {n: _pointwise(task, stages, n, device) for n in set(widths)}
+    first = 1 + len(task.problem.graph.products)
+
+    def run(*values: torch.Tensor) -> list[torch.Tensor]:
+        results: list[torch.Tensor] = []
+        for own, n in zip(task.siblings.shares(values), widths, strict=True):
+            pairs = zip(task.problem.inputs[first:], own[first:], strict=True)
+            rest = [x.reshape(_shape(each, len(own[0]), n)).contiguous() for each, x in pairs]
+            results += kernels[n](*stages.multiply(*own), *rest)
+        return results
+
+    return run

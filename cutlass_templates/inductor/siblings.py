@@ -1,0 +1,70 @@
+"""Finds the GEMMs that can share a launch with a given one, as Q, K and V can."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from torch.fx import Node
+
+from cutlass_templates.inductor import nodes
+from cutlass_templates.inductor.region import Region
+from cutlass_templates.inductor.task import Task
+from cutlass_templates.spec.siblings import Siblings
+
+MAX_SIBLINGS = 4
+#: The tuner cuts its siblings out of whole tensors, and each must start where TMA can read it.
+_SIZE_MULTIPLE = 16
+
+Axis = Literal["m", "n"]
+#: For each side that siblings may be joined along: its dimension, and the operand that they share.
+_SIDES: dict[Axis, tuple[int, int]] = {"n": (-1, 0), "m": (-2, 1)}
+
+
+def find(
+    first: Region, region_of: Callable[[Node], Region | None]
+) -> tuple[Task, list[Region]] | None:
+    """`first` and the later regions that share an operand with it, and differ in one size."""
+    for axis, (_, shared) in _SIDES.items():
+        if (form := _form(first, axis)) is None:
+            continue
+        group = [first]
+        for other in sorted(nodes.sharing_operand(first.gemms[0], shared)):
+            if (
+                len(group) < MAX_SIBLINGS
+                and other > first.gemms[0]
+                and (region := region_of(other))
+                and _form(region, axis) == form
+                and _are_independent([*group, region])
+            ):
+                group.append(region)
+        if len(group) > 1:
+            sizes = tuple(int(getattr(each.problem, axis)) for each in group)
+            return Task(first.problem.with_sizes({axis: sum(sizes)}), Siblings(axis, sizes)), group
+    return None
+
+
+def _form(region: Region, axis: Axis) -> object:
+    """What siblings must have in common. None for a region that can have none."""
+    size = nodes.value(region.gemms[0]).shape[_SIDES[axis][0]]
+    is_whole = isinstance(size, int) and size % _SIZE_MULTIPLE == 0
+    if len(region.gemms) > 1 or not is_whole or not region.problem.is_aligned:
+        return None
+    return region.problem.with_free_sizes([axis]), nodes.value(region.gemms[0]).dim()
+
+
+def _are_independent(regions: Sequence[Region]) -> bool:
+    """Whether all can run at one point: none needs another, and nothing between holds its place."""
+    owners = {node: i for i, region in enumerate(regions) for node in region.members}
+    if len(owners) < sum(len(region.members) for region in regions):
+        return False
+    needs: dict[Node, set[int]] = {}
+    node, end = min(owners), max(owners).next
+    while node is not end:
+        needs[node] = set().union(*(needs.get(source, ()) for source in node.all_input_nodes))
+        if node in owners:
+            needs[node].add(owners[node])
+            if len(needs[node]) > 1:
+                return False
+        elif nodes.keeps_its_place(node) or nodes.draws_random_numbers(node):
+            return False
+        node = node.next
+    return True

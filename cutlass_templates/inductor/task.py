@@ -1,0 +1,86 @@
+"""`Task`: the work of one call in a compiled graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
+from cutlass_templates.runtime.tensors import torch_dtype
+from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.siblings import ALONE, Siblings
+from cutlass_templates.tune import api
+
+
+@dataclass(frozen=True)
+class Task:
+    """Its inputs and results are those of each sibling in turn."""
+
+    problem: GemmProblem
+    siblings: Siblings = ALONE
+    #: The gate and up weights are the two halves of one, which stock multiplies in one GEMM.
+    is_stacked: bool = False
+    #: These outputs lie side by side in one tensor, which is the last result.
+    packed: tuple[int, ...] = ()
+
+    @cached_property
+    def dtypes(self) -> list[torch.dtype]:
+        return [torch_dtype(each.dtype) for each in self.problem.outputs if each.dtype]
+
+    def at(self, m: int) -> "Task":
+        return replace(self, problem=self.problem.with_sizes({"m": m}))
+
+    def template(self, device: torch.device) -> CuteGemmTemplate:
+        return api.template_for(self.problem, device, self.siblings)
+
+    def empty_results(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        forms = [(1, dtype) for i, dtype in enumerate(self.dtypes) if i not in self.packed]
+        forms += [(len(self.packed), self.dtypes[i]) for i in self.packed[:1]]
+        return [
+            a.new_empty((*a.shape[:-1], count * b.shape[-1]), dtype=dtype)
+            for a, b, *_ in self.siblings.shares(inputs)
+            for count, dtype in forms
+        ]
+
+    def outputs_in(self, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The problem's outputs, as views of the results of a task that packs some."""
+        parts = dict(zip(self.packed, results[-1].chunk(len(self.packed), -1), strict=True))
+        others = iter(results)
+        return [parts[i] if i in parts else next(others) for i in range(len(self.dtypes))]
+
+    def results_of(self, outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The reverse of `outputs_in`, by a copy."""
+        others = [each for i, each in enumerate(outputs) if i not in self.packed]
+        return (
+            [*others, torch.cat([outputs[i] for i in self.packed], -1)] if self.packed else others
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "problem": self.problem.to_json(),
+            "siblings": [self.siblings.axis, *self.siblings.sizes],
+            "stacked": self.is_stacked,
+            "packed": list(self.packed),
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Task":
+        axis, *sizes = data["siblings"]
+        siblings = Siblings(axis, tuple(sizes))
+        return cls(GemmProblem(**data["problem"]), siblings, data["stacked"], tuple(data["packed"]))
+
+    @property
+    def title(self) -> str:
+        """The sizes, type and layout, as in "16x(2048+1024)x1024 bf16 rc"."""
+        sizes = {name: str(size) for name, size in self.problem.sizes().items()}
+        if self.siblings.sizes:
+            sizes[self.siblings.axis] = f"({'+'.join(map(str, self.siblings.sizes))})"
+        if sizes["batch"] == "1":
+            del sizes["batch"]
+        return f"{'x'.join(sizes.values())} {self.problem.dtype} {self.problem.layout}"
+
+    def __str__(self) -> str:
+        is_plain = self.problem.graph.is_identity
+        return self.title + ("" if is_plain else f" -> {self.problem.epilogue}")

@@ -1,0 +1,39 @@
+"""Sibling GEMMs: several that differ in one size, and run in one launch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from cutlass_templates.spec.problem import GemmProblem
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Siblings:
+    """Cuts a problem along `axis` into members, each with tensors of its own.
+
+    Q, K and V share A and are joined along n. Their weight gradients share B, and are joined
+    along m. With no sizes, the problem is its own only member.
+    """
+
+    axis: Literal["m", "n"] = "n"
+    sizes: tuple[int, ...] = ()
+
+    @property
+    def count(self) -> int:
+        return len(self.sizes) or 1
+
+    def members(self, whole: GemmProblem) -> list[GemmProblem]:
+        return [whole.with_sizes({self.axis: size}) for size in self.sizes] or [whole]
+
+    def any_member(self, whole: GemmProblem) -> GemmProblem:
+        return whole.with_free_sizes([self.axis]) if self.sizes else whole
+
+    def shares(self, values: Sequence[_T]) -> list[Sequence[_T]]:
+        """Each member's part of a list that holds theirs one after another."""
+        each = len(values) // self.count
+        return [values[i * each : (i + 1) * each] for i in range(self.count)]
+
+
+ALONE = Siblings()

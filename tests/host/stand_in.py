@@ -1,0 +1,79 @@
+"""Lets the backend run on the CPU: torch stands in for each launch, and a table for each race."""
+
+from concurrent.futures import Future
+
+import torch
+
+from cutlass_templates.bench.reference import evaluate
+from cutlass_templates.inductor import choices, dispatch, fusion, race, survey
+from cutlass_templates.runtime import driver, program, tensors
+from cutlass_templates.spec.device import named_device
+from cutlass_templates.tune import api, loop
+
+
+class StandIn:
+    def __init__(self, monkeypatch):
+        #: The `Program` of each launch.
+        self.launches = []
+        #: The tensors of each launch.
+        self.values = []
+        #: Our time for a task, against a rival that takes 10 us.
+        self.ours_us = lambda task, against: 1.0
+
+        def launch(plan, values):
+            self.launches.append(plan._program)
+            self.values.append(values)
+            _compute(plan, values)
+
+        def run_race(task, ours, against, device):
+            return race.Outcome(self.ours_us(task, against), 10.0)
+
+        built = Future()
+        built.set_result(None)
+        for module in (choices, fusion):
+            monkeypatch.setattr(module, "require_usable", lambda device: None)
+        monkeypatch.setattr(driver, "describe", lambda index: named_device("h100"))
+        monkeypatch.setattr(tensors, "require_on_gpu", lambda *_: None)
+        monkeypatch.setattr(api, "tuned", lambda template, *_: template.generate())
+        monkeypatch.setattr(loop, "prebuild", lambda *_: None)
+        monkeypatch.setattr(dispatch.pool, "submit", lambda job: built)
+        monkeypatch.setattr(race, "run", run_race)
+        monkeypatch.setattr(program.Plan, "_launch", launch)
+
+    @property
+    def problems(self):
+        return [each.problem for each in self.launches]
+
+
+def _compute(plan, values):
+    graph = plan._program.problem.graph
+    for member, binding in enumerate(plan._bindings):
+        own = {
+            slot.argument: value.as_strided(*binding.views[slot.argument.field])
+            for slot, value in zip(plan._slots, values, strict=True)
+            if slot.member == member
+        }
+        leaves = {argument.name: value for argument, value in own.items()}
+        weights = [value for argument, value in own.items() if argument.dims == ("k", "n")]
+        for name, weight in zip(graph.products, weights, strict=True):
+            leaves[name] = leaves["a"].double() @ weight.double()
+        outs = [value for argument, value in own.items() if argument.role == "output"]
+        for out, result in zip(outs, evaluate(graph, leaves, torch.float64), strict=True):
+            out.copy_(result)
+
+
+def ints(*shape, dtype=torch.bfloat16, seed=0):
+    generator = torch.Generator().manual_seed(sum(shape) + seed)
+    return torch.randint(-1, 2, shape, generator=generator).to(dtype)
+
+
+def rewritten(function, *inputs):
+    """Runs the pass on the function's graph, and checks that it still computes the same."""
+    graph = survey.trace(function, *inputs)
+    fusion.fuse(graph.graph)
+    graph.graph.lint()
+    graph.recompile()
+    torch.testing.assert_close(
+        graph(*inputs), function(*inputs), rtol=0.02, atol=0.02, equal_nan=True
+    )
+    return graph

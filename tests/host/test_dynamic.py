@@ -1,0 +1,120 @@
+"""One graph for every M, and stock as a rival."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import cutlass_templates as ct
+from cutlass_templates.bench.inputs import cut, make_inputs
+from cutlass_templates.inductor import race, rivals
+from cutlass_templates.inductor.race import Against
+from cutlass_templates.inductor.task import Task
+from cutlass_templates.spec.siblings import Siblings
+from tests.host.stand_in import ints
+
+CPU = torch.device("cpu")
+W, BIAS = ints(64, 32), ints(64)
+SIZES = (8, 16, 17, 200, 1000, 1025)
+
+
+def fused(x, w, bias, residual):
+    return F.linear(x, w, bias).relu() + residual
+
+
+def plain(x, w, bias, residual):
+    return F.linear(x, w, bias)
+
+
+def sizes_on_our_kernels(gpu, function, first=8):
+    compiled = torch.compile(function, backend="cutlass")
+    result = set()
+    for i, m in enumerate((first, *SIZES)):
+        inputs = (ints(m, 32), W, BIAS, ints(m, 64))
+        if i == 0:
+            torch._dynamo.mark_dynamic(inputs[0], 0)
+            torch._dynamo.maybe_mark_dynamic(inputs[-1], 0)
+        gpu.launches.clear()
+        with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
+            assert torch.equal(compiled(*inputs), function(*inputs))
+        if gpu.launches:
+            result.add(m)
+    return result
+
+
+def test_the_kernel_follows_the_bucket_and_not_the_first_size(gpu):
+    a, b = ints(8, 1024), ints(4096, 1024).T
+    torch._dynamo.mark_dynamic(a, 0)
+    compiled = torch.compile(lambda a, b: a @ b, backend="cutlass")
+    for each in (a, ints(16, 1024), ints(1025, 1024)):
+        compiled(each, b)
+    small, same, large = (each.launch for each in gpu.launches)
+    assert small == same
+    assert small.threads < large.threads
+
+
+@pytest.mark.parametrize("function", [fused, plain])
+@pytest.mark.parametrize("first", [8, 200])
+def test_a_bucket_where_stock_wins_runs_stock(gpu, function, first):
+    gpu.ours_us = lambda task, against: 1.0 if task.problem.m in (64, 768) else 11.0
+    assert sizes_on_our_kernels(gpu, function, first) == {17, 1000}
+    (entry,) = ct.report()
+    assert [note.split(": ")[1][:5] for note in entry.notes[:5]] == ["stock", "cutla"] * 2 + [
+        "stock"
+    ]
+
+
+def test_the_first_size_is_not_made_slower_for_the_other_buckets(gpu):
+    gpu.ours_us = lambda task, against: 11.0 if against is Against.INDUCTOR else 1.0
+    assert not sizes_on_our_kernels(gpu, fused)
+
+
+def test_stock_is_not_given_more_values_than_it_can_index(gpu, monkeypatch):
+    monkeypatch.setattr(rivals, "MAX_VALUES", 64 * 1000)
+    gpu.ours_us = lambda task, against: 1.0 if task.problem.m == 8 else 11.0
+    assert sizes_on_our_kernels(gpu, fused) == {8, 16, 1025}
+
+
+def problem(epilogue, **options):
+    return ct.GemmProblem(40, 48, 32, epilogue=epilogue, **options)
+
+
+GATED = problem("g = gate + x0[n]; g, up, relu(g) * up")
+TASKS = {
+    "every input": Task(
+        problem("relu(acc + x0[n]) * x1[m] + x2[m,n] * x3", input_dtypes={"x3": "fp32"})
+    ),
+    "siblings": Task(problem("relu(acc + x0[n])"), Siblings("n", (32, 16))),
+    "plain siblings": Task(problem(None), Siblings("n", (32, 16))),
+    "packed": Task(GATED, packed=(1, 0)),
+    "stacked": Task(problem("relu(gate) * up"), is_stacked=True),
+}
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_each_rival_computes_the_task(gpu, name):
+    task = TASKS[name]
+    assert Task.from_json(task.to_json()).to_json() == task.to_json()
+    inputs = cut(task.problem.inputs, make_inputs(task.problem, CPU, exact=True), task.siblings)
+    inputs = race.with_one_weight(inputs) if task.is_stacked else inputs
+    expected = task.template(CPU).generate().request._program(inputs)
+    for rival in (rivals.as_compiled(task, inputs), rivals.for_any_m(task.at(0), CPU)):
+        torch.testing.assert_close(
+            list(rival(*inputs)), task.results_of(expected), rtol=0.02, atol=0.05
+        )
+
+
+@pytest.mark.parametrize("options", [{}, {"cpp_wrapper": True}], ids=["python", "cpp_wrapper"])
+def test_stock_is_compiled_from_inside_the_pass(gpu, options):
+    results = []
+
+    def ours_us(task, against):
+        inputs = (ints(8, 32), W.T, BIAS, ints(8, 64))
+        results.extend(rivals.as_compiled(task, inputs)(*inputs))
+        return 1.0
+
+    gpu.ours_us = ours_us
+    found = torch.compile(fused, backend="cutlass", options=options)(
+        ints(8, 32), W, BIAS, ints(8, 64)
+    )
+    assert len(results) == len(gpu.launches) == 1
+    assert torch.equal(results[0], found)
