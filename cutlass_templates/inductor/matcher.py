@@ -26,18 +26,26 @@ def match(gemm: Node, emulate_casts: bool = False) -> Region | None:
 
 
 def match_all(gemms: Sequence[Node], emulate_casts: bool) -> Region | None:
-    """The region of one GEMM, or of a pair whose products meet in it."""
+    """The region of one GEMM, or of a pair whose products meet in it.
+
+    Nodes are dropped from its end until it is legal. After that, those that Inductor could compute
+    inside their readers are dropped if that stores less, as in the backward pass of a norm.
+    """
     grown = _grow(gemms)
-    # Fewer nodes make a smaller epilogue, until it is legal.
+    best = None
     for size in range(len(grown), len(gemms) - 1, -1):
+        if best and not all(map(nodes.is_fusible_by_inductor, grown[size].users)):
+            break
         members = _trim(grown[:size], gemms)
         if len(gemms) == 2 and not _meet(members, gemms):
             break
         if all(x in gemms or nodes.is_reshape(x) for x in members):
-            break
-        if region := _cheapest(gemms, members, emulate_casts):
-            return region
-    return None
+            is_worse = best and best.stored_bytes > nodes.value(gemms[0]).dtype.itemsize
+            return None if is_worse else best
+        region = _cheapest(gemms, members, emulate_casts)
+        if region and (best is None or region.stored_bytes < best.stored_bytes):
+            best = region
+    return best
 
 
 def alone(gemm: Node, emulate_casts: bool) -> Region:

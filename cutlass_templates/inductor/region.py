@@ -47,6 +47,10 @@ class Region:
     def traffic_bytes(self) -> int:
         return sum(dtype.size_bytes for _, dtype in self.problem.matrices)
 
+    @property
+    def stored_bytes(self) -> int:
+        return sum(x.dtype.size_bytes for x in self.problem.outputs if x.dtype)
+
 
 def _has_step(node: Node) -> bool:
     """Whether the node jumps at a value other than 0, where a missing rounding would show."""

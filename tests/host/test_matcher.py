@@ -71,6 +71,20 @@ def test_the_cast_before_a_norm_stays_with_the_norm(gpu):
     assert (gpu.problems[0].epilogue, gpu.problems[0].out_dtype) == ("acc + x0[m,n]", ("bf16",))
 
 
+def test_a_tail_that_stores_more_is_left_to_the_reductions_that_read_it(gpu):
+    def function(a, w, other, scale):
+        y = a @ w + other
+        return (y * scale).sum(1), (y * a).sum(0)
+
+    rewritten(function, A, W, SQUARE, BIAS)
+    assert [problem.epilogue for problem in gpu.problems] == ["acc + x0[m,n]"]
+
+
+def test_the_order_of_a_sum_does_not_change_the_problem(gpu):
+    rewritten(lambda a, w, bias: (bias + a @ w).relu(), A, W, BIAS)
+    assert gpu.problems[0].epilogue == "max(acc + x0[n], 0.0)"
+
+
 def test_alpha_and_beta(gpu):
     rewritten(lambda c, a, w: torch.addmm(c, a, w, alpha=0.5, beta=0.25).relu(), SQUARE, A, W)
     rewritten(lambda c, a, w: torch.addmm(c, a, w, beta=0).relu(), SQUARE * torch.nan, A, W)
