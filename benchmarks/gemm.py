@@ -3,12 +3,14 @@
     python benchmarks/gemm.py [GROUP_OR_CASE ...] [--json FILE]
 
 Stock is the fastest of eager, torch.compile and max-autotune. `backend` is torch.compile on our
-backend, and `direct` is ct.gemm. Every result is checked before it is timed.
+backend, and `direct` is ct.gemm. QuACK joins in when it is installed. Every result is checked
+before it is timed. `chart.py` draws the JSON.
 """
 
 import argparse
 import csv
 import json
+import math
 import statistics
 import types
 from collections.abc import Callable
@@ -17,6 +19,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from quack_rival import quack_contender
 
 import cutlass_templates as ct
 from cutlass_templates.bench.inputs import timing_sets
@@ -24,6 +27,8 @@ from cutlass_templates.bench.profile import kernel_counts, ours_among
 from cutlass_templates.bench.reference import evaluate
 from cutlass_templates.bench.stock import Stages
 from cutlass_templates.bench.timer import measure
+from cutlass_templates.runtime import driver
+from cutlass_templates.space.cost import Work
 
 #: The benchmarker captures its own CUDA graph, for every contender alike.
 MAX_AUTOTUNE = "max-autotune-no-cudagraphs"
@@ -31,6 +36,9 @@ STOCK = ("eager", "compile", "max-autotune")
 #: The relative error that a few roundings to bf16 add up to.
 MAX_ERROR = 1e-2
 ROUNDS = 15
+COLUMNS = (*STOCK, "quack", "backend", "direct")
+#: NVIDIA's figure for dense bf16 on an H100 SXM, 989 TFLOP/s, for each of its 132 SMs.
+FLOP_PER_SM_US = 989e6 / 132
 
 #: The suite's epilogues as a model would write them.
 AS_WRITTEN: dict[str, Callable[..., torch.Tensor]] = {
@@ -76,6 +84,15 @@ def fp32_result(problem: ct.GemmProblem, inputs: list[torch.Tensor]) -> torch.Te
     return evaluate(problem.graph, leaves, torch.float32)[0]
 
 
+def roofline_us(problem: ct.GemmProblem) -> float:
+    """The arithmetic at its peak rate, or each tensor crossing DRAM once, whichever is longer."""
+    device, work = driver.resolve(None), Work.of(problem, 0)
+    flop = 2 * work.products * math.prod(problem.sizes().values())
+    return max(
+        flop / (FLOP_PER_SM_US * device.sm_count), work.dram_bytes / (1000 * device.dram_gb_per_s)
+    )
+
+
 def run_case(row: dict[str, str]) -> dict[str, Any]:
     if row["op"] not in ("mm", "bmm"):
         raise ct.CantImplementError(f"there is no {row['op']} kernel")
@@ -88,6 +105,8 @@ def run_case(row: dict[str, str]) -> dict[str, Any]:
     torch.compiler.reset()
     sets = timing_sets(problem, torch.device("cuda", torch.cuda.current_device()))
     runs = contenders(problem)
+    if quack := quack_contender(problem, sets):
+        runs["quack"] = quack
     expected = fp32_result(problem, list(sets[0]))
     for name, run in runs.items():
         error = float((run(*sets[0]) - expected).norm() / expected.norm())
@@ -105,8 +124,29 @@ def run_case(row: dict[str, str]) -> dict[str, Any]:
         "spread_us": {name: round(us.spread_us, 2) for name, us in times.items()},
         "backend_ratio": stock / times["backend"],
         "direct_ratio": stock / times["direct"],
+        "quack_ratio": stock / times["quack"] if quack else None,
+        "roofline_share": roofline_us(problem) / times["backend"],
         "backend_ran": ", ".join(ours) or "stock",
     }
+
+
+def print_case(result: dict[str, Any]) -> None:
+    times = (f"{result['us'][x]:.1f}" if x in result["us"] else "-" for x in COLUMNS)
+    ratios = f"{result['backend_ratio']:9.2f}{result['direct_ratio']:7.2f}"
+    print(
+        f"{result['name']:<20}{''.join(f'{x:>13}' for x in times)}{ratios}"
+        f"{result['roofline_share']:10.0%}  {result['backend_ran']}",
+        flush=True,
+    )
+
+
+def print_group(group: str, cases: list[dict[str, Any]]) -> None:
+    mean = statistics.geometric_mean
+    ours = sum(each["backend_ran"] != "stock" for each in cases)
+    line = f"{group}: {mean(x['backend_ratio'] for x in cases):.2f}x stock"
+    if shared := [x["backend_ratio"] / x["quack_ratio"] for x in cases if x["quack_ratio"]]:
+        line += f", {mean(shared):.2f}x QuACK on its {len(shared)}"
+    print(f"{line}; {ours} of {len(cases)} case(s) ran on our kernels")
 
 
 def main() -> None:
@@ -127,8 +167,8 @@ def main() -> None:
     print(f"{setup}. Microseconds, then stock's time over ours.")
     print(
         f"{'case':<20}"
-        + "".join(f"{x:>13}" for x in (*STOCK, "backend", "direct"))
-        + "  backend direct  backend ran"
+        + "".join(f"{x:>13}" for x in COLUMNS)
+        + "  backend direct  roofline  backend ran"
     )
     results = []
     for row in rows:
@@ -140,14 +180,11 @@ def main() -> None:
             print(f"{row['name']:<20}skipped: {error}")
             continue
         results.append(result)
-        times = "".join(f"{us:13.1f}" for us in result["us"].values())
-        ratios = f"{result['backend_ratio']:9.2f}{result['direct_ratio']:7.2f}"
-        print(f"{row['name']:<20}{times}{ratios}  {result['backend_ran']}", flush=True)
+        print_case(result)
         if args.json:
             args.json.write_text(json.dumps({"setup": setup, "cases": results}, indent=2))
     for group in dict.fromkeys(each["group"] for each in results):
-        ratios = [each["backend_ratio"] for each in results if each["group"] == group]
-        print(f"{group}: {statistics.geometric_mean(ratios):.2f}x stock over {len(ratios)} case(s)")
+        print_group(group, [each for each in results if each["group"] == group])
 
 
 if __name__ == "__main__":

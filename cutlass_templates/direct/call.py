@@ -16,6 +16,7 @@ from cutlass_templates.spec.expression import parse
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.tune import api, loop, winners
 
+_SEQUENCES = (list, tuple)  # a union would be built anew in each call
 #: By the signature of a call: its plan, and the order in which the plan takes its named inputs.
 _plans: dict[Any, tuple[Plan, tuple[str, ...]]] = {}
 #: By the problem that was tuned, and the GPU.
@@ -55,18 +56,19 @@ def gemm(
         tensors.require_on_gpu("a", tensors.require_tensor("a", a), a.device)
         with driver.on_stream(stream, a.device):
             return gemm(a, b, epilogue, out=out, out_dtype=out_dtype, **inputs)
-    weights = b if isinstance(b, list | tuple) else (b,)
+    weights = b if isinstance(b, _SEQUENCES) else (b,)
     if callable(epilogue):
         epilogue, inputs = tracing.trace(epilogue, PLAIN if len(weights) == 1 else GATED, inputs)
-    elif not isinstance(epilogue, str | None):
+    elif epilogue is not None and not isinstance(epilogue, str):
         raise InvalidInputError(f"the epilogue must be a string or a function, not {epilogue!r}")
     if isinstance(out_dtype, list):
         out_dtype = tuple(out_dtype)
 
     results = _run(a, weights, epilogue, inputs, as_outputs(out), out_dtype)
     if out is None and torch.is_grad_enabled():
-        tracked = [x for x in (a, *weights, *inputs.values()) if getattr(x, "requires_grad", False)]
-        if tracked:
+        values = (a, *weights, *inputs.values())
+        if torch._C._any_requires_grad(*values):
+            tracked = [each for each in values if isinstance(each, torch.Tensor)]
             results = _NoGradient.apply(results, *tracked)
     return results[0] if len(results) == 1 else tuple(results)
 

@@ -1,7 +1,8 @@
 """A kernel as a function of tensors: outputs are allocated, and awkward tensors are copied."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -65,6 +66,13 @@ class Program:
         return Program(problem, self.job, self.launch, self.runtime_values, self.siblings)
 
 
+def _allocator(binding: tensors.Binding, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """`empty_strided` costs the host a third less than `empty`."""
+    shape = binding.out_shape
+    strides = tuple(math.prod(max(1, n) for n in shape[i + 1 :]) for i in range(len(shape)))
+    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=binding.device)
+
+
 class Plan:
     """A program bound to one signature."""
 
@@ -79,14 +87,14 @@ class Plan:
         #: By position: whether the tensor map is transposed, and whether the strides suit it.
         self._mapped: dict[int, tuple[bool, bool]] = {}
         self._spans_bytes: list[tuple[int, int]] = []
-        self._outputs: list[tuple[tuple[int, ...], torch.dtype]] = []
+        self._allocators: list[Callable[[], torch.Tensor]] = []
         for position, (member, each) in enumerate(self._slots):
             if each.dtype is None:
                 continue
             binding, size = bindings[member], each.dtype.size_bytes
             self._spans_bytes.append((position, binding.views[each.field].span * size))
             if is_stored := each.role == "output":
-                self._outputs.append((binding.out_shape, tensors.torch_dtype(each.dtype)))
+                self._allocators.append(_allocator(binding, tensors.torch_dtype(each.dtype)))
             if arg := maps.get(each.field):
                 view = tma_view(arg, binding)
                 suits = view.tma_can_store(size) if is_stored else view.tma_strides_bytes(size)
@@ -100,8 +108,7 @@ class Plan:
         """`are_fresh` promises that `outs` were allocated for this call, and share no value."""
         direct = self._is_direct
         if outs is None:
-            device = self._device
-            results = [torch.empty(x, dtype=dtype, device=device) for x, dtype in self._outputs]
+            results = [allocate() for allocate in self._allocators]
         else:
             results = list(outs)
         values = (*inputs, *results)

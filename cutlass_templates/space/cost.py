@@ -18,40 +18,44 @@ from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
 
 _FMA_PER_CYCLE = 2048
-#: A cluster must fit within one GPC, so larger clusters leave about this share of the SMs usable.
-_USABLE_BY_LARGE_CLUSTERS = 0.91
+#: A cluster must fit within one GPC. Clusters of more than two see about this many SMs in each, and
+#: this share of all the SMs.
+_GPC_SMS, _USABLE_BY_LARGE_CLUSTERS = 16, 0.91
 
 
 @dataclass(frozen=True)
 class Constants:
-    """Fitted by `benchmarks/cost_model.py` on random shapes. Times are in cycles."""
+    """Fitted by `benchmarks/cost_model.py` on random shapes. Times are in cycles.
 
-    cycles_per_us: float = 1750
-    start: float = 2500
-    cluster_start: float = 300
+    They are the values that rank best together, and none is a measurement of the hardware.
+    """
+
+    cycles_per_us: float = 2780
+    start: float = 4760
+    cluster_start: float = 336
     #: The least that one stage can take, and what each takes beyond its WGMMAs.
-    block_floor: float = 190
-    block_overhead: float = 10
+    block_floor: float = 166
+    block_overhead: float = 101
     #: How fast one SM can read its shared memory, and fill it from L2.
-    smem_bytes_per_cycle: float = 110
-    load_bytes_per_cycle: float = 60
-    load_latency: float = 1200
+    smem_bytes_per_cycle: float = 123
+    load_bytes_per_cycle: float = 96.9
+    load_latency: float = 1220
     #: A warp's epilogue: for each chunk, each value moved, and each instruction on a value.
-    chunk: float = 300
-    value: float = 3
-    instruction: float = 2.5
-    strided_value: float = 25
-    reduction_start: float = 1500
-    reduction_value: float = 25
+    chunk: float = 250
+    value: float = 8.27
+    instruction: float = 1.52
+    strided_value: float = 28.7
+    reduction_start: float = 2410
+    reduction_value: float = 68.9
     #: Energy, as the cycles that it would take at the power limit with every SM busy.
-    mma_energy: float = 1.1
-    smem_byte_energy: float = 0.0016
-    l2_byte_energy: float = 0.001
-    instruction_energy: float = 0.4
-    dram_efficiency: float = 0.9
+    mma_energy: float = 0.567
+    smem_byte_energy: float = 0.00612
+    l2_byte_energy: float = 0.00322
+    instruction_energy: float = 1.75
+    dram_efficiency: float = 1.05
     #: The bytes in flight, for each GB/s, at which DRAM gives half of its bandwidth.
-    half_rate_bytes: float = 100
-    softness: float = 4
+    half_rate_bytes: float = 104
+    softness: float = 1.85
 
 
 FITTED = Constants()
@@ -93,8 +97,10 @@ def cta_tiles(work: Work, kernel: Kernel) -> int:
 
 
 def _usable_sms(kernel: Kernel, device: Device) -> int:
-    sms = device.sm_count * (_USABLE_BY_LARGE_CLUSTERS if kernel.cluster > 2 else 1)
-    return max(1, int(sms) // kernel.cluster) * kernel.cluster
+    if kernel.cluster <= 2:
+        return device.sm_count // kernel.cluster * kernel.cluster
+    gpcs = device.sm_count * _USABLE_BY_LARGE_CLUSTERS / _GPC_SMS
+    return max(1, int(gpcs * (_GPC_SMS // kernel.cluster))) * kernel.cluster
 
 
 def _epilogue_cycles(work: Work, kernel: Kernel, c: Constants) -> float:

@@ -22,7 +22,6 @@ MAX_SIZE = 2**31 - 2**12  # TMA's coordinates are 32-bit, and a tile may overhan
 OPERAND_DTYPES = ("bf16", "fp16")
 OUTPUT_DTYPES = ("bf16", "fp16", "fp32", "bool")
 
-SMALL = 2
 _MIN_STAGES = 3
 _MAX_STAGES = 16
 _SPLITS = (2, 3, 4, 6, 8)
@@ -37,7 +36,6 @@ _REGISTERS = {1: (0, 0, 128), 2: (240, 24, 208), 3: (160, 32, 96)}
 
 #: The columns of a chunk, and the slots of each output.
 _Staging = tuple[int, int]
-WIDE = ((64, 2), (64, 1), (32, 2), (32, 1))
 
 
 @dataclass(frozen=True)
@@ -183,7 +181,7 @@ def _stagings(problem: GemmProblem, config: GemmConfig) -> list[_Staging]:
         return [(16, 2)]
     if config.tile_n % 64 or any(dtype.size_bytes > 2 for _, dtype in problem.matrices):
         return [(32, 2), (32, 1)]
-    return list(WIDE)
+    return [(64, 2), (64, 1), (32, 2), (32, 1)]
 
 
 def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
@@ -210,8 +208,8 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
 
     tma_outputs = problem.is_aligned and not config.swap_ab
     tma_inputs = tma_outputs and config.split_k == 1
-    # Two small CTAs fit an SM, so the next kernel can start to stream its weights beside this one.
-    ctas_per_sm = SMALL if consumers == 1 and config.swap_ab and config.tile_n <= 64 else 1
+    # Two small CTAs fit an SM, so the next kernel can be resident and ready before this ends.
+    ctas_per_sm = 2 if consumers == 1 and config.swap_ab and config.tile_n <= 64 else 1
     budget = (device.smem_bytes + _SMEM_RESERVED_BYTES) // ctas_per_sm - _SMEM_RESERVED_BYTES
 
     def with_staging(staging: _Staging) -> Kernel:

@@ -1,0 +1,47 @@
+"""Draws the results of gemm.py as a bar for each case. It needs `matplotlib`.
+
+python benchmarks/chart.py RESULTS.json CHART.svg
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+OURS, FALLBACK, QUACK = "#2a6fbb", "#a9b0b8", "#d9822b"
+
+
+def draw(results: dict[str, Any], path: Path) -> None:
+    cases = results["cases"][::-1]
+    figure = Figure(figsize=(7.5, 1.4 + 0.27 * len(cases)), layout="constrained")
+    axes = figure.subplots()
+    axes.set_yticks(range(len(cases)), [f"{x['name']} ({x['group']})" for x in cases])
+    for label, colour, is_stock in (("our kernel", OURS, False), ("left to stock", FALLBACK, True)):
+        rows = [i for i, x in enumerate(cases) if (x["backend_ran"] == "stock") == is_stock]
+        if rows:
+            ratios = [cases[i]["backend_ratio"] for i in rows]
+            bars = axes.barh(rows, ratios, color=colour, label=label)
+            axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
+    if quack := [(x["quack_ratio"], i) for i, x in enumerate(cases) if x["quack_ratio"]]:
+        axes.scatter(*zip(*quack, strict=True), color=QUACK, marker="D", label="QuACK", zorder=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlabel("speed through torch.compile, as a multiple of stock's best")
+    axes.set_title(results["setup"])
+    axes.margins(y=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("chart", type=Path)
+    args = parser.parse_args()
+    draw(json.loads(args.results.read_text()), args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+"""Measures what we cost apart from the kernels themselves.
+
+    python benchmarks/overheads.py [nvcc] [tuning] [start] [host] [--json FILE]
+
+nvcc    CPU-seconds to build one kernel. It needs no GPU.
+tuning  seconds to tune one GEMM, with an empty cache.
+start   seconds from torch.compile to the first result, cold and warm, beside stock max-autotune.
+host    microseconds of host time for a warm call, beside eager and stock.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import cutlass_templates as ct
+from cutlass_templates import log
+from cutlass_templates.bench.profile import kernel_counts, ours_among
+from cutlass_templates.build.nvcc import compile_cubin
+from cutlass_templates.build.toolchain import find_toolchain
+from cutlass_templates.cli import demo
+
+PROBLEMS = [
+    ct.GemmProblem(4096, 5120, 2048),
+    ct.GemmProblem(4096, 5120, 2048, epilogue="gelu(acc + bias[n]) + residual[m,n]"),
+    ct.GemmProblem(24, 5120, 2048, epilogue="silu(gate) * up"),
+]
+HOST_CALLS, HOST_ROUNDS = 200, 25
+
+
+def in_a_new_process(cache: str, function: Callable[..., Any], *args: Any) -> Any:
+    """Every cache of ours, of Inductor's and of Triton's is below `cache`."""
+    before = os.environ.copy()
+    for owner in ("CUTLASS_TEMPLATES", "TORCHINDUCTOR", "TRITON"):
+        os.environ[f"{owner}_CACHE_DIR"] = f"{cache}/{owner.lower()}"
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(function, *args).result()
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def nvcc() -> dict[str, float]:
+    def used_s() -> float:
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    toolchain, seconds = find_toolchain(), []
+    for problem in PROBLEMS:
+        template = ct.CuteGemmTemplate(problem, "h100")
+        for config in template.configs()[:3]:
+            before = used_s()
+            compile_cubin(template.generate(config).request._job, toolchain)
+            seconds.append(used_s() - before)
+    return {"median_cpu_s": statistics.median(seconds), "worst_cpu_s": max(seconds)}
+
+
+def tune_each() -> dict[str, float]:
+    torch.ones(8, 8, device="cuda").double().square().sum().item()
+    seconds = {}
+    for problem in PROBLEMS:
+        start = time.perf_counter()
+        ct.autotune(problem, verbose=False)
+        seconds[str(problem)] = time.perf_counter() - start
+    return seconds
+
+
+def tuning() -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as cache:
+        return {"cores": len(os.sched_getaffinity(0)), **in_a_new_process(cache, tune_each)}
+
+
+@torch.no_grad()
+def first_call(backend: str) -> tuple[float, int]:
+    model = demo.Model().to("cuda", torch.bfloat16)
+    x = torch.randn(demo.TOKENS, demo.WIDTH, device="cuda", dtype=torch.bfloat16)
+    start = time.perf_counter()
+    torch.compile(model, backend=backend, mode="max-autotune")(x).sum().item()
+    return time.perf_counter() - start, log.counters.total()
+
+
+def start() -> dict[str, float]:
+    result: dict[str, float] = {}
+    for backend in ("inductor", "cutlass"):
+        with tempfile.TemporaryDirectory() as cache:
+            for state in ("cold", "warm"):
+                result[f"{backend}_{state}_s"], work = in_a_new_process(cache, first_call, backend)
+    for state in ("cold", "warm"):
+        result[f"{state}_ratio"] = result[f"cutlass_{state}_s"] / result[f"inductor_{state}_s"]
+    return result | {"builds_and_timings_when_warm": work}
+
+
+@torch.no_grad()
+def host() -> dict[str, float]:
+    """The GEMM is so small that the GPU keeps up, and the calls never wait for it."""
+    x, weight = (torch.randn(m, 256, device="cuda", dtype=torch.bfloat16) for m in (16, 256))
+    transposed = weight.T
+    ours = torch.compile(lambda a, w: F.linear(a, w).relu(), backend="cutlass")
+    stock = torch.compile(lambda a, w: F.linear(a, w).relu())
+    calls = {
+        "F.linear": lambda: F.linear(x, weight),
+        "ct.gemm": lambda: ct.gemm(x, transposed),
+        "compiled, stock": lambda: stock(x, weight),
+        "compiled, ours": lambda: ours(x, weight),
+    }
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(HOST_ROUNDS):
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            before = time.perf_counter()
+            for _ in range(HOST_CALLS):
+                call()
+            samples[name].append(1e6 * (time.perf_counter() - before) / HOST_CALLS)
+    launches = ours_among(kernel_counts(calls["compiled, ours"])).total()
+    return {k: statistics.median(v) for k, v in samples.items()} | {"our launches": launches}
+
+
+PARTS = {"nvcc": nvcc, "tuning": tuning, "start": start, "host": host}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", help="the default is all")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - PARTS.keys():
+        parser.error(f"there is no part {', '.join(sorted(unknown))}")
+    if args.parts != ["nvcc"] and not torch.cuda.is_available():
+        parser.error("there is no GPU, and only the nvcc part runs without one")
+
+    results = {}
+    for name in args.parts or PARTS:
+        results[name] = PARTS[name]()
+        print(name, *(f"  {k}: {v:.3g}" for k, v in results[name].items()), sep="\n", flush=True)
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()
