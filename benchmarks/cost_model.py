@@ -17,6 +17,7 @@ from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import scipy.optimize
 import torch
 
@@ -53,7 +54,7 @@ FAMILIES = [
 ]
 HEAVY_FAMILY = 5
 
-Shape = tuple[cost.Work, list[tuple[sm90.Kernel, float]]]
+Shape = tuple[cost.Work, cost.Model, cost.Column]
 
 
 def random_problem(rng: random.Random, index: int) -> ct.GemmProblem:
@@ -102,12 +103,13 @@ def load(path: Path) -> tuple[Device, list[Shape]]:
     shapes = []
     for each in data["shapes"]:
         problem = ct.GemmProblem(**each["problem"])
-        times = [(sm90.derive(problem, ct.GemmConfig(**x), device), us) for x, us in each["us"]]
-        shapes.append((cost.Work.of(problem, instruction_count(problem)), times))
+        kernels = [sm90.derive(problem, ct.GemmConfig(**x), device) for x, _ in each["us"]]
+        work = cost.Work.of(problem, instruction_count(problem))
+        shapes.append((work, cost.Model(kernels, device), np.array([us for _, us in each["us"]])))
     return device, shapes
 
 
-def fit(device: Device, shapes: list[Shape]) -> cost.Constants:
+def fit(shapes: list[Shape]) -> cost.Constants:
     start = astuple(cost.FITTED)
 
     def constants(steps: Any) -> cost.Constants:
@@ -116,12 +118,10 @@ def fit(device: Device, shapes: list[Shape]) -> cost.Constants:
     def residuals(steps: Any) -> list[float]:
         trial = constants(steps)
         result = [0.03 * step for step in steps]  # holds what the data say little about
-        for work, times in shapes:
-            best = min(us for _, us in times)
-            weights = [(best / us) ** 3 for _, us in times]  # the order matters most at the top
-            errors = [math.log(cost.estimate_us(work, x, device, trial) / us) for x, us in times]
-            bias = statistics.fmean(errors, weights)
-            result += [w * (error - 0.7 * bias) for error, w in zip(errors, weights, strict=True)]
+        for work, model, times in shapes:
+            weights = (times.min() / times) ** 3  # the order matters most at the top
+            errors = np.log(model.estimates_us(work, trial) / times)
+            result += list(weights * (errors - 0.7 * np.average(errors, weights=weights)))
         return result
 
     found = scipy.optimize.least_squares(
@@ -134,9 +134,9 @@ def score(device: Device, shapes: list[Shape], constants: cost.Constants) -> Non
     print(f"{device.name}, {len(shapes)} shapes. The pick's time over the best that was timed:")
     for effort, count in (CANDIDATES | {"none": 1}).items():
         regrets = []
-        for work, times in shapes:
-            ranked = sorted(times, key=lambda x: cost.estimate_us(work, x[0], device, constants))
-            regrets.append(min(us for _, us in ranked[:count]) / min(us for _, us in ranked))
+        for work, model, times in shapes:
+            order = np.argsort(model.estimates_us(work, constants))
+            regrets.append(times[order[:count]].min() / times.min())
         mean = statistics.geometric_mean(regrets)
         print(f"  {effort:<8} geometric mean {mean:.3f}, worst {max(regrets):.3f}")
 
@@ -154,7 +154,7 @@ def main() -> None:
     device, shapes = load(args.file)
     constants = cost.FITTED
     if args.action == "fit":
-        constants = fit(device, [shape for i, shape in enumerate(shapes) if i % 3])
+        constants = fit([shape for i, shape in enumerate(shapes) if i % 3])
         print(*(f"{name}: float = {x:.3g}" for name, x in asdict(constants).items()), sep="\n")
     score(device, shapes[::3], constants)
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from cutlass_templates.spec.launch import ArgInfo, Launch, SizeArg, TensorArg, TensorMapArg
     from cutlass_templates.spec.problem import GemmProblem
     from cutlass_templates.tune.api import autotune
+    from cutlass_templates.workload.recorder import record
 
 __all__ = [
     "ArgInfo",
@@ -47,6 +48,7 @@ __all__ = [
     "autotune",
     "gemm",
     "inductor_options",
+    "record",
     "register_ops",
     "report",
 ]
@@ -64,6 +66,7 @@ _HOMES = {
     "spec.launch": ["ArgInfo", "Launch", "SizeArg", "TensorArg", "TensorMapArg"],
     "spec.problem": ["GemmProblem"],
     "tune.api": ["autotune"],
+    "workload.recorder": ["record"],
 }
 
 

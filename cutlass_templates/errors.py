@@ -17,5 +17,9 @@ class BuildError(CutlassTemplatesError):
     """There is no binary: the toolchain is missing, it failed, or the cache is frozen."""
 
 
+class FrozenMissError(BuildError):
+    """The cache lacks something, and is frozen."""
+
+
 class DeviceError(CutlassTemplatesError):
     """There is no usable GPU, or the CUDA driver refused a call."""

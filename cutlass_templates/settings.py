@@ -1,7 +1,8 @@
 """The only reader of the environment. Values are read on use, and never on a warm call."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -13,10 +14,23 @@ EFFORTS = ("none", "fast", "default", "max")
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off")
+_overrides: dict[str, str] = {}
+
+
+@contextlib.contextmanager
+def overridden(**values: str) -> Iterator[None]:
+    """Values for the whole process that hide the environment's, by name without the prefix."""
+    before = dict(_overrides)
+    _overrides.update(values)
+    try:
+        yield
+    finally:
+        _overrides.clear()
+        _overrides.update(before)
 
 
 def _text(name: str) -> str:
-    return os.environ.get(PREFIX + name, "").strip()
+    return _overrides.get(name, os.environ.get(PREFIX + name, "")).strip()
 
 
 def _path(name: str) -> Path | None:
@@ -37,6 +51,16 @@ def _flag(name: str, default: bool = False) -> bool:
 
 def cache_dir() -> Path:
     return _path("CACHE_DIR") or platformdirs.user_cache_path("cutlass-templates")
+
+
+def cache_dirs() -> list[Path]:
+    """The writable cache, then the read-only ones beneath it."""
+    bases = filter(None, _text("BASE_CACHE_DIRS").split(os.pathsep))
+    return list(dict.fromkeys([cache_dir(), *(Path(x).expanduser().absolute() for x in bases)]))
+
+
+def record() -> Path | None:
+    return _path("RECORD")
 
 
 def nvcc() -> str | None:

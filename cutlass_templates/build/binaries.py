@@ -5,7 +5,7 @@ compiler can work that much out, and takes the binary of any toolchain.
 """
 
 import hashlib
-import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from cutlass_templates import settings
 from cutlass_templates.build import files
 from cutlass_templates.build.nvcc import CompileJob, compile_cubin
 from cutlass_templates.build.toolchain import Toolchain, find_toolchain
-from cutlass_templates.errors import BuildError
+from cutlass_templates.errors import BuildError, FrozenMissError
 
 FORMAT = 1
 
@@ -31,27 +31,39 @@ class Binary:
 _unsaved: dict[Path, Binary] = {}
 
 
-def get_binary(job: CompileJob) -> Binary:
-    """Loads the job's binary, and builds it first if no process has."""
-    home = settings.cache_dir() / "binaries" / job.key
-    try:
-        if settings.frozen():
-            raise BuildError(
-                f"{job.name} is not in the cache at {settings.cache_dir()}, "
-                f"and {settings.PREFIX}FROZEN forbids building it"
-            )
-        toolchain = find_toolchain()
-    except BuildError:
-        for folder in sorted(home.glob("[0-9a-f]*")):
-            if binary := _load(folder):
-                return binary
-        raise
+Compiler = Callable[[CompileJob, Toolchain], tuple[bytes, str]]
 
-    folder = home / toolchain.fingerprint
-    if binary := _load(folder):
+
+def _own_toolchain(job: CompileJob) -> Toolchain:
+    if settings.frozen():
+        raise FrozenMissError(
+            f"{job.name} is not in the cache at {settings.cache_dir()}, "
+            f"and {settings.PREFIX}FROZEN forbids building it"
+        )
+    return find_toolchain()
+
+
+def find_binary(job: CompileJob, toolchain: Toolchain | None = None) -> Binary | None:
+    """That of the given toolchain or our own. Where we cannot build, that of any."""
+    homes = [root / "binaries" / job.key for root in settings.cache_dirs()]
+    try:
+        name = (toolchain or _own_toolchain(job)).fingerprint
+        folders = [home / name for home in homes]
+    except BuildError:
+        folders = [folder for home in homes for folder in sorted(home.glob("[0-9a-f]*"))]
+    return next(filter(None, map(_load, folders)), None)
+
+
+def get_binary(
+    job: CompileJob, toolchain: Toolchain | None = None, compiler: Compiler = compile_cubin
+) -> Binary:
+    """Loads the job's binary, and builds it first if no process has."""
+    if binary := find_binary(job, toolchain):
         return binary
+    toolchain = toolchain or _own_toolchain(job)
+    folder = settings.cache_dir() / "binaries" / job.key / toolchain.fingerprint
     with files.locked(job.key):
-        return _load(folder) or _build(job, toolchain, folder)
+        return _load(folder) or _save(job, toolchain, folder, *compiler(job, toolchain))
 
 
 def _load(folder: Path) -> Binary | None:
@@ -65,13 +77,14 @@ def _load(folder: Path) -> Binary | None:
     except OSError:
         cubin = b""
     if hashlib.sha256(cubin).hexdigest() != record.get("sha256"):
-        files.warn_damaged(folder)
+        if folder.exists():  # or else it has just been pruned
+            files.warn_damaged(folder)
         return None
+    files.mark_used(folder / "entry.json")
     return Binary(cubin, path, str(record.get("report", "")))
 
 
-def _build(job: CompileJob, toolchain: Toolchain, folder: Path) -> Binary:
-    cubin, report = compile_cubin(job, toolchain)
+def _save(job: CompileJob, toolchain: Toolchain, folder: Path, cubin: bytes, report: str) -> Binary:
     record = {
         "name": job.name,
         "arch": job.arch,
@@ -79,19 +92,15 @@ def _build(job: CompileJob, toolchain: Toolchain, folder: Path) -> Binary:
         "sha256": hashlib.sha256(cubin).hexdigest(),
         "report": report,
     }
-    # The key's lock is held, so a draft that is already here is that of a builder that died.
-    draft = folder.with_name(".draft")
+    contents = {
+        "kernel.cubin": cubin,
+        "kernel.cu": job.source.encode(),
+        "entry.json": files.record_bytes(FORMAT, record),
+    }
     try:
         if not files.is_newer(folder / "entry.json", FORMAT):
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir(parents=True)
-            (draft / "kernel.cubin").write_bytes(cubin)
-            (draft / "kernel.cu").write_text(job.source, encoding="utf-8")
-            if files.write_record(draft / "entry.json", FORMAT, record):
-                shutil.rmtree(folder, ignore_errors=True)
-                draft.rename(folder)
-                return Binary(cubin, folder / "kernel.cubin", report)
+            files.write_folder(folder, contents)
+            return Binary(cubin, folder / "kernel.cubin", report)
     except OSError as error:
         files.warn_unwritable(error)
-    shutil.rmtree(draft, ignore_errors=True)
     return _unsaved.setdefault(folder, Binary(cubin, None, report))

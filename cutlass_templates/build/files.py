@@ -3,8 +3,10 @@
 import contextlib
 import hashlib
 import json
+import os
+import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -67,18 +69,49 @@ def read_record(path: Path, version: int) -> dict[str, Any] | None:
     return None
 
 
+def record_bytes(version: int, record: dict[str, Any]) -> bytes:
+    return (json.dumps({"format": version, **record}, indent=2) + "\n").encode()
+
+
+def write_file(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """The caller holds the key's lock, so a draft that is there already is that of a dead one."""
+    draft = folder.with_name(".draft")
+    try:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        for name, data in contents.items():
+            (draft / name).write_bytes(data)
+        shutil.rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
 def write_record(path: Path, version: int, record: dict[str, Any]) -> bool:
     """Returns whether the record is now on disk."""
     if is_newer(path, version):
         return False
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps({"format": version, **record}, indent=2) + "\n")
-        draft.replace(path)
+        write_file(path, record_bytes(version, record))
     except OSError as error:
         warn_unwritable(error)
-        with contextlib.suppress(OSError):
-            draft.unlink()
         return False
     return True
+
+
+def mark_used(path: Path) -> None:
+    """`cache prune` goes by this time. The caches beneath the writable one are never touched."""
+    if path.is_relative_to(settings.cache_dir()):
+        with contextlib.suppress(OSError):
+            os.utime(path)

@@ -29,6 +29,9 @@ class Toolchain:
     #: Covers everything but the source that can change a binary, and no path.
     fingerprint: str
 
+    def __str__(self) -> str:
+        return f"nvcc {'.'.join(map(str, self.version))} [{self.fingerprint[:8]}]"
+
 
 def find_toolchain() -> Toolchain:
     return _find(

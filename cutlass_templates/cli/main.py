@@ -5,10 +5,14 @@ Each imports what it needs when it runs, so that `--help` does not wait for torc
 
 import re
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from cutlass_templates import settings
+from cutlass_templates.cli import cache
+from cutlass_templates.cli.warm import run_warm
 from cutlass_templates.errors import CutlassTemplatesError, InvalidInputError
 from cutlass_templates.spec.device import NAMED_DEVICES
 from cutlass_templates.spec.problem import GemmProblem
@@ -22,6 +26,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(cache.app, name="cache")
+
+
+def _check_family(family: str) -> None:
+    if family not in FAMILIES:
+        raise InvalidInputError(f"unknown family {family!r}; use one of {', '.join(FAMILIES)}")
 
 
 @app.command()
@@ -53,14 +63,32 @@ def render(
     """Print the source of the kernel that the cost model ranks first."""
     if not (sizes := re.fullmatch(r"(\d{1,18})x(\d{1,18})x(\d{1,18})", shape.strip().lower())):
         raise InvalidInputError(f"the shape must be MxNxK, as in 4096x4096x1024, not {shape!r}")
-    if family not in FAMILIES:
-        raise InvalidInputError(f"unknown family {family!r}; use one of {', '.join(FAMILIES)}")
+    _check_family(family)
     m, n, k = map(int, sizes.groups())
     problem = GemmProblem(m, n, k, dtype, layout, epilogue)
 
     from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
 
     print(CuteGemmTemplate(problem, gpu).generate().source, end="")
+
+
+@app.command()
+def warm(
+    workload: Annotated[Path, typer.Argument(help="A CSV or JSON Lines file of problems.")],
+    gpu: Annotated[
+        str | None, typer.Option(help="The default is the one at hand, or h100.")
+    ] = None,
+    family: Annotated[str, typer.Option(help="The template family.")] = "cute",
+    top: Annotated[int | None, typer.Option(min=1, help="Configs for each problem.")] = None,
+    jobs: Annotated[int | None, typer.Option(min=1, help="Parallel builds.")] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use a Ray cluster.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only read the file.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Build a workload's kernels and, if the GPU is at hand, tune them."""
+    _check_family(family)
+    with settings.overridden(**({"JOBS": str(jobs)} if jobs else {})):
+        raise typer.Exit(run_warm(workload, gpu, top, ray, dry_run, as_json))
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import sympy
 
-from cutlass_templates.codegen import sources
+from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.codegen.printer import instruction_count
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import InvalidInputError
@@ -39,9 +39,15 @@ _PTX_TYPES = {"bf16": "bf16", "fp16": "f16"}
 
 
 @lru_cache(maxsize=256)
+def _model(any_size: GemmProblem, device: Device) -> tuple[cost.Model, int]:
+    """The cost model of the legal kernels, and the instructions of the epilogue."""
+    return cost.Model(sm90.candidates(any_size, device), device), instruction_count(any_size)
+
+
+@lru_cache(maxsize=256)
 def _ranked(problem: GemmProblem, siblings: Siblings, device: Device) -> list[GemmConfig]:
-    work = cost.Work.of(problem, instruction_count(problem), siblings)
-    return cost.rank(work, sm90.candidates(problem, device), device)
+    model, instructions = _model(problem.with_free_sizes(), device)
+    return model.rank(cost.Work.of(problem, instructions, siblings))
 
 
 class CuteGemmTemplate(CUTLASSTemplate):
@@ -51,7 +57,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
     in bands `swizzle` tiles wide, of rows or, with `band_cols`, of columns.
     """
 
-    template_file = sources.ROOT / "cute" / "gemm.cu.jinja"
+    template_file = TEMPLATES / "cute" / "gemm.cu.jinja"
 
     def __init__(
         self,
@@ -83,7 +89,8 @@ class CuteGemmTemplate(CUTLASSTemplate):
         return [swizzle, bool(given.get("band_cols", wide))]
 
     def runtime_variants(self, config: GemmConfig) -> list[dict[str, Any]]:
-        tiles = cost.cta_tiles(cost.Work.of(self.problem, 0, self._siblings), self._kernel(config))
+        work = cost.Work.of(self.problem, 0, self._siblings)
+        (tiles,) = cost.Model([self._kernel(config)], self.device).cta_tiles(work)
         if tiles <= self.device.sm_count or config.swap_ab:
             return []  # one wave, or one column of tiles, has no order to choose
         return [
@@ -224,3 +231,9 @@ class SiblingTemplate(CuteGemmTemplate):
     def __init__(self, problem: GemmProblem, gpu: str | Device, siblings: Siblings) -> None:
         super().__init__(problem, gpu)
         self._siblings = siblings
+
+
+def cute_template(problem: GemmProblem, gpu: Device, siblings: Siblings) -> CuteGemmTemplate:
+    if siblings.sizes:
+        return SiblingTemplate(problem, gpu, siblings)
+    return CuteGemmTemplate(problem, gpu)

@@ -7,13 +7,9 @@ from pathlib import Path
 import jinja2
 import jinja2.meta
 
+from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.errors import InvalidInputError
 
-_PACKAGE = Path(__file__).resolve().parent.parent
-#: A wheel holds the folder inside the package, and a checkout beside it.
-ROOT = (
-    _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent / "templates"
-)
 _HEADER_SUFFIXES = (".h", ".hpp", ".cuh", ".inl")
 
 Files = tuple[tuple[str, str], ...]
@@ -41,7 +37,7 @@ def read_template(path: Path) -> Files:
     found: dict[str, str] = {}
 
     def read(name: str) -> None:
-        choices = (folder / name for folder in (path.parent, ROOT))
+        choices = (folder / name for folder in (path.parent, TEMPLATES))
         if (source := next(filter(Path.is_file, choices), None)) is None:
             raise InvalidInputError(f"the template file {path.parent / name} does not exist")
         found[name] = source.read_text("utf-8")

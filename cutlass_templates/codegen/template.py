@@ -16,6 +16,7 @@ from cutlass_templates import settings
 from cutlass_templates.bench.request import CUTLASSBenchmarkRequest
 from cutlass_templates.build.files import digest
 from cutlass_templates.build.nvcc import CompileJob
+from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.codegen import sources
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.codegen.identity import canonical
@@ -194,7 +195,7 @@ class CUTLASSTemplate(ABC):
     @cached_property
     def _headers(self) -> sources.Files:
         own = [self._resolve("include_dirs", folder) for folder in self.include_dirs]
-        return sources.read_headers([*own, sources.ROOT / "include"])
+        return sources.read_headers([*own, TEMPLATES / "include"])
 
     @cached_property
     def _fingerprint(self) -> str:

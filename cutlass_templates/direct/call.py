@@ -15,12 +15,15 @@ from cutlass_templates.spec.epilogue import GATED, PLAIN, Epilogue
 from cutlass_templates.spec.expression import parse
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.tune import api, loop, winners
+from cutlass_templates.workload import recorder
+from cutlass_templates.workload.row import Row
 
 _SEQUENCES = (list, tuple)  # a union would be built anew in each call
 #: By the signature of a call: its plan, and the order in which the plan takes its named inputs.
 _plans: dict[Any, tuple[Plan, tuple[str, ...]]] = {}
 #: By the problem that was tuned, and the GPU.
 _programs: dict[tuple[GemmProblem, torch.device], Program] = {}
+recorder.on_switch += [_plans.clear, _programs.clear]
 
 
 def gemm(
@@ -191,6 +194,7 @@ def _program(problem: GemmProblem, device: torch.device) -> tuple[Program, bool]
     template = api.template_for(problem, device)
     if not is_empty:
         problem = problem.with_sizes(winners.representative(template))
+        recorder.note(Row.of(problem))
         if program := _programs.get((problem, device)):
             return program, True
         template = api.template_for(problem, device)
@@ -202,6 +206,6 @@ def _program(problem: GemmProblem, device: torch.device) -> tuple[Program, bool]
         result = loop.stored(template)
         winner, is_final = (result.winner, True) if result else (template.generate(), False)
     else:
-        winner = api.tuned(template, device)
+        winner = api.tuned(template, device, "none" if recorder.targets() else None)
     program = winner.request._program.for_any_size
     return remember(_programs, (problem, device), program) if is_final else program, is_final

@@ -1,10 +1,7 @@
 """`backend="cutlass"` and `ct.inductor_options()`. Both come down to one graph pass."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,20 +12,14 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from cutlass_templates import settings
 from cutlass_templates.build.files import digest
+from cutlass_templates.build.package import source_hash
 from cutlass_templates.build.toolchain import find_toolchain
-from cutlass_templates.codegen import sources
 from cutlass_templates.errors import BuildError, InvalidInputError
-from cutlass_templates.inductor import choices, fusion
+from cutlass_templates.inductor import choices, fusion, recording
 from cutlass_templates.inductor import templates as _  # noqa: F401  (joins fresh_cache)
+from cutlass_templates.workload import recorder
 
 _PASS = "post_grad_custom_post_pass"
-
-
-@cache
-def _source_hash() -> str:
-    package = Path(settings.__file__).parent
-    paths = [*sorted(package.rglob("*.py")), *sorted(filter(Path.is_file, sources.ROOT.rglob("*")))]
-    return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def _passes(setting: Any) -> tuple[Any, ...]:
@@ -49,22 +40,23 @@ class CutlassPass(CustomGraphPass):  # type: ignore[misc]
     def __call__(self, graph: torch.fx.Graph) -> None:
         for each in self.chained:
             each(graph)
-        fusion.fuse(graph)
+        (recording.note_graph if recorder.targets() else fusion.fuse)(graph)
         choices.install(_is_active)
 
     def uuid(self) -> str | None:
-        """None turns Inductor's graph cache off, as a chained pass with no uuid would."""
+        """None turns Inductor's graph cache off, for a recording or a chained pass with no uuid."""
         theirs = [
             each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.chained
         ]
-        if not all(theirs):
+        if not all(theirs) or recorder.targets():
             return None
         try:
             toolchain = find_toolchain().fingerprint
         except BuildError:
             toolchain = None
-        chosen = (settings.effort(), settings.force(), settings.frozen(), str(settings.cache_dir()))
-        return digest(_source_hash(), chosen, toolchain, [*map(repr, theirs)])
+        caches = [*map(str, settings.cache_dirs())]
+        chosen = (settings.effort(), settings.force(), settings.frozen(), caches)
+        return digest(source_hash(), chosen, toolchain, [*map(repr, theirs)])
 
 
 def inductor_options(

@@ -1,5 +1,6 @@
 """Enters our best kernel in Inductor's own autotune table for mm, addmm and bmm."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -15,7 +16,7 @@ from cutlass_templates import log, settings
 from cutlass_templates.codegen import torch_ops
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import CantImplementError
-from cutlass_templates.inductor import decisions, dispatch, race, rivals, shapes
+from cutlass_templates.inductor import decisions, dispatch, race, recording, shapes, verdict
 from cutlass_templates.inductor.decisions import Decision
 from cutlass_templates.inductor.fallback import leaving_to_stock, require_usable
 from cutlass_templates.inductor.task import Task
@@ -23,7 +24,7 @@ from cutlass_templates.inductor.verdict import Route
 from cutlass_templates.spec.epilogue import Builder, Kind
 from cutlass_templates.spec.expression import unparse
 from cutlass_templates.spec.problem import GemmProblem
-from cutlass_templates.tune import api
+from cutlass_templates.workload import recorder
 
 OPS = ("mm", "addmm", "bmm")
 
@@ -134,7 +135,11 @@ class Choices:
         stock = list(
             self._inner.get_template_configs(kernel_inputs, templates, op_name, *args, **kwargs)
         )
-        if op_name not in OPS or not self._is_active() or _is_for_the_pass(kernel_inputs):
+        if op_name not in OPS or not self._is_active():
+            return stock
+        if recorder.targets():
+            return _record(kernel_inputs, stock)
+        if _is_for_the_pass(kernel_inputs):
             return stock
         # From torch 2.13 on, one addmm asks several times. The first time includes cuBLAS.
         asking = (
@@ -157,6 +162,18 @@ def _is_for_the_pass(kernel_inputs: Any) -> bool:
     return bool(config.cpp_wrapper or not sympy.sympify(m).is_Integer)
 
 
+def _cublas_among(stock: Sequence[Any]) -> list[Any]:
+    return [choice for choice in stock if isinstance(choice, ExternKernelCaller)]
+
+
+def _record(kernel_inputs: Any, stock: list[Any]) -> list[Any]:
+    """Notes the GEMM, and spares Inductor a search whose result would be thrown away."""
+    with contextlib.suppress(CantImplementError):
+        if not _is_for_the_pass(kernel_inputs):
+            recording.note_plain(Task(_problem(kernel_inputs)[0]))
+    return _cublas_among(stock) if "ATEN" in config.max_autotune_gemm_backends.upper() else stock
+
+
 def _offer(kernel_inputs: Any, stock: Sequence[Any]) -> _Choice | None:
     node, device = V.graph.current_node, kernel_inputs.device()
     earlier = decisions.earlier(node)
@@ -171,12 +188,9 @@ def _offer(kernel_inputs: Any, stock: Sequence[Any]) -> _Choice | None:
         require_usable(device)
         problem, inputs = _problem(kernel_inputs)
         task = Task(problem)
-        cublas = [choice for choice in stock if isinstance(choice, ExternKernelCaller)]
-        outcome = None
-        with rivals.real_tensors(device):
-            ours = api.tuned(task.template(device), device)
-            if cublas and not settings.force():
-                outcome = race.run(task, ours, race.Against.CUBLAS, device)
+        cublas = _cublas_among(stock)
+        found = verdict.contest(task, race.Against.CUBLAS if cublas else None, device)
+        ours, outcome = found.ours, found.outcome
         times = asdict(outcome) if outcome else {}
         if outcome and not outcome.is_won:
             record("cuBLAS is faster", **times)

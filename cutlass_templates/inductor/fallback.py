@@ -6,8 +6,10 @@ from collections.abc import Iterator
 import torch
 
 from cutlass_templates import log, settings
-from cutlass_templates.errors import CantImplementError, CutlassTemplatesError
+from cutlass_templates.errors import CantImplementError, CutlassTemplatesError, FrozenMissError
 from cutlass_templates.runtime import driver
+
+_FROZEN_MISS = f"the cache lacks them and {settings.PREFIX}FROZEN is set; ct.report() lists them"
 
 
 def require_usable(device: torch.device) -> None:
@@ -32,6 +34,7 @@ def leaving_to_stock(subject: object, reasons: list[str]) -> Iterator[None]:
             raise
         is_ours = isinstance(error, CutlassTemplatesError)
         cause = str(error) if is_ours else f"{type(error).__name__}: {error}"
-        log.warn_once(f"leaving GEMMs to stock Inductor: {cause}")
+        general = _FROZEN_MISS if isinstance(error, FrozenMissError) else cause
+        log.warn_once(f"leaving GEMMs to stock Inductor: {general}")
         reasons.append(f"left to stock, since {cause}")
         log.logger().info("%s: %s", subject, reasons[-1], exc_info=not is_ours)

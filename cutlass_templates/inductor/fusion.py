@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from cutlass_templates import log
-from cutlass_templates.errors import CantImplementError, CutlassTemplatesError
+from cutlass_templates.errors import CutlassTemplatesError
 from cutlass_templates.inductor import decisions, dispatch, nodes, rewrite, sites, stacking, verdict
 from cutlass_templates.inductor.decisions import Decision
 from cutlass_templates.inductor.fallback import leaving_to_stock, require_usable
@@ -19,32 +19,9 @@ from cutlass_templates.inductor.verdict import Route, Verdict
 from cutlass_templates.tune import loop
 
 
-def _gemms(graph: Graph) -> Iterator[Node]:
-    found = [
-        node for node in graph.nodes if node.target in nodes.GEMMS and nodes.value(node) is not None
-    ]
-    return (node for node in found if not node._erased)
-
-
-def _stacked_sites(graph: Graph) -> dict[Node, Site]:
-    """What each GEMM on a stacked weight would become. The sites are in a copy of the graph."""
-    found = [gemm for gemm in _gemms(graph) if stacking.find(gemm)]
-    if not found:
-        return {}
-    trial, twins = Graph(), dict[Node, Node]()
-    trial.output(trial.graph_copy(graph, twins))
-    result = {}
-    for gemm in found:
-        with contextlib.suppress(CantImplementError):
-            stacked = stacking.find(twins[gemm])
-            if stacked and (site := sites.of_stacked(stacking.unstack(trial, stacked))):
-                result[gemm] = site
-    return result
-
-
 def _likely_tasks(graph: Graph, stacked: dict[Node, Site]) -> Iterator[tuple[Task, torch.device]]:
     covered: set[Node] = set()
-    for gemm in _gemms(graph):
+    for gemm in nodes.gemms_in(graph):
         # The real attempt will meet the same error, and report it.
         with contextlib.suppress(CutlassTemplatesError):
             device = nodes.value(gemm).device
@@ -109,13 +86,13 @@ class _Pass:
     def run(self) -> None:
         stacked = {}
         with leaving_to_stock("the graph", []):
-            stacked = _stacked_sites(self._graph)
+            stacked = stacking.trial_sites(self._graph)
             _prebuild(self._graph, stacked)
         for gemm, trial in stacked.items():
             if self._winner(gemm, trial) and (found := stacking.find(gemm)):
                 pair = stacking.unstack(self._graph, found)
                 self._try(pair[0], sites.of_stacked(pair))
-        for gemm in _gemms(self._graph):
+        for gemm in nodes.gemms_in(self._graph):
             self._place(gemm)
         for node in self._graph.nodes:
             if name := nodes.other_gemm(node):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from cutlass_templates.codegen.torch_ops import TORCH_OPS
@@ -28,6 +28,12 @@ def value(node: Node) -> Any:
     """The fake tensor that a node yields, if it yields one."""
     found = node.meta.get("val")
     return found if isinstance(found, torch.Tensor) else None
+
+
+def gemms_in(graph: Graph) -> Iterator[Node]:
+    """Those that are there now, less any that have been erased when their turn comes."""
+    found = [node for node in graph.nodes if node.target in GEMMS and value(node) is not None]
+    return (node for node in found if not node._erased)
 
 
 def op_name(node: Node) -> str:

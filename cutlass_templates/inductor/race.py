@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,19 +15,12 @@ from cutlass_templates.bench.stock import Stages
 from cutlass_templates.bench.timer import measure
 from cutlass_templates.build import files
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
-from cutlass_templates.errors import BuildError
+from cutlass_templates.errors import FrozenMissError
 from cutlass_templates.inductor import rivals
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.tune import winners
 from cutlass_templates.tune.judge import contender
-
-#: The options of Inductor that decide how fast stock is.
-_STOCK_OPTIONS = (
-    "max_autotune",
-    "max_autotune_gemm",
-    "max_autotune_gemm_backends",
-    "coordinate_descent_tuning",
-)
+from cutlass_templates.workload.row import STOCK_OPTIONS
 
 
 class Against(enum.Enum):
@@ -48,31 +42,40 @@ class Outcome:
         return f"ours {self.ours_us:.1f} us, stock {self.stock_us:.1f} us"
 
 
+def stock_options() -> dict[str, Any]:
+    return {name: getattr(config, name) for name in STOCK_OPTIONS}
+
+
+def _stored(path: Path, wanted: dict[str, Any]) -> Outcome | None:
+    record = winners.read(path) or {}
+    times = [record.get(name) for name in ("ours_us", "stock_us")]
+    is_wanted = all(record.get(name) == value for name, value in wanted.items())
+    return Outcome(*times) if is_wanted and all(map(winners.is_time, times)) else None  # type: ignore[arg-type]
+
+
 def run(task: Task, ours: CUTLASSTemplateCaller, against: Against, device: torch.device) -> Outcome:
-    subject = {
+    """A frozen cache takes a race that was run under other options, or with another torch."""
+    contest = {
         "kernel": ours.name,
         "runtime_args": dict(ours.runtime_args),
-        "torch": str(torch.__version__),
         "against": against.name,
         "stacked": task.is_stacked,
         "packed": list(task.packed),
-        "options": {x: getattr(config, x) for x in _STOCK_OPTIONS if against is Against.INDUCTOR},
     }
-    key = files.digest(subject)
-    path = winners.folder(task.template(device)) / f"race-{key}.json"
+    options = stock_options() if against is Against.INDUCTOR else {}
+    subject = {**contest, "torch": str(torch.__version__), "options": options}
+    key, folder = files.digest(subject), winners.folder(task.template(device))
+    path = folder / f"race-{key}.json"
 
-    def stored() -> Outcome | None:
-        times = [(winners.read(path) or {}).get(name) for name in ("ours_us", "stock_us")]
-        return Outcome(*times) if all(map(winners.is_time, times)) else None  # type: ignore[arg-type]
-
-    if outcome := stored():
-        return outcome
+    for each in (path, *(winners.listed(folder, "race-*.json") if settings.frozen() else ())):
+        if outcome := _stored(each, contest):
+            return outcome
     if settings.frozen():
-        raise BuildError(
+        raise FrozenMissError(
             f"the cache has no race with stock, and {settings.PREFIX}FROZEN forbids timing"
         )
-    with files.locked(files.digest(path.parent.name, key)):
-        if (outcome := stored()) is None:
+    with files.locked(files.digest(folder.name, key)):
+        if (outcome := _stored(path, contest)) is None:
             outcome = _measure(task, ours, against, device)
             winners.write(path, {**subject, **asdict(outcome)})
     return outcome

@@ -8,11 +8,7 @@ from torch.fx import Node
 from cutlass_templates.inductor import nodes
 from cutlass_templates.inductor.region import Region
 from cutlass_templates.inductor.task import Task
-from cutlass_templates.spec.siblings import Siblings
-
-MAX_SIBLINGS = 4
-#: The tuner cuts its siblings out of whole tensors, and each must start where TMA can read it.
-_SIZE_MULTIPLE = 16
+from cutlass_templates.spec.siblings import MAX_SIBLINGS, SIZE_MULTIPLE, Siblings
 
 Axis = Literal["m", "n"]
 #: For each side that siblings may be joined along: its dimension, and the operand that they share.
@@ -45,7 +41,7 @@ def find(
 def _form(region: Region, axis: Axis) -> object:
     """What siblings must have in common. None for a region that can have none."""
     size = nodes.value(region.gemms[0]).shape[_SIDES[axis][0]]
-    is_whole = isinstance(size, int) and size % _SIZE_MULTIPLE == 0
+    is_whole = isinstance(size, int) and size % SIZE_MULTIPLE == 0
     if len(region.gemms) > 1 or not is_whole or not region.problem.is_aligned:
         return None
     return region.problem.with_free_sizes([axis]), nodes.value(region.gemms[0]).dim()

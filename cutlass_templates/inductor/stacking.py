@@ -3,12 +3,14 @@
 The two weights are views of the one, so nothing is copied.
 """
 
+import contextlib
 import operator
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from cutlass_templates.inductor import nodes, shapes
+from cutlass_templates.errors import CantImplementError
+from cutlass_templates.inductor import nodes, shapes, sites
 from cutlass_templates.inductor.nodes import aten
 from cutlass_templates.inductor.rewrite import add_node
 
@@ -113,3 +115,19 @@ def unstack(graph: Graph, stacked: Stacked) -> tuple[Node, Node]:
         if not node.users and not node._erased:
             graph.erase_node(node)
     return gate, up
+
+
+def trial_sites(graph: Graph) -> dict[Node, sites.Site]:
+    """What each GEMM on a stacked weight would become. The sites are in a copy of the graph."""
+    found = [gemm for gemm in nodes.gemms_in(graph) if find(gemm)]
+    if not found:
+        return {}
+    trial, twins = Graph(), dict[Node, Node]()
+    trial.output(trial.graph_copy(graph, twins))
+    result = {}
+    for gemm in found:
+        with contextlib.suppress(CantImplementError):
+            stacked = find(twins[gemm])
+            if stacked and (site := sites.of_stacked(unstack(trial, stacked))):
+                result[gemm] = site
+    return result

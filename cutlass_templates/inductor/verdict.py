@@ -5,9 +5,12 @@ symbolic each bucket gets its own kernel and its own race, all before compilatio
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch._inductor import config, list_mode_options
 
 from cutlass_templates import settings
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
@@ -41,45 +44,88 @@ class Verdict:
     routes: tuple[Route, ...]
 
 
+@dataclass(frozen=True)
+class Contest:
+    #: As it was timed.
+    task: Task
+    ours: CUTLASSTemplateCaller
+    #: None when our kernel is forced, or has no rival.
+    outcome: Outcome | None
+
+
+def _bucket_of(task: Task) -> float:
+    return next(limit for limit in BUCKETS if task.problem.sizes()["m"] <= limit)
+
+
+def _at_bucket(task: Task, limit: float) -> Task:
+    sizes = task.problem.sizes()
+    most = _MAX_TUNED_VALUES // (sizes["batch"] * max(sizes["n"], sizes["k"]))
+    return task.at(min(BUCKETS[limit], max(1, most)))
+
+
+def bucket_tasks(task: Task, symbolic: frozenset[str]) -> list[tuple[Task, str | None]]:
+    """The task at each bucket's M, in the order of BUCKETS, with the effort that it gets."""
+    effort = "fast" if settings.effort() == "default" else None
+    return [(_at_bucket(task, limit), effort) for limit in BUCKETS if "m" in symbolic]
+
+
+def _can_switch(task: Task, symbolic: frozenset[str]) -> bool:
+    """Whether a bucket could run stock."""
+    return "m" in symbolic and symbolic <= {"m", "k"} and task.problem.batch == 1
+
+
+def contest(
+    task: Task, against: Against | None, device: torch.device, effort: str | None = None
+) -> Contest:
+    """Tunes the task, and races the winner. A frozen cache that lacks this M uses its bucket's."""
+    with rivals.real_tensors(device):
+        if settings.frozen() and task.siblings.axis != "m":
+            nearby = _at_bucket(task, _bucket_of(task))
+            if not loop.stored(task.template(device)) and loop.stored(nearby.template(device)):
+                task, against = nearby, Against.ANY_M if against else None
+        ours = api.tuned(task.template(device), device, effort)
+        if against is None or settings.force():
+            return Contest(task, ours, None)
+        return Contest(task, ours, race.run(task, ours, against, device))
+
+
 def decide(task: Task, symbolic: frozenset[str], device: torch.device) -> Verdict:
     """`symbolic` names the sizes that may differ in later calls."""
-    with rivals.real_tensors(device):
-        others = _other_buckets(task) if "m" in symbolic else {}
-        effort = "fast" if settings.effort() == "default" else None
-        for each in others.values():
-            loop.prebuild(each.template(device), effort)
-        ours = api.tuned(task.template(device), device)
-        outcome = None if settings.force() else race.run(task, ours, Against.INDUCTOR, device)
-        left = Verdict(ours, outcome, ())
-        own = Route(
-            next(iter(BUCKETS.keys() - others.keys())) if others else math.inf, ours, outcome
-        )
+    buckets = dict(zip(BUCKETS, bucket_tasks(task, symbolic), strict=False))
+    own_limit = _bucket_of(task) if buckets else math.inf
+    others = {limit: each for limit, each in buckets.items() if limit != own_limit}
+    for each, effort in others.values():
+        loop.prebuild(each.template(device), effort)
+    first = contest(task, Against.INDUCTOR, device)
+    ours, outcome = first.ours, first.outcome
+    left = Verdict(ours, outcome, ())
+    per_bucket = Against.ANY_M if _can_switch(task, symbolic) else None
 
-        can_switch = bool(others and outcome) and symbolic <= {"m", "k"} and task.problem.batch == 1
-        if outcome and not outcome.is_won:
-            if not can_switch:
-                return left
-            second = race.run(task, ours, Against.ANY_M, device)
-            best_us = outcome.ours_us * min(1, second.stock_us / second.ours_us)
-            if best_us > _TOLERANCE * outcome.stock_us:
-                return left
-            own = Route(own.max_m, ours if second.is_won else None, second)
-
-        routes = [own]
-        for max_m, each in others.items():
-            kernel = api.tuned(each.template(device), device, effort)
-            raced = race.run(each, kernel, Against.ANY_M, device) if can_switch else None
-            routes.append(Route(max_m, None if raced and not raced.is_won else kernel, raced))
-        if not any(route.kernel for route in routes):
+    routes = [Route(own_limit, ours, outcome)]
+    if outcome and not outcome.is_won:
+        if not per_bucket or not (second := contest(first.task, per_bucket, device).outcome):
             return left
-        return Verdict(ours, outcome, _within_stocks_reach(task, routes, ours))
+        best_us = outcome.ours_us * min(1, second.stock_us / second.ours_us)
+        if best_us > _TOLERANCE * outcome.stock_us:
+            return left
+        routes = [Route(own_limit, ours if second.is_won else None, second)]
+    for limit, (each, effort) in others.items():
+        found = contest(each, per_bucket, device, effort)
+        is_lost = found.outcome and not found.outcome.is_won
+        routes.append(Route(limit, None if is_lost else found.ours, found.outcome))
+    if not any(route.kernel for route in routes):
+        return left
+    return Verdict(ours, outcome, _within_stocks_reach(task, routes, ours))
 
 
-def _other_buckets(task: Task) -> dict[float, Task]:
-    sizes = task.problem.sizes()
-    own = next(limit for limit in BUCKETS if sizes["m"] <= limit)
-    most = max(sizes["m"], _MAX_TUNED_VALUES // (sizes["batch"] * max(sizes["n"], sizes["k"])))
-    return {limit: task.at(min(m, most)) for limit, m in BUCKETS.items() if limit != own}
+def rehearse(
+    task: Task, symbolic: frozenset[str], options: Mapping[str, Any], device: torch.device
+) -> None:
+    """Stores all that `decide` could ask for, at any first M. The default mode is max-autotune."""
+    with config.patch(dict(options) or list_mode_options("max-autotune-no-cudagraphs")):
+        decide(task, symbolic, device)
+        for each, effort in bucket_tasks(task, symbolic):
+            contest(each, Against.ANY_M if _can_switch(task, symbolic) else None, device, effort)
 
 
 def _within_stocks_reach(

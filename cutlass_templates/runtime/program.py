@@ -107,10 +107,7 @@ class Plan:
     ) -> list[torch.Tensor]:
         """`are_fresh` promises that `outs` were allocated for this call, and share no value."""
         direct = self._is_direct
-        if outs is None:
-            results = [allocate() for allocate in self._allocators]
-        else:
-            results = list(outs)
+        results = [allocate() for allocate in self._allocators] if outs is None else list(outs)
         values = (*inputs, *results)
         if outs is not None and not are_fresh:
             direct = direct and not self._overwrites(values, len(inputs))

@@ -9,11 +9,15 @@ Three things can bound a GEMM, and the estimate is a soft maximum of them:
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
-from cutlass_templates.space.sm90 import TILE_K, WGMMA_ROWS, Kernel
+import numpy as np
+from numpy.typing import NDArray
+
+from cutlass_templates.space.sm90 import ROW_BYTES, TILE_K, WGMMA_ROWS, Kernel
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
-from cutlass_templates.spec.launch import ceil_div
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
 
@@ -87,74 +91,95 @@ class Work:
         return cls(batch, sides["m"], sides["n"], k, products, matrices, dram_bytes, instructions)
 
 
-def cta_tiles(work: Work, kernel: Kernel) -> int:
-    """How many main loops run in all, those of a cluster's overhang included."""
-    config = kernel.config
-    rows, cols = (work.n, work.m) if config.swap_ab else (work.m, work.n)
-    down = sum(ceil_div(size, config.tile_m * config.cluster_m) for size in rows)
-    across = sum(ceil_div(size, config.tile_n * config.cluster_n) for size in cols)
-    return work.batch * down * across * kernel.cluster
+Column = NDArray[Any]
 
 
-def _usable_sms(kernel: Kernel, device: Device) -> int:
-    if kernel.cluster <= 2:
-        return device.sm_count // kernel.cluster * kernel.cluster
-    gpcs = device.sm_count * _USABLE_BY_LARGE_CLUSTERS / _GPC_SMS
-    return max(1, int(gpcs * (_GPC_SMS // kernel.cluster))) * kernel.cluster
+def _ceil_div(value: Any, divisor: Any) -> Any:
+    return -(-value // divisor)
 
 
-def _epilogue_cycles(work: Work, kernel: Kernel, c: Constants) -> float:
-    values = kernel.accumulators / work.products
-    per_value = work.matrices * (c.value if kernel.tma_outputs else c.strided_value)
-    per_value += c.instruction * work.instructions
-    if kernel.config.schedule == "cooperative":
-        per_value *= kernel.consumers  # their warps share the schedulers
-    cycles = values * (per_value + 2 * c.chunk / kernel.chunk_cols) / kernel.config.split_k
-    if kernel.config.split_k > 1:
-        cycles += c.reduction_start + c.reduction_value * kernel.accumulators * kernel.consumers
-    return cycles
+class Model:
+    """The estimates for a list of kernels, with one array for each of their properties."""
 
+    def __init__(self, kernels: Sequence[Kernel], device: Device) -> None:
+        self.kernels = kernels
+        self._device = device
+        self._columns: dict[str, Column] = {}
 
-def estimate_us(work: Work, kernel: Kernel, device: Device, c: Constants = FITTED) -> float:
-    config = kernel.config
-    tiles = cta_tiles(work, kernel)
-    sms = _usable_sms(kernel, device)
-    blocks = ceil_div(work.k, TILE_K * config.split_k)
+    def __getitem__(self, name: str) -> Column:
+        if name not in self._columns:
+            self._columns[name] = np.array([*map(attrgetter(name), self.kernels)])
+        return self._columns[name]
 
-    mma = config.tile_m * config.tile_n * work.products * TILE_K / _FMA_PER_CYCLE
-    # Each 64 rows of the left operand read all of the right one.
-    reads = len(kernel.lhs.tensors) * config.tile_m // WGMMA_ROWS
-    smem_bytes = kernel.lhs.stage_bytes + reads * kernel.rhs.stage_bytes
-    l2_bytes = sum(side.stage_bytes / side.sharers for side in (kernel.lhs, kernel.rhs))
-    block = c.block_overhead + max(
-        mma,
-        smem_bytes / c.smem_bytes_per_cycle,
-        l2_bytes / c.load_bytes_per_cycle,
-        c.load_latency / (kernel.stages - 1),
-        c.block_floor / (kernel.ctas_per_sm if tiles > sms else 1),
-    )
-    main = blocks * block
-    epilogue = _epilogue_cycles(work, kernel, c)
-    waves = ceil_div(tiles, sms)
-    if config.schedule == "pingpong":
-        busiest = main + (waves - 1) * max(main, (main + epilogue) / 2) + epilogue
-    else:
-        busiest = waves * (main + epilogue)
+    def cta_tiles(self, work: Work) -> Column:
+        """How many main loops run in all, those of a cluster's overhang included."""
+        rows = self["config.tile_m"] * self["config.cluster_m"]
+        cols = self["config.tile_n"] * self["config.cluster_n"]
+        swapped = self["config.swap_ab"]
+        down = sum(_ceil_div(float(size), np.where(swapped, cols, rows)) for size in work.m)
+        across = sum(_ceil_div(float(size), np.where(swapped, rows, cols)) for size in work.n)
+        return np.asarray(work.batch * down * across * self["cluster"])
 
-    block_energy = c.mma_energy * mma + c.l2_byte_energy * l2_bytes
-    block_energy += c.smem_byte_energy * (smem_bytes + kernel.stage_bytes)
-    values = config.tile_m * config.tile_n / 128 / config.split_k
-    tile_energy = blocks * block_energy + c.instruction_energy * values * (work.instructions + 2)
-    power = tiles * tile_energy / device.sm_count
+    def _usable_sms(self) -> Column:
+        cluster, sms = self["cluster"], self._device.sm_count
+        large = np.floor(sms * _USABLE_BY_LARGE_CLUSTERS / _GPC_SMS * (_GPC_SMS // cluster))
+        return np.asarray(np.where(cluster <= 2, sms // cluster, np.maximum(1, large)) * cluster)
 
-    in_flight = min(tiles, sms * kernel.ctas_per_sm) * min(kernel.stages, blocks) * l2_bytes
-    rate = device.dram_gb_per_s * c.dram_efficiency
-    dram_us = work.dram_bytes / (1000 * rate) * (1 + c.half_rate_bytes * rate / in_flight)
+    def _epilogue_cycles(self, work: Work, c: Constants) -> Column:
+        values, splits = self["accumulators"] / work.products, self["config.split_k"]
+        per_value = work.matrices * np.where(self["tma_outputs"], c.value, c.strided_value)
+        per_value = per_value + c.instruction * work.instructions
+        # In the cooperative schedule, the consumers' warps share the schedulers.
+        per_value *= np.where(self["config.schedule"] == "cooperative", self["consumers"], 1)
+        cycles = values * (per_value + 2 * c.chunk / self["chunk_cols"]) / splits
+        reduction = c.reduction_start + c.reduction_value * self["accumulators"] * self["consumers"]
+        return np.asarray(cycles + (splits > 1) * reduction)
 
-    bounds = (busiest / c.cycles_per_us, power / c.cycles_per_us, dram_us)
-    start = c.start + c.cluster_start * (kernel.cluster - 1)
-    return float(start / c.cycles_per_us + sum(x**c.softness for x in bounds) ** (1 / c.softness))
+    def estimates_us(self, work: Work, c: Constants = FITTED) -> Column:
+        tile_m, tile_n, splits = (self[f"config.{x}"] for x in ("tile_m", "tile_n", "split_k"))
+        lhs_bytes, rhs_bytes = self["lhs.stage_bytes"], self["rhs.stage_bytes"]
+        tiles, sms = self.cta_tiles(work), self._usable_sms()
+        blocks = _ceil_div(work.k, TILE_K * splits)
 
+        mma = tile_m * tile_n * work.products * TILE_K / _FMA_PER_CYCLE
+        # Each 64 rows of the left operand read all of the right one.
+        smem_bytes = lhs_bytes + lhs_bytes // (WGMMA_ROWS * ROW_BYTES) * rhs_bytes
+        l2_bytes = lhs_bytes / self["lhs.sharers"] + rhs_bytes / self["rhs.sharers"]
+        limits = [
+            mma,
+            smem_bytes / c.smem_bytes_per_cycle,
+            l2_bytes / c.load_bytes_per_cycle,
+            c.load_latency / (self["stages"] - 1),
+            c.block_floor / np.where(tiles > sms, self["ctas_per_sm"], 1),
+        ]
+        main = blocks * (c.block_overhead + np.max(limits, axis=0))
+        epilogue = self._epilogue_cycles(work, c)
+        waves = _ceil_div(tiles, sms)
+        overlapped = main + (waves - 1) * np.maximum(main, (main + epilogue) / 2) + epilogue
+        busiest = np.where(
+            self["config.schedule"] == "pingpong", overlapped, waves * (main + epilogue)
+        )
 
-def rank(work: Work, kernels: Sequence[Kernel], device: Device) -> list[GemmConfig]:
-    return [x.config for x in sorted(kernels, key=lambda x: estimate_us(work, x, device))]
+        block_energy = c.mma_energy * mma + c.l2_byte_energy * l2_bytes
+        block_energy += c.smem_byte_energy * (smem_bytes + self["stage_bytes"])
+        values = tile_m * tile_n / 128 / splits
+        tile_energy = blocks * block_energy + c.instruction_energy * values * (
+            work.instructions + 2
+        )
+        power = tiles * tile_energy / self._device.sm_count
+
+        resident = np.minimum(tiles, sms * self["ctas_per_sm"])
+        in_flight = resident * np.minimum(self["stages"], blocks) * l2_bytes
+        rate = self._device.dram_gb_per_s * c.dram_efficiency
+        dram_us = work.dram_bytes / (1000 * rate) * (1 + c.half_rate_bytes * rate / in_flight)
+
+        bounds = (busiest / c.cycles_per_us, power / c.cycles_per_us, dram_us)
+        start = c.start + c.cluster_start * (self["cluster"] - 1)
+        return np.asarray(
+            start / c.cycles_per_us + sum(x**c.softness for x in bounds) ** (1 / c.softness)
+        )
+
+    def rank(self, work: Work) -> list[GemmConfig]:
+        """Near ties keep the kernels' own order, so that every machine ranks them alike."""
+        order = np.argsort(np.round(np.log(self.estimates_us(work)), 9), kind="stable")
+        return [self.kernels[index].config for index in order.tolist()]

@@ -9,7 +9,7 @@ from cutlass_templates.errors import CantImplementError
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.launch import round_up
-from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.problem import MAX_SIZE, GemmProblem
 
 TILE_K = 64
 ROW_BYTES = 2 * TILE_K
@@ -18,7 +18,6 @@ MAX_WGMMA_COLS = 256
 CHUNK_ROWS = 16
 INPUT_SLOTS = 2
 MAX_CLUSTER = 8
-MAX_SIZE = 2**31 - 2**12  # TMA's coordinates are 32-bit, and a tile may overhang the edge
 OPERAND_DTYPES = ("bf16", "fp16")
 OUTPUT_DTYPES = ("bf16", "fp16", "fp32", "bool")
 

@@ -1,5 +1,6 @@
 """What the search needs to know about a GPU, whether or not it is present."""
 
+import re
 from dataclasses import dataclass
 
 from cutlass_templates.errors import InvalidInputError
@@ -32,6 +33,13 @@ NAMED_DEVICES = {
     "b200": Device("NVIDIA B200", 100, 148, 126 * MIB, 232_448, 7672),
     "rtx5090": Device("NVIDIA GeForce RTX 5090", 120, 170, 96 * MIB, 101_376, 1792),
 }
+
+
+def is_model(device: Device, name: str | None) -> bool:
+    """Whether it is the named GPU, in any of its forms. With no name, whether it is a Hopper."""
+    if name is None:
+        return device.capability == 90
+    return name.strip().lower() in re.findall(r"\w+", device.name.lower().replace("rtx ", "rtx"))
 
 
 def named_device(name: str) -> Device:

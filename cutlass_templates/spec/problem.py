@@ -16,6 +16,7 @@ from cutlass_templates.spec.expression import parse, unparse
 LAYOUTS = ("rc", "rr", "cr", "cc")
 SIZE_NAMES = ("batch", "m", "n", "k")
 TMA_ALIGNMENT_BYTES = 16
+MAX_SIZE = 2**31 - 2**12  # TMA's coordinates are 32-bit, and a tile may overhang the edge
 #: What a symbolic size counts as when configs are ranked.
 _TYPICAL_SIZES = {"batch": 8, "m": 4096, "n": 4096, "k": 4096}
 

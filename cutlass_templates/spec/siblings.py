@@ -8,6 +8,10 @@ from cutlass_templates.spec.problem import GemmProblem
 
 _T = TypeVar("_T")
 
+MAX_SIBLINGS = 4
+#: The tuner cuts its siblings out of whole tensors, and each must start where TMA can read it.
+SIZE_MULTIPLE = 16
+
 
 @dataclass(frozen=True)
 class Siblings:

@@ -6,7 +6,7 @@ import torch
 
 from cutlass_templates import log
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
-from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate, SiblingTemplate
+from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate, cute_template
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import DeviceError, InvalidInputError
 from cutlass_templates.runtime import driver
@@ -44,17 +44,19 @@ def autotune(
 def template_for(
     problem: GemmProblem, device: torch.device, siblings: Siblings = ALONE
 ) -> CuteGemmTemplate:
-    gpu = driver.describe(device.index)
-    if siblings.sizes:
-        return SiblingTemplate(problem, gpu, siblings)
-    return CuteGemmTemplate(problem, gpu)
+    return cute_template(problem, driver.describe(device.index), siblings)
 
 
 def tuned(
-    template: CUTLASSTemplate, device: torch.device, effort: str | None = None
+    template: CUTLASSTemplate,
+    device: torch.device,
+    effort: str | None = None,
+    top: int | None = None,
 ) -> CUTLASSTemplateCaller:
     """The winner, with its binary built, for callers that tune as a side effect."""
-    result = loop.tune(template, GpuJudge(template.problem, device, template._siblings), effort)
+    result = loop.tune(
+        template, GpuJudge(template.problem, device, template._siblings), effort, top
+    )
     if result.cached:
         result.winner.precompile()
     else:

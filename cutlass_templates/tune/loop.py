@@ -15,6 +15,7 @@ from cutlass_templates.errors import (
     BuildError,
     CantImplementError,
     DeviceError,
+    FrozenMissError,
     InvalidInputError,
 )
 from cutlass_templates.tune import winners
@@ -39,43 +40,77 @@ class Judge(Protocol):
     def time(self, callers: Sequence[Caller], rounds: int) -> Mapping[Caller, Timing]: ...
 
 
-def _shortlist(template: CUTLASSTemplate, effort: str | None) -> tuple[str, list[Any]]:
+def _effort(effort: str | None) -> str:
     effort = effort or settings.effort()
     if effort not in CANDIDATES:
         raise InvalidInputError(f"unknown effort {effort!r}; use one of {', '.join(CANDIDATES)}")
-    return effort, list(template.configs())[: CANDIDATES[effort]]
+    return effort
 
 
-def _record_path(template: CUTLASSTemplate, effort: str, configs: Sequence[Any]) -> Path:
-    return winners.winner_path(template, [effort == "none", *configs])
+def _shortlist(template: CUTLASSTemplate, effort: str, top: int | None = None) -> list[Any]:
+    return list(template.configs())[: top if top and effort != "none" else CANDIDATES[effort]]
 
 
-def stored(template: CUTLASSTemplate, effort: str | None = None) -> AutotuneResult | None:
-    result = winners.load(_record_path(template, *_shortlist(template, effort)), template)
+def _record_path(template: CUTLASSTemplate, effort: str) -> Path:
+    return winners.winner_path(template, [effort == "none", *_shortlist(template, effort)])
+
+
+def _tried(result: AutotuneResult) -> int:
+    return len({str(each.config) for each in result.candidates})
+
+
+def stored(
+    template: CUTLASSTemplate, effort: str | None = None, top: int | None = None
+) -> AutotuneResult | None:
+    """The widest search at this effort or above, if it tried at least `top` configs."""
+    efforts = settings.EFFORTS[settings.EFFORTS.index(effort := _effort(effort)) :]
+    paths = dict.fromkeys(_record_path(template, each) for each in reversed(efforts))
+    found = filter(None, (winners.load(path, template) for path in paths))
+    result = max(found, key=_tried, default=None)
+    if (
+        result
+        and top
+        and effort != "none"
+        and _tried(result) < len(_shortlist(template, effort, top))
+    ):
+        return None
     return result or (winners.load_any(template) if settings.frozen() else None)
+
+
+def to_build(template: CUTLASSTemplate, effort: str | None, top: int | None) -> list[Any]:
+    """The configs whose binaries a search of `top` would need: just the winner, once it is done."""
+    effort = _effort(effort)
+    configs = _shortlist(template, effort, top)[: 1 if effort == "none" else None]
+    is_known = winners.listed(winners.folder(template))
+    result = stored(template, effort, len(configs)) if is_known else None
+    return [result.winner.config] if result else configs
 
 
 def prebuild(template: CUTLASSTemplate, effort: str | None = None) -> None:
     """Starts to build what `tune` will need, in the background."""
     if not settings.frozen() and not stored(template, effort):
-        effort, configs = _shortlist(template, effort)
-        for config in configs[: 1 if effort == "none" else None]:
+        for config in to_build(template, effort, None):
             pool.submit(template.generate(config).request._job)
 
 
-def tune(template: CUTLASSTemplate, judge: Judge, effort: str | None = None) -> AutotuneResult:
-    """The stored result, or else a new one. Processes that share a cache tune a problem once."""
-    if result := stored(template, effort):
+def tune(
+    template: CUTLASSTemplate, judge: Judge, effort: str | None = None, top: int | None = None
+) -> AutotuneResult:
+    """The stored result, or else a new one. Processes that share a cache tune a problem once.
+
+    With `top`, that many configs are tried, and the winner stands for this effort all the same.
+    """
+    if result := stored(template, effort, top):
         return result
     if settings.frozen():
-        raise BuildError(
+        raise FrozenMissError(
             f"the cache has no winner for {template.problem} on {template.device.name}, "
             f"and {settings.PREFIX}FROZEN forbids tuning"
         )
-    effort, configs = _shortlist(template, effort)
-    path = _record_path(template, effort, configs)
+    effort = _effort(effort)
+    path, configs = _record_path(template, effort), _shortlist(template, effort, top)
     with files.locked(path.parent.name):
-        if result := winners.load(path, template):
+        if result := stored(template, effort, top):
             return result
         search = _Search(template, judge)
         result = search.first_right(configs) if effort == "none" else search.fastest(configs)

@@ -1,6 +1,7 @@
 """What a tuning found, and how it is shown."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -58,15 +59,22 @@ class AutotuneResult:
         return f"AutotuneResult({self.problem}, winner={self.winner!r})"
 
 
+#: Held while a bar is shown, since a terminal has room for one.
+_showing = threading.Lock()
+
+
 @contextlib.contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
     """A bar on a terminal, and nothing elsewhere. Yields the function that advances it."""
     console = Console(stderr=True)
-    if not console.is_terminal:
+    if not console.is_terminal or not _showing.acquire(blocking=False):
         yield lambda: None
         return
     text = TextColumn("{task.description}", markup=False)
     columns = (text, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(title if len(title) <= 60 else title[:57] + "...", total=total)
-        yield lambda: bar.advance(task)
+    try:
+        with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task(title if len(title) <= 60 else title[:57] + "...", total=total)
+            yield lambda: bar.advance(task)
+    finally:
+        _showing.release()

@@ -19,6 +19,7 @@ from cutlass_templates.tune.result import AutotuneResult, Candidate
 
 FORMAT = 1
 _FINE_BUCKETS_FROM = 256
+_WINNER = "[0-9a-f]" * 64 + ".json"
 
 #: Records that the disk would not take.
 _unsaved: dict[Path, dict[str, Any]] = {}
@@ -33,17 +34,38 @@ def _subject(template: CUTLASSTemplate) -> dict[str, Any]:
     }
 
 
+def _folder_of(subject: dict[str, Any]) -> Path:
+    return Path("winners", files.digest(subject))
+
+
 def folder(template: CUTLASSTemplate) -> Path:
-    return settings.cache_dir() / "winners" / files.digest(_subject(template))
+    """Like every path here, it is from the root of a cache."""
+    return _folder_of(_subject(template))
 
 
 def read(path: Path) -> dict[str, Any] | None:
-    return _unsaved.get(path) or files.read_record(path, FORMAT)
+    """The record in the first cache that has it."""
+    for place in (root / path for root in settings.cache_dirs()):
+        if record := _unsaved.get(place) or files.read_record(place, FORMAT):
+            files.mark_used(place)
+            return record
+    return None
 
 
 def write(path: Path, record: dict[str, Any]) -> None:
-    if not files.write_record(path, FORMAT, record):
-        _unsaved[path] = record
+    if not files.write_record(place := settings.cache_dir() / path, FORMAT, record):
+        _unsaved[place] = record
+
+
+def listed(home: Path, pattern: str = _WINNER) -> list[Path]:
+    """The records of that folder, in any cache."""
+    found = {x.name for root in settings.cache_dirs() for x in (root / home).glob(pattern)}
+    return [home / name for name in sorted(found)]
+
+
+def note_candidates(template: CUTLASSTemplate, names: Sequence[str]) -> None:
+    """Says which binaries a problem needs while it has no winner, so that they are shipped."""
+    write(folder(template) / "candidates.json", {**_subject(template), "names": list(names)})
 
 
 def winner_path(template: CUTLASSTemplate, configs: Sequence[Any]) -> Path:
@@ -93,7 +115,7 @@ def load(path: Path, template: CUTLASSTemplate, same_source: bool = True) -> Aut
 
 def load_any(template: CUTLASSTemplate) -> AutotuneResult | None:
     """A winner of any effort or release, for when tuning is not allowed."""
-    paths = sorted(folder(template).glob("[0-9a-f]" * 64 + ".json"))
+    paths = listed(folder(template))
     found = [x for path in paths if (x := load(path, template, same_source=False))]
     return max(
         found,
@@ -108,25 +130,51 @@ def bucket(size: int) -> int:
     return top * 3 // 4 if top > _FINE_BUCKETS_FROM and size <= top * 3 // 4 else top
 
 
+def _own_sizes(template: CUTLASSTemplate) -> dict[str, int]:
+    sizes = template.problem.sizes()
+    return {name: sizes[name] for name in ("batch", "m")}
+
+
+def _with_sizes(template: CUTLASSTemplate, sizes: dict[str, int]) -> dict[str, Any]:
+    subject = _subject(template)
+    return subject | {"problem": subject["problem"] | sizes}
+
+
+def _bucket_record(template: CUTLASSTemplate) -> tuple[Path, dict[str, Any]]:
+    """Its path, and what it would hold if this problem spoke for the bucket."""
+    own = _own_sizes(template)
+    subject = _with_sizes(template, {name: bucket(size) for name, size in own.items()})
+    return Path("winners", "buckets", f"{files.digest(subject)}.json"), subject | {"tuned_at": own}
+
+
+def _speaker(path: Path) -> dict[str, int] | None:
+    found = (read(path) or {}).get("tuned_at")
+    sizes = {name: found.get(name) if isinstance(found, dict) else None for name in ("batch", "m")}
+    return sizes if all(type(x) is int and x > 0 for x in sizes.values()) else None  # type: ignore[return-value]
+
+
+def speak_for_bucket(template: CUTLASSTemplate) -> None:
+    """Lets this problem's winner serve its bucket, unless another's does."""
+    path, record = _bucket_record(template)
+    if not ((sizes := _speaker(path)) and listed(_folder_of(_with_sizes(template, sizes)))):
+        write(path, record)
+
+
 def representative(template: CUTLASSTemplate) -> dict[str, int]:
     """The M and batch whose winner serves this problem.
 
     They are its own if it has been tuned, or is the first of its bucket to be seen. So a caller
     whose M keeps changing tunes a bounded number of times.
     """
-    sizes = template.problem.sizes()
-    own = {name: sizes[name] for name in ("batch", "m")}
-    if folder(template).is_dir():
-        return own
-    subject = _subject(template)
-    subject["problem"] |= {name: bucket(size) for name, size in own.items()}
-    path = settings.cache_dir() / "winners" / "buckets" / f"{files.digest(subject)}.json"
-    first = (read(path) or {}).get("tuned_at")
-    if isinstance(first, dict) and all(type(first.get(k)) is int and first[k] > 0 for k in own):
-        return {name: first[name] for name in own}
-    if not settings.frozen():
-        write(path, {**subject, "tuned_at": own})
-    return own
+    if listed(folder(template)):
+        return _own_sizes(template)
+    path, record = _bucket_record(template)
+    if (sizes := _speaker(path)) or settings.frozen():
+        return sizes or _own_sizes(template)
+    with files.locked(path.stem):
+        if (sizes := _speaker(path)) is None:
+            write(path, record)
+    return sizes or _own_sizes(template)
 
 
 def is_time(value: object) -> bool:

@@ -25,7 +25,7 @@ def cli(tmp_path_factory):
         command = [site / "bin/cutlass-templates", *args]
         return subprocess.run(command, cwd=site / "dist", env=env, capture_output=True, text=True)
 
-    where = "from cutlass_templates.codegen.sources import ROOT; print(ROOT)"
+    where = "from cutlass_templates.build.package import TEMPLATES; print(TEMPLATES)"
     found = subprocess.check_output([sys.executable, "-c", where], cwd=site, text=True)
     assert found.strip() == str(site / "cutlass_templates/templates")
     return run

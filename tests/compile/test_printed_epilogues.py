@@ -9,7 +9,7 @@ import torch
 
 import cutlass_templates as ct
 from cutlass_templates.bench.reference import SLACK, evaluate
-from cutlass_templates.codegen import sources
+from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.codegen.printer import print_epilogue
 from tests.graphs import PRIMITIVES, random_epilogue
 
@@ -49,7 +49,7 @@ def run(tmp_path_factory):
         "-O1",
         "-shared",
         "-fPIC",
-        f"-I{sources.ROOT / 'include'}",
+        f"-I{TEMPLATES / 'include'}",
         "-xc++",
         "-",
         "-o",

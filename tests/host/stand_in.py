@@ -4,15 +4,38 @@ from concurrent.futures import Future
 
 import torch
 
+from cutlass_templates import log
 from cutlass_templates.bench.reference import evaluate
-from cutlass_templates.inductor import choices, dispatch, fusion, race, survey
+from cutlass_templates.bench.timer import Timing
+from cutlass_templates.direct import call
+from cutlass_templates.inductor import choices, dispatch, fusion, race, rivals, survey
 from cutlass_templates.runtime import driver, program, tensors
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.tune import api, loop
 
 
+class Judge:
+    """Every kernel is right, and as fast as any other."""
+
+    def __init__(self, *_):
+        pass
+
+    @staticmethod
+    def time_us(caller):
+        return 1.0
+
+    def check(self, caller):
+        return None
+
+    def time(self, callers, rounds):
+        log.counters["benchmarked"] += len(callers)
+        return {each: Timing([self.time_us(each)]) for each in callers}
+
+
 class StandIn:
-    def __init__(self, monkeypatch):
+    """With `real_stores`, the tuner runs, and kernels, winners and races are kept as usual."""
+
+    def __init__(self, monkeypatch, real_stores=False):
         #: The `Program` of each launch.
         self.launches = []
         #: The tensors of each launch.
@@ -26,19 +49,31 @@ class StandIn:
             _compute(plan, values)
 
         def run_race(task, ours, against, device):
+            log.counters["benchmarked"] += 2
             return race.Outcome(self.ours_us(task, against), 10.0)
 
-        built = Future()
-        built.set_result(None)
         for module in (choices, fusion):
             monkeypatch.setattr(module, "require_usable", lambda device: None)
         monkeypatch.setattr(driver, "describe", lambda index: named_device("h100"))
         monkeypatch.setattr(tensors, "require_on_gpu", lambda *_: None)
-        monkeypatch.setattr(api, "tuned", lambda template, *_: template.generate())
-        monkeypatch.setattr(loop, "prebuild", lambda *_: None)
-        monkeypatch.setattr(dispatch.pool, "submit", lambda job: built)
-        monkeypatch.setattr(race, "run", run_race)
         monkeypatch.setattr(program.Plan, "_launch", launch)
+        if real_stores:
+            real_tensors = rivals.real_tensors
+            monkeypatch.setattr(rivals, "real_tensors", lambda _: real_tensors(torch.device("cpu")))
+            monkeypatch.setattr(driver, "has_gpu", lambda: True)
+            monkeypatch.setattr(driver, "current_index", lambda: 0)
+            monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+            monkeypatch.setattr(api, "GpuJudge", Judge)
+            monkeypatch.setattr(race, "_measure", run_race)
+            call._plans.clear()
+            call._programs.clear()
+        else:
+            built = Future()
+            built.set_result(None)
+            monkeypatch.setattr(api, "tuned", lambda template, *_: template.generate())
+            monkeypatch.setattr(loop, "prebuild", lambda *_: None)
+            monkeypatch.setattr(dispatch.pool, "submit", lambda job: built)
+            monkeypatch.setattr(race, "run", run_race)
 
     @property
     def problems(self):

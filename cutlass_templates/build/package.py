@@ -1,0 +1,15 @@
+"""Where this package's own files are, and the hash of them all."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+#: A wheel holds the folder inside the package, and a checkout beside it.
+TEMPLATES = (_PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent) / "templates"
+
+
+@cache
+def source_hash() -> str:
+    paths = [*sorted(_PACKAGE.rglob("*.py")), *sorted(filter(Path.is_file, TEMPLATES.rglob("*")))]
+    return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()

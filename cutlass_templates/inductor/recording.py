@@ -1,0 +1,66 @@
+"""Under `ct.record`: notes every task that a graph could pose, and leaves it all to stock."""
+
+import contextlib
+
+from torch.fx import Graph, Node
+
+from cutlass_templates.errors import CantImplementError
+from cutlass_templates.inductor import decisions, dispatch, nodes, race, rewrite, sites, stacking
+from cutlass_templates.inductor.decisions import Decision
+from cutlass_templates.inductor.sites import Site
+from cutlass_templates.inductor.task import Task
+from cutlass_templates.space import sm90
+from cutlass_templates.spec.device import named_device
+from cutlass_templates.workload import recorder
+from cutlass_templates.workload.row import Row
+
+
+def _require_a_kernel(task: Task) -> None:
+    """The graph may be on any device, since it is often recorded where there is no GPU."""
+    sm90.check_problem(task.problem, named_device("h100"))
+
+
+def note_plain(task: Task) -> None:
+    _require_a_kernel(task)
+    recorder.note(Row.of(task.problem, race="cublas"))
+
+
+def _note(site: Site) -> None:
+    task = site.task
+    _require_a_kernel(task)
+    row = Row.of(
+        task.problem,
+        race="inductor",
+        options=tuple(race.stock_options().items()),
+        dynamic=tuple(sorted(site.symbolic)),
+        siblings=task.siblings,
+        stacked=task.is_stacked,
+        packed=task.packed,
+    )
+    recorder.note(row)
+
+
+def _take(trial: Graph, site: Site) -> None:
+    """Goes on as if the site had won, having noted what would be tried if it lost."""
+    _note(site)
+    for gemm in site.gemms if len(site.regions) > 1 else ():
+        for alone in sites.around(gemm, site.gemms):
+            _note(alone)
+    rewrite.replace(trial, site, dispatch.make_spec(site.task, ()))
+
+
+def note_graph(graph: Graph) -> None:
+    trial, twins = Graph(), dict[Node, Node]()
+    trial.output(trial.graph_copy(graph, twins))
+    for gemm in stacking.trial_sites(graph):
+        with contextlib.suppress(CantImplementError):
+            stacked = stacking.find(twins[gemm])
+            if stacked and (site := sites.of_stacked(stacking.unstack(trial, stacked))):
+                _take(trial, site)
+    for gemm in nodes.gemms_in(trial):
+        with contextlib.suppress(CantImplementError):
+            if site := next(sites.around(gemm), None):
+                _take(trial, site)
+    for gemm in nodes.gemms_in(graph):
+        notes = ("left to stock, since it is being recorded",)
+        decisions.record([gemm], Decision(gemm=nodes.title(gemm), notes=notes))

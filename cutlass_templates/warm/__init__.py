@@ -1,0 +1,1 @@
+"""Filling the cache ahead of time, shipping it, and looking after it."""

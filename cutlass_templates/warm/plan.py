@@ -1,0 +1,69 @@
+"""What a row of a workload asks for: the kernels to build, and the tuning and races to run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate, cute_template
+from cutlass_templates.inductor import verdict
+from cutlass_templates.inductor.race import Against
+from cutlass_templates.inductor.task import Task
+from cutlass_templates.runtime import driver
+from cutlass_templates.spec.device import Device
+from cutlass_templates.tune import api, loop, winners
+from cutlass_templates.workload.row import Row
+
+
+@dataclass(frozen=True)
+class Tuning:
+    template: CuteGemmTemplate
+    effort: str | None
+    top: int | None
+
+    @property
+    def configs(self) -> list[Any]:
+        return loop.to_build(self.template, self.effort, self.top)
+
+
+def _task(row: Row) -> Task:
+    return Task(row.problem(), row.siblings, row.stacked, row.packed)
+
+
+def _symbolic(row: Row) -> frozenset[str]:
+    return frozenset((*row.dynamic, *(["m"] if row.max_m else [])))
+
+
+def _direct_sizes(row: Row) -> Iterator[int]:
+    """The largest M of the row in each of `gemm`'s buckets."""
+    m, last = row.m - 1, row.max_m or row.m
+    while m < last:
+        yield (m := min(winners.bucket(m + 1), last))
+
+
+def tunings(row: Row, device: Device, top: int | None) -> list[Tuning]:
+    """Needs no GPU. Raises CantImplementError for a row that we have no kernel for."""
+    task = _task(row)
+    if row.race == "inductor":
+        wanted = [(task, None), *verdict.bucket_tasks(task, _symbolic(row))]
+    else:
+        wanted = [(task.at(m) if row.max_m else task, None) for m in _direct_sizes(row)]
+    return [
+        Tuning(cute_template(each.problem, device, each.siblings), effort, top)
+        for each, effort in wanted
+    ]
+
+
+def tune(row: Row, index: int, top: int | None) -> None:
+    """Stores all that the row's call will look for, on the GPU of that index."""
+    device, task = torch.device("cuda", index), _task(row)
+    for each in tunings(row, driver.describe(index), top):
+        api.tuned(each.template, device, each.effort, len(each.configs))
+        if not row.race:
+            winners.speak_for_bucket(each.template)
+    if row.race == "inductor":
+        verdict.rehearse(task, _symbolic(row), dict(row.options), device)
+    elif row.race or task.problem.graph.is_identity:  # Inductor's table poses a plain row too
+        for m in _direct_sizes(row):
+            verdict.contest(task.at(m), Against.CUBLAS, device)

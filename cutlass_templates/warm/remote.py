@@ -1,0 +1,57 @@
+"""What runs on the nodes of a cluster. A node that only builds never imports torch."""
+
+import io
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from cutlass_templates import settings
+from cutlass_templates.build.nvcc import CompileJob, compile_cubin
+from cutlass_templates.build.package import source_hash
+from cutlass_templates.build.toolchain import Toolchain, find_toolchain
+from cutlass_templates.errors import BuildError
+from cutlass_templates.spec.device import Device
+from cutlass_templates.warm import bundle, inventory
+from cutlass_templates.workload.row import Row
+
+
+@dataclass(frozen=True)
+class Setup:
+    #: Of this package.
+    source_hash: str
+    toolchain: Toolchain | None
+
+
+def own_setup() -> Setup:
+    try:
+        return Setup(source_hash(), find_toolchain())
+    except BuildError:
+        return Setup(source_hash(), None)
+
+
+def build(job: CompileJob) -> tuple[bytes, str]:
+    return compile_cubin(job, find_toolchain())
+
+
+class Tuner:
+    """Owns one GPU. It keeps nothing between rows, so any tuner can take over from a lost one."""
+
+    def __init__(self) -> None:
+        from cutlass_templates.warm.workers import ThisMachine
+
+        self._machine = ThisMachine(None)
+
+    def gpu(self) -> Device | None:
+        return self._machine.device if self._machine.tuners else None
+
+    def tune(self, row: Row, top: int | None, effort: str, given: bytes) -> tuple[int, bytes]:
+        """Takes a bundle of binaries and records. Returns the count tuned, and all the records."""
+        with (
+            tempfile.TemporaryDirectory(prefix="cutlass-templates-") as root,
+            settings.overridden(CACHE_DIR=root, BASE_CACHE_DIRS="", EFFORT=effort),
+        ):
+            bundle.unpack(io.BytesIO(given))
+            count = self._machine.tune(row, top)
+            result = io.BytesIO()
+            bundle.pack([*inventory.problems(Path(root)), inventory.buckets(Path(root))], result)
+        return count, result.getvalue()

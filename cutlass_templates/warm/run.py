@@ -1,0 +1,133 @@
+"""Warms the cache for the rows of a workload, and carries on past those that fail.
+
+Each binary and winner is stored as soon as it exists, so a run that is cut short loses nothing.
+"""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cutlass_templates import settings
+from cutlass_templates.build.binaries import Binary
+from cutlass_templates.build.files import digest
+from cutlass_templates.errors import CutlassTemplatesError
+from cutlass_templates.tune import winners
+from cutlass_templates.tune.result import progress
+from cutlass_templates.warm import plan
+from cutlass_templates.warm.workers import Workers
+from cutlass_templates.workload.row import Row
+
+
+@dataclass
+class Summary:
+    """It is filled in as the work goes, so it is true after an interruption too."""
+
+    compiled: int = 0
+    cached: int = 0
+    tuned: int = 0
+    #: The path of each binary, by the kernel's name.
+    kernels: dict[str, Path | None] = field(default_factory=dict)
+    failures: dict[Row, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Build:
+    name: str
+    future: Future[Binary]
+    was_cached: bool
+
+
+class _Builds:
+    """Starts each kernel once. Problems that differ only in size share theirs."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._by_form: dict[str, dict[Any, _Build]] = {}
+        self.by_key: dict[str, _Build] = {}
+
+    def start(self, tuning: plan.Tuning) -> list[_Build]:
+        template = tuning.template
+        form = template.problem.to_json() | dict.fromkeys(("batch", "m", "n", "k"))
+        siblings = (template._siblings.axis, template._siblings.count)
+        known = self._by_form.setdefault(digest(form, siblings), {})
+        for config in (configs := tuning.configs):
+            if config not in known:
+                job = template.generate(config).request._job
+                if job.key not in self.by_key:
+                    was_cached = self._workers.find(job) is not None
+                    self.by_key[job.key] = _Build(job.name, self._workers.build(job), was_cached)
+                known[config] = self.by_key[job.key]
+        return [known[config] for config in configs]
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, CutlassTemplatesError) else repr(error)
+
+
+def warm(rows: Iterable[Row], workers: Workers, top: int | None, summary: Summary) -> None:
+    builds = _Builds(workers)
+    needs: dict[Row, list[_Build]] = {}
+    distinct = list(dict.fromkeys(rows))
+    try:
+        with progress("planning", len(distinct)) as advance:
+            for row in distinct:
+                try:
+                    needs[row] = _start(row, workers, top, builds)
+                except CutlassTemplatesError as error:
+                    summary.failures[row] = str(error)
+                advance()
+        title = "building and tuning" if workers.tuners else "building"
+        with progress(title, len(needs)) as advance:
+            _finish(needs, workers, top, summary, advance)
+    finally:
+        for build in builds.by_key.values():
+            if not build.future.cancel() and build.future.done() and not build.future.exception():
+                summary.kernels[build.name] = build.future.result().path
+                summary.cached += build.was_cached
+                summary.compiled += not build.was_cached
+
+
+def _start(row: Row, workers: Workers, top: int | None, builds: _Builds) -> list[_Build]:
+    result = []
+    for tuning in plan.tunings(row, workers.device, top):
+        result += (started := builds.start(tuning))
+        if not workers.tuners:
+            winners.note_candidates(tuning.template, [each.name for each in started])
+    return result
+
+
+def _finish(
+    needs: dict[Row, list[_Build]],
+    workers: Workers,
+    top: int | None,
+    summary: Summary,
+    advance: Callable[[], None],
+) -> None:
+    def complete(row: Row) -> int:
+        for build in needs[row]:
+            if build.future.result().path is None:
+                raise CutlassTemplatesError(
+                    f"the cache in {settings.cache_dir()} cannot be written"
+                )
+        return workers.tune(row, top) if workers.tuners else 0
+
+    threads = ThreadPoolExecutor(max(1, workers.tuners))
+    try:
+        # A lone tuner stays on this thread, where Ctrl-C can reach it.
+        results = {
+            row: threads.submit(complete, row).result
+            if workers.tuners > 1
+            else partial(complete, row)
+            for row in needs
+        }
+        for row, result in results.items():
+            try:
+                summary.tuned += result()
+            except Exception as error:  # such as a GPU out of memory, which the next row may not be
+                summary.failures[row] = _cause(error)
+            advance()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)

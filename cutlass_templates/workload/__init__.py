@@ -1,0 +1,1 @@
+"""Workload files: their rows, reading them, and recording them. Nothing here imports torch."""

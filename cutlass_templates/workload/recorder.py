@@ -1,0 +1,88 @@
+"""`ct.record`: writes each problem that the process meets to a workload file."""
+
+import contextlib
+import csv
+import fcntl
+import io
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from cutlass_templates import settings
+from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.workload.row import COLUMNS, FORMAT, FORMAT_COLUMN, Row
+
+#: Called when a recording starts or ends, to forget what would let a problem pass unseen.
+on_switch: list[Callable[[], object]] = []
+#: Not for one thread, since a backward graph is compiled on another.
+_paths: list[Path] = []
+
+
+def targets() -> list[Path]:
+    return [*_paths, *filter(None, [settings.record()])]
+
+
+def _csv_line(values: object) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="").writerow(values)  # type: ignore[arg-type]
+    return text.getvalue()
+
+
+def _append(path: Path, row: Row | None) -> None:
+    """Processes may share the file. It keeps all that it holds, and gets no row twice."""
+    fields = {**(row.to_fields() if row else {}), FORMAT_COLUMN: FORMAT}
+    is_csv = path.suffix.lower() == ".csv"
+    header = _csv_line([*COLUMNS, FORMAT_COLUMN])
+    given = {name: value for name, value in fields.items() if value is not None}
+    line = _csv_line(fields.values()) if is_csv else json.dumps(given)
+    try:
+        with path.open("a+", encoding="utf-8", errors="replace") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(0)
+            text = file.read()
+            lines = text.splitlines()
+            if lines and not (lines[0] == header if is_csv else lines[0].startswith("{")):
+                raise InvalidInputError(f"{path} holds something else; record to a new file")
+            added = [header] * (is_csv and not lines) + [line] * bool(row and line not in lines)
+            is_open = bool(added and text and not text.endswith("\n"))
+            file.write("\n" * is_open + "".join(f"{each}\n" for each in added))
+    except OSError as error:
+        raise InvalidInputError(f"cannot record to {path}: {error.strerror}") from error
+
+
+def note(row: Row) -> None:
+    for path in targets():
+        _append(path, row)
+
+
+def _switched() -> None:
+    for forget in on_switch:
+        forget()
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.reset()
+
+
+@contextlib.contextmanager
+def record(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Adds each GEMM that torch.compile or `gemm` meets to a file for `cutlass-templates warm`.
+
+    Nothing is tuned meanwhile: compiled models run on stock, and `gemm` on an untuned kernel.
+    torch.compile's graphs are dropped at the start and at the end, so that each is seen, and none
+    stays on stock.
+
+    Args:
+        path: CSV if it ends in .csv, and otherwise JSON Lines. It may be an earlier recording.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidInputError(f"the path must be a string or a Path, not {path!r}")
+    target = Path(path).expanduser().absolute()
+    _append(target, None)
+    _paths.append(target)
+    try:
+        _switched()
+        yield
+    finally:
+        _paths.remove(target)
+        _switched()

@@ -1,0 +1,187 @@
+"""`Row`: one line of a workload file, and its fields as text."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.spec.dtypes import to_dtype
+from cutlass_templates.spec.expression import parse
+from cutlass_templates.spec.problem import LAYOUTS, SIZE_NAMES, GemmProblem
+from cutlass_templates.spec.siblings import ALONE, MAX_SIBLINGS, SIZE_MULTIPLE, Siblings
+from cutlass_templates.workload import cells
+
+#: A file with no `workload_format` column is of this format too.
+FORMAT = 1
+OPS = ("mm", "bmm", "grouped", "sparse")
+RACES = ("cublas", "inductor")
+#: The options of Inductor that decide how fast stock is. A row may set these and no others.
+STOCK_OPTIONS = {
+    "max_autotune": bool,
+    "max_autotune_gemm": bool,
+    "max_autotune_gemm_backends": str,
+    "coordinate_descent_tuning": bool,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    name: str = field(default="", compare=False)
+    op: str = "mm"
+    m: int
+    #: The end of a range of M that starts at `m`.
+    max_m: int | None = None
+    n: int
+    k: int
+    batch: int = 1
+    dtype: str = "bf16"
+    out_dtype: tuple[str, ...] = ()
+    layout: str = "rc"
+    epilogue: str | None = None
+    input_dtypes: tuple[tuple[str, str], ...] = ()
+    aligned: bool | None = None
+    #: What torch.compile races it against, or "" for a direct call. The rest are for such rows.
+    race: str = ""
+    options: tuple[tuple[str, Any], ...] = ()
+    dynamic: tuple[str, ...] = ()
+    siblings: Siblings = ALONE
+    stacked: bool = False
+    packed: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, problem: GemmProblem, **rest: Any) -> "Row":
+        known = problem.to_json()
+        known["op"] = "mm" if problem.batch == 1 else "bmm"
+        known["epilogue"] = problem.epilogue
+        known["out_dtype"] = tuple(known["out_dtype"])
+        known["input_dtypes"] = tuple(known["input_dtypes"].items())
+        return cls(**known, **rest)
+
+    def problem(self) -> GemmProblem:
+        """Raises CantImplementError for a row that is well formed, but no `GemmProblem`."""
+        if self.op not in ("mm", "bmm") or self.dtype == "tf32":
+            lacking = self.dtype if self.op in ("mm", "bmm") else self.op
+            raise CantImplementError(f"there is no {lacking} kernel")
+        return GemmProblem(
+            *(self.m, self.n, self.k, self.dtype, self.layout, self.epilogue),
+            batch=self.batch,
+            out_dtype=self.out_dtype[0] if len(self.out_dtype) == 1 else self.out_dtype or None,
+            input_dtypes=self.input_dtypes,
+            aligned=self.aligned,
+        )
+
+    def to_fields(self) -> dict[str, Any]:
+        """Numbers, flags and text that `from_fields` reads back. What is not set is None."""
+        sizes = "+".join(map(str, self.siblings.sizes))
+        values = {
+            **{name: getattr(self, name) for name in COLUMNS},
+            "m": self.m if self.max_m is None else f"{self.m}..{self.max_m}",
+            "out_dtype": " ".join(self.out_dtype),
+            "input_dtypes": cells.text(dict(self.input_dtypes)),
+            "options": cells.text(dict(self.options)),
+            "dynamic": " ".join(self.dynamic),
+            "siblings": sizes and f"{self.siblings.axis}={sizes}",
+            "stacked": self.stacked or None,
+            "packed": " ".join(map(str, self.packed)),
+        }
+        return {name: None if value == "" else value for name, value in values.items()}
+
+    def __str__(self) -> str:
+        sizes = "x".join(str(self.to_fields()[name]) for name in SIZE_NAMES[self.batch == 1 :])
+        return f"{self.name} ({sizes})" if self.name else sizes
+
+
+def _dtype(cell: str) -> str:
+    return "tf32" if cell.lower() == "tf32" else to_dtype(cell[:40]).name
+
+
+def _epilogue(cell: str) -> str:
+    """The names of inputs keep their case, unless it is only in lower case that the text parses."""
+    try:
+        parse(cell)
+    except InvalidInputError as error:
+        try:
+            parse(cell := cell.lower())
+        except InvalidInputError:
+            raise error from None
+    return cell
+
+
+def _options(cell: str) -> tuple[tuple[str, Any], ...]:
+    given = [(cells.choice(name, STOCK_OPTIONS), value) for name, value in cells.pairs(cell)]
+    return tuple((k, cells.flag(v) if STOCK_OPTIONS[k] is bool else v.upper()) for k, v in given)
+
+
+def _siblings(cell: str) -> Siblings:
+    axis, _, listed = cell.partition("=")
+    sizes = tuple(cells.size(each.strip()) for each in listed.split("+"))
+    if not 2 <= len(sizes) <= MAX_SIBLINGS or any(size % SIZE_MULTIPLE for size in sizes):
+        raise InvalidInputError(f"there must be 2 to {MAX_SIBLINGS} multiples of {SIZE_MULTIPLE}")
+    return Siblings("m" if cells.choice(axis.strip(), ("m", "n")) == "m" else "n", sizes)
+
+
+#: How to read each column, in the order in which they are written.
+COLUMNS: dict[str, Callable[[str], Any]] = {
+    "name": str,
+    "op": lambda cell: cells.choice(cell, OPS),
+    "m": cells.size_range,
+    "n": cells.size,
+    "k": cells.size,
+    "batch": cells.size,
+    "dtype": _dtype,
+    "out_dtype": lambda cell: tuple(map(_dtype, cell.split())),
+    "layout": lambda cell: cells.choice(cell, LAYOUTS),
+    "epilogue": _epilogue,
+    "input_dtypes": lambda cell: tuple((k, _dtype(v)) for k, v in cells.pairs(cell)),
+    "aligned": cells.flag,
+    "race": lambda cell: cells.choice(cell, RACES),
+    "options": _options,
+    "dynamic": lambda cell: tuple(cells.choice(each, SIZE_NAMES) for each in cell.split()),
+    "siblings": _siblings,
+    "stacked": cells.flag,
+    "packed": lambda cell: tuple(int(cells.choice(x, tuple("0123456789"))) for x in cell.split()),
+}
+REQUIRED = ("m", "n", "k")
+FORMAT_COLUMN = "workload_format"
+
+
+def from_fields(given: Mapping[str, Any]) -> Row:
+    """Raises InvalidInputError, naming the column."""
+    if (version := cells.text(given.get(FORMAT_COLUMN))) and cells.size(version) > FORMAT:
+        raise InvalidInputError("it was written by a later cutlass-templates; upgrade that")
+    values = {}
+    for column, read in COLUMNS.items():
+        if cell := cells.text(given.get(column)):
+            try:
+                values[column] = read(cell)
+            except InvalidInputError as error:
+                raise InvalidInputError(f"{column}: {error}") from None
+        elif column in REQUIRED:
+            raise InvalidInputError(f"{column} is missing")
+    values["m"], values["max_m"] = values["m"]
+    row = Row(**values)
+    _check(row)
+    return row
+
+
+def _check(row: Row) -> None:
+    graph = parse(row.epilogue or "acc")
+    outputs = range(len(graph.outputs))
+    axis, sizes = row.siblings.axis, row.siblings.sizes
+    varies = {*row.dynamic, *(["m"] if row.max_m else [])}
+    faults = {
+        "out_dtype must have one type, or one for each output": len(row.out_dtype)
+        not in (0, 1, len(outputs)),
+        "input_dtypes names an input that the epilogue lacks": dict(row.input_dtypes).keys()
+        - {each.name for each in graph.inputs},
+        f"the siblings must add up to a fixed {axis}": sizes
+        and (sum(sizes) != getattr(row, axis) or axis in varies),
+        "packed must list different outputs": len(set(row.packed) & set(outputs)) < len(row.packed),
+        "only a gated pair with no siblings can be stacked": row.stacked
+        and (len(graph.products) < 2 or sizes),
+        "siblings cannot be packed": sizes and row.packed,
+        "siblings, stacked, packed and dynamic need race=inductor": row.race != "inductor"
+        and (sizes or row.stacked or row.packed or row.dynamic),
+    }
+    if fault := next((message for message, is_so in faults.items() if is_so), None):
+        raise InvalidInputError(fault)

@@ -1,0 +1,159 @@
+"""From a recording to a frozen process, through the real Inductor and the real stores."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor.utils import fresh_cache
+
+import cutlass_templates as ct
+from cutlass_templates import log
+from cutlass_templates.inductor import dispatch
+from cutlass_templates.workload.reader import read_workload
+from tests.host.helpers import command, snapshot
+from tests.host.stand_in import StandIn, ints
+
+WEIGHTS = [ints(*shape) for shape in ((32, 16), (16, 16), (64, 32), (8, 32))]
+
+
+def model(x, q, k, both, down):
+    gate, up = F.linear(F.linear(x, q), both).chunk(2, -1)
+    return F.linear((gate.relu() * up).sign(), down), F.linear(x, k), x.float() @ k.float()
+
+
+def run(m=24, dynamic=False):
+    """As a new process with an empty Inductor cache would."""
+    torch.compiler.reset()
+    dispatch.programs_of.cache_clear()
+    dispatch._runners.cache_clear()
+    x = ints(m, 16)
+    if dynamic:
+        torch._dynamo.mark_dynamic(x, 0)
+    with fresh_cache():
+        found = torch.compile(model, backend="cutlass")(x, *WEIGHTS)
+    torch.testing.assert_close(found, model(x, *WEIGHTS), rtol=0, atol=0)
+
+
+@pytest.fixture
+def gpu(monkeypatch, fake_nvcc):
+    yield StandIn(monkeypatch, real_stores=True)
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def ship(gpu, tmp_path, capsys, setting):
+    """Records a run, warms it, and leaves the process frozen on an imported cache."""
+
+    def do(**how):
+        with ct.record(tmp_path / "work.jsonl"):
+            run(**how)
+        assert not gpu.launches
+        assert not log.counters
+        assert command(capsys, "warm", tmp_path / "work.jsonl", "--top", 2).status == 0
+        assert command(capsys, "cache", "export", tmp_path / "bundle").status == 0
+        setting("CACHE_DIR", tmp_path / "imported")
+        assert command(capsys, "cache", "import", tmp_path / "bundle").status == 0
+        setting("CACHE_DIR", (tmp_path / "imported").rename(tmp_path / "moved"))
+        setting("NVCC", "/no/such/nvcc")
+        setting("FROZEN", 1)
+        log.counters.clear()
+
+    return do
+
+
+@pytest.mark.parametrize("loser", [None, "siblings", "stacked"])
+def test_a_frozen_process_has_all_that_it_needs_whoever_won(gpu, ship, tmp_path, loser):
+    lost = {
+        None: lambda x: False,
+        "siblings": lambda x: x.siblings.sizes,
+        "stacked": lambda x: x.is_stacked,
+    }
+    gpu.ours_us = lambda task, against: 11.0 if lost[loser](task) else 1.0
+    ship()
+    before = snapshot(tmp_path / "moved")
+    run()
+    assert len(gpu.launches) == (4 if loser == "siblings" else 3)
+    assert not log.counters
+    assert snapshot(tmp_path / "moved") == before
+
+
+@pytest.mark.parametrize(("m", "dynamic"), [(300, True), (5, False)])
+def test_a_symbolic_recording_serves_any_first_size(gpu, ship, m, dynamic):
+    ship(dynamic=True)
+    run(m, dynamic)
+    assert len(gpu.launches) == 3
+    assert not log.counters
+
+
+def test_every_miss_together_is_one_warning(gpu, ship, setting, logged):
+    ship()
+    setting("STRICT", 0)
+    logged.clear()
+    run(m=48)
+    assert not gpu.launches
+    (warning,) = [x.message for x in logged.records if x.levelname == "WARNING"]
+    assert "FROZEN" in warning
+
+
+def test_a_base_cache_is_read_and_never_written(gpu, ship, tmp_path, setting, fake_nvcc):
+    ship()
+    fake_nvcc.install()
+    for name, value in (
+        ("FROZEN", 0),
+        ("CACHE_DIR", tmp_path / "top"),
+        ("BASE_CACHE_DIRS", tmp_path / "moved"),
+    ):
+        setting(name, value)
+    before = snapshot(tmp_path / "moved")
+    run()
+    assert (len(gpu.launches), log.counters) == (3, {})
+    run(m=48)
+    assert log.counters["tuned"] == 3
+    assert snapshot(tmp_path / "moved") == before
+
+
+def test_a_compiled_model_is_seen_and_is_not_left_on_stock(gpu, tmp_path):
+    compiled = torch.compile(lambda x, w: F.linear(x, w).relu(), backend="cutlass")
+
+    def launches():
+        gpu.launches.clear()
+        compiled(ints(24, 16), WEIGHTS[0])
+        return len(gpu.launches)
+
+    with fresh_cache():
+        assert launches() == 1
+        with ct.record(tmp_path / "work.jsonl"):
+            assert launches() == 0
+        assert launches() == 1
+    rows = [(row.race, row.epilogue) for _, row in read_workload(tmp_path / "work.jsonl").rows]
+    assert rows == [("inductor", "max(acc, 0.0)"), ("cublas", None)]
+
+
+@pytest.mark.parametrize("name", ["work.csv", "work.jsonl"])
+def test_direct_calls_are_recorded_once_and_not_timed(gpu, tmp_path, name, setting):
+    def calls():
+        for m in (20, 24, 100):
+            ct.gemm(ints(m, 16), WEIGHTS[0].T, "acc * s[m]", s=ints(m, dtype=torch.float32))
+
+    for _ in range(2):
+        with ct.record(tmp_path / name):
+            calls()
+    setting("RECORD", tmp_path / f"by-setting-{name}")
+    calls()
+    for path in tmp_path.glob(f"*{name}"):
+        rows = [row for _, row in read_workload(path).rows]
+        assert [(row.m, row.input_dtypes) for row in rows] == [
+            (m, (("s", "fp32"),)) for m in (20, 100)
+        ]
+    assert len(list(tmp_path.glob(f"*{name}"))) == 2
+    assert not log.counters["benchmarked"]
+
+
+def test_a_recording_never_spoils_another_file(tmp_path):
+    (tmp_path / "notes.csv").write_text("m,n,k\n1,2,3\n")
+    for path, cause in (
+        (tmp_path / "notes.csv", "holds something else"),
+        (tmp_path, "cannot record"),
+    ):
+        with pytest.raises(ct.InvalidInputError, match=cause), ct.record(path):
+            pass
+    assert (tmp_path / "notes.csv").read_text() == "m,n,k\n1,2,3\n"
