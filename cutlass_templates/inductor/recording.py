@@ -10,24 +10,17 @@ from cutlass_templates.inductor.decisions import Decision
 from cutlass_templates.inductor.sites import Site
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.space import sm90
-from cutlass_templates.spec.device import named_device
 from cutlass_templates.workload import recorder
 from cutlass_templates.workload.row import Row
 
 
-def _require_a_kernel(task: Task) -> None:
-    """The graph may be on any device, since it is often recorded where there is no GPU."""
-    sm90.check_problem(task.problem, named_device("h100"))
-
-
 def note_plain(task: Task) -> None:
-    _require_a_kernel(task)
+    sm90.check_types(task.problem)
     recorder.note(Row.of(task.problem, race="cublas"))
 
 
 def _note(site: Site) -> None:
     task = site.task
-    _require_a_kernel(task)
     row = Row.of(
         task.problem,
         race="inductor",

@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.runtime.tensors import View, layout_of
+from cutlass_templates.space import sm90
 from cutlass_templates.spec.dtypes import find_dtype
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 
@@ -70,6 +71,7 @@ def plain_problem(a: Operand, b: Operand, dtype: Any) -> GemmProblem:
     )
     if not all(problem.sizes().values()):
         raise CantImplementError("it is empty")
+    sm90.check_types(problem)
     for name, (shape, strides, offset), order in zip("AB", (a, b), problem.layout, strict=True):
         view = View((1, *shape)[-3:], (0, *strides)[-3:])  # type: ignore[arg-type]
         view = view.transposed() if order == "c" else view

@@ -112,6 +112,11 @@ def check_problem(problem: GemmProblem, device: Device) -> None:
         device.capability == 90,
         f"the CuTe kernel needs a Hopper GPU (sm_90), and {device.name} is sm_{device.capability}",
     )
+    check_types(problem)
+    _require(max(problem.sizes().values()) <= MAX_SIZE, f"a size is more than {MAX_SIZE}")
+
+
+def check_types(problem: GemmProblem) -> None:
     _require(
         problem.dtype in OPERAND_DTYPES,
         f"the CuTe kernel multiplies {' and '.join(OPERAND_DTYPES)}, not {problem.dtype}",
@@ -127,7 +132,6 @@ def check_problem(problem: GemmProblem, device: Device) -> None:
             not each.dtype or each.dtype.size_bytes <= 4,
             f"the epilogue computes in fp32, and {each.name} is fp64",
         )
-    _require(max(problem.sizes().values()) <= MAX_SIZE, f"a size is more than {MAX_SIZE}")
 
 
 def _side(tensors: tuple[str, ...], rows: int, k_major: bool, sharers: int) -> Side:
