@@ -135,7 +135,8 @@ def _define(name: str, returns: str, run: Callable[..., Any], fake: Callable[...
         outputs = ir.FallbackKernel.create(op, spec, inputs)
         if not config.cpp_wrapper:
             # torch's dispatcher would cost the host several times what the launch does.
-            call = pytree.tree_leaves(outputs)[0].inputs[0]
+            first = pytree.tree_leaves(outputs)[0]  # from torch 2.14 on, a lone one is the call
+            call = first if isinstance(first, ir.FallbackKernel) else first.inputs[0]
             call.set_python_kernel_name(f"extern_kernels.{run.__name__}")
         return pytree.tree_map(ir.TensorBox.create, outputs)
 
