@@ -81,7 +81,12 @@ def programs_of(spec: str, device: torch.device) -> list[tuple[float, Program | 
 def _runner(task: Task, program: Program | None, device: torch.device) -> Runner:
     if program is None:
         stock = rivals.for_any_m(task.at(0), device)
-        return lambda inputs: stock(*inputs)
+
+        def as_typed(inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+            with torch._C._DisableAutocast():  # an exported package may be called under it
+                return stock(*inputs)
+
+        return as_typed
     if not task.packed:
         return program
 

@@ -36,6 +36,13 @@ def gemms_in(graph: Graph) -> Iterator[Node]:
     return (node for node in found if not node._erased)
 
 
+def copy_of(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
+    """A graph to try rewrites on, and each node's twin in it."""
+    trial, twins = Graph(), dict[Node, Node]()
+    trial.output(trial.graph_copy(graph, twins))
+    return trial, twins
+
+
 def op_name(node: Node) -> str:
     target = node.target
     if isinstance(target, torch._ops.OpOverload) and target.namespace in ("aten", "prims"):
@@ -83,6 +90,13 @@ def keeps_its_place(node: Node) -> bool:
     if isinstance(target, torch._ops.OpOverload):
         return bool(target._schema.is_mutable) or "c10d" in target.namespace
     return isinstance(target, torch._ops.HigherOrderOperator) and "mutation" in target.name()
+
+
+def can_move(node: Node, to: Node) -> bool:
+    """Whether the node can be put off until a later one."""
+    while node is not to and not keeps_its_place(node):
+        node = node.next
+    return node is to
 
 
 def draws_random_numbers(node: Node) -> bool:

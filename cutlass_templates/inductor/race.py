@@ -11,7 +11,6 @@ from torch._inductor import config
 
 from cutlass_templates import settings
 from cutlass_templates.bench.inputs import timing_sets
-from cutlass_templates.bench.stock import Stages
 from cutlass_templates.bench.timer import measure
 from cutlass_templates.build import files
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
@@ -97,7 +96,7 @@ def _measure(
         sets = [with_one_weight(each) for each in sets]
     stock: rivals.Rival
     if against is Against.CUBLAS:
-        stock = Stages(task.problem)
+        stock = rivals.cublas
     elif against is Against.INDUCTOR:
         stock = rivals.as_compiled(task, sets[0])
     else:

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from torch.fx import Graph, Node
+from torch.fx import Graph
 
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import decisions, dispatch, nodes, race, rewrite, sites, stacking
@@ -43,8 +43,7 @@ def _take(trial: Graph, site: Site) -> None:
 
 
 def note_graph(graph: Graph) -> None:
-    trial, twins = Graph(), dict[Node, Node]()
-    trial.output(trial.graph_copy(graph, twins))
+    trial, twins = nodes.copy_of(graph)
     for gemm in stacking.trial_sites(graph):
         with contextlib.suppress(CantImplementError):
             stacked = stacking.find(twins[gemm])

@@ -62,6 +62,11 @@ def _compile(function: Rival, inputs: Sequence[Any], **options: Any) -> Rival:
     return compiled
 
 
+def cublas(a: torch.Tensor, b: torch.Tensor, *bias: torch.Tensor) -> list[torch.Tensor]:
+    """A GEMM of Inductor's table. For timing, since it leaves out alpha and beta."""
+    return [torch.addmm(bias[0], a, b) if bias else a @ b]
+
+
 def stacked_weight(gate: torch.Tensor) -> torch.Tensor:
     """The weight whose first half is `gate`."""
     return gate.as_strided((*gate.shape[:-1], 2 * gate.shape[-1]), gate.stride())

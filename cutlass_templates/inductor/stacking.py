@@ -59,7 +59,7 @@ def find(gemm: Node) -> Stacked | None:
     n = nodes.value(gemm).shape[-1]
     if nodes.value(gemm).dim() != 2 or not isinstance(n, int) or n % 2:
         return None
-    if (biased := _biased(gemm)) is None:
+    if (biased := _biased(gemm)) is None or not nodes.can_move(gemm, biased[0]):
         return None
     views = [biased[0]]
     splits: list[Node] = []
@@ -122,8 +122,7 @@ def trial_sites(graph: Graph) -> dict[Node, sites.Site]:
     found = [gemm for gemm in nodes.gemms_in(graph) if find(gemm)]
     if not found:
         return {}
-    trial, twins = Graph(), dict[Node, Node]()
-    trial.output(trial.graph_copy(graph, twins))
+    trial, twins = nodes.copy_of(graph)
     result = {}
     for gemm in found:
         with contextlib.suppress(CantImplementError):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import cutlass_templates as ct
 from cutlass_templates.bench.inputs import cut, make_inputs
@@ -101,6 +102,15 @@ def test_each_rival_computes_the_task(gpu, name):
         torch.testing.assert_close(
             list(rival(*inputs)), task.results_of(expected), rtol=0.02, atol=0.05
         )
+
+
+@pytest.mark.parametrize("bias", ["", "x0", "x0[n]", "x0[m]", "x0[m,n]"])
+def test_the_rival_in_inductors_table_is_one_call(bias):
+    plain = problem(bias and f"acc + {bias}", input_dtypes={"x0": "bf16"} if bias else {})
+    a, b, *rest = make_inputs(plain, CPU, exact=True)
+    graph = make_fx(lambda *inputs: rivals.cublas(*inputs))(a, b, *rest)
+    assert len([node for node in graph.graph.nodes if node.op == "call_function"]) == 1
+    torch.testing.assert_close(graph(a, b, *rest)[0], a @ b + sum(rest), rtol=0.02, atol=0.05)
 
 
 @pytest.mark.parametrize("options", [{}, {"cpp_wrapper": True}], ids=["python", "cpp_wrapper"])

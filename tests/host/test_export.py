@@ -68,6 +68,15 @@ def test_a_spec_of_format_1_still_runs(gpu):
     assert len(gpu.launches) == 1
 
 
+def test_a_range_that_runs_stock_ignores_the_callers_autocast(gpu):
+    x, q, k = ints(8, 16) * 2**20, ints(32, 16), ints(16, 16)  # too large for fp16
+    expected = [F.linear(x, w).relu() for w in (q, k)]
+    with torch.autocast("cpu", torch.float16):
+        found = torch.ops.cutlass_templates.fused(FORMAT_1, [x, q.T, x, k.T])
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert not gpu.launches
+
+
 def test_a_later_format_is_refused_by_name():
     with pytest.raises(ct.CantImplementError, match="later cutlass-templates"):
         dispatch.task_of(FORMAT_1.replace("'format':1", "'format':2"))

@@ -64,6 +64,17 @@ def test_other_cuts_leave_the_gemm_whole(gpu, function):
     assert sum(node.target is torch.ops.aten.mm.default for node in graph.graph.nodes) == 1
 
 
+def test_the_gemm_is_not_put_off_past_a_mutation(gpu):
+    def function(x, w, bias):
+        a = x.flatten(0, 1).clone()
+        product = a @ w.T
+        torch.ops.aten.copy_.default(a, w[:16])
+        return swiglu(product + bias), a
+
+    rewritten(function, X, W, BIAS)
+    assert not gpu.launches
+
+
 def test_a_stacked_weight_that_loses_stays_one_gemm(gpu):
     gpu.ours_us = lambda task, against: 11.0 if task.is_stacked else 1.0
     graph = rewritten(lambda x, w: swiglu(F.linear(x, w)), X, W)
