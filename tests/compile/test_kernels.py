@@ -2,6 +2,7 @@
 
 import importlib.util
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import cutlass_templates as ct
 from cutlass_templates.build import pool
 from cutlass_templates.spec.dtypes import DTYPES
+from cutlass_templates.spec.launch import TENSOR_MAP_BYTES
 from examples.custom_template import SimpleGemmTemplate
 from tests import kernel_cases as cases
 
@@ -55,7 +57,8 @@ def test_a_kernel_uses_hoppers_instructions(case, binaries):
 @pytest.mark.parametrize(("axis", "layout", "config"), cases.SIBLING_CASES[::3], ids=str)
 def test_siblings_index_their_parameters_in_place(axis, layout, config):
     job = cases.sibling_template(axis, layout).generate(config).request._job
-    assert " 0 bytes stack frame" in pool.submit(job).result().report
+    stack_bytes = int(re.search(r"(\d+) bytes stack frame", pool.submit(job).result().report)[1])
+    assert stack_bytes < TENSOR_MAP_BYTES  # a spilled register is allowed, but no copied `Params`
 
 
 def test_every_dtype_of_the_table_is_a_real_cutlass_type():
