@@ -8,7 +8,7 @@ import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from filelock import FileLock
 
@@ -73,15 +73,28 @@ def record_bytes(version: int, record: dict[str, Any]) -> bytes:
     return (json.dumps({"format": version, **record}, indent=2) + "\n").encode()
 
 
-def write_file(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+def draft_in(folder: Path) -> Path:
+    """A name that no reader takes for an entry, and that `cache prune` clears once it is stale."""
+    return folder / f".{uuid.uuid4().hex}.tmp"
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is whole."""
+    draft = draft_in(path.parent)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(data)
+        with draft.open("wb") as file:
+            yield file
         draft.replace(path)
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def write_file(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(data)
 
 
 def write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:

@@ -46,8 +46,7 @@ def note_graph(graph: Graph) -> None:
     trial, twins = nodes.copy_of(graph)
     for gemm in stacking.trial_sites(graph):
         with contextlib.suppress(CantImplementError):
-            stacked = stacking.find(twins[gemm])
-            if stacked and (site := sites.of_stacked(stacking.unstack(trial, stacked))):
+            if site := stacking.site_in(trial, twins[gemm]):
                 _take(trial, site)
     for gemm in nodes.gemms_in(trial):
         with contextlib.suppress(CantImplementError):

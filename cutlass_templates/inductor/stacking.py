@@ -117,6 +117,12 @@ def unstack(graph: Graph, stacked: Stacked) -> tuple[Node, Node]:
     return gate, up
 
 
+def site_in(trial: Graph, gemm: Node) -> sites.Site | None:
+    """Unstacks the GEMM in a copy of a graph, and gives what the pair would become."""
+    stacked = find(gemm)
+    return sites.of_stacked(unstack(trial, stacked)) if stacked else None
+
+
 def trial_sites(graph: Graph) -> dict[Node, sites.Site]:
     """What each GEMM on a stacked weight would become. The sites are in a copy of the graph."""
     found = [gemm for gemm in nodes.gemms_in(graph) if find(gemm)]
@@ -126,7 +132,6 @@ def trial_sites(graph: Graph) -> dict[Node, sites.Site]:
     result = {}
     for gemm in found:
         with contextlib.suppress(CantImplementError):
-            stacked = find(twins[gemm])
-            if stacked and (site := sites.of_stacked(unstack(trial, stacked))):
+            if site := site_in(trial, twins[gemm]):
                 result[gemm] = site
     return result

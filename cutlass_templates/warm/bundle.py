@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import uuid
 import zipfile
 import zlib
 from collections import Counter
@@ -73,16 +72,11 @@ def export(path: Path) -> Counter[str]:
         raise InvalidInputError(f"the cache in {settings.cache_dir()} is empty")
     if path.exists() and not _is_bundle(path):
         raise InvalidInputError(f"{path} exists and is no bundle, so it is not replaced")
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("wb") as file:
-            counts = pack(entries, file)
-        draft.replace(path)
+        with files.replacing(path) as file:
+            return pack(entries, file)
     except OSError as error:
         raise InvalidInputError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        draft.unlink(missing_ok=True)
-    return counts
 
 
 def _is_bundle(path: Path) -> bool:

@@ -177,7 +177,6 @@ class Cluster:
 
 @contextlib.contextmanager
 def connected(address: str, gpu: str | None, jobs: int | None) -> Iterator[Cluster]:
-    named_device(gpu or DEFAULT_GPU)
     if address == "local":
         raise CutlassTemplatesError("--ray takes the address of a cluster that is running")
     try:

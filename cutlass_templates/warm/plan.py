@@ -31,10 +31,6 @@ def _task(row: Row) -> Task:
     return Task(row.problem(), row.siblings, row.stacked, row.packed)
 
 
-def _symbolic(row: Row) -> frozenset[str]:
-    return frozenset((*row.dynamic, *(["m"] if row.max_m else [])))
-
-
 def _direct_sizes(row: Row) -> Iterator[int]:
     """The largest M of the row in each of `gemm`'s buckets."""
     m, last = row.m - 1, row.max_m or row.m
@@ -46,9 +42,9 @@ def tunings(row: Row, device: Device, top: int | None) -> list[Tuning]:
     """Needs no GPU. Raises CantImplementError for a row that we have no kernel for."""
     task = _task(row)
     if row.race == "inductor":
-        wanted = [(task, None), *verdict.bucket_tasks(task, _symbolic(row))]
+        wanted = [(task, None), *verdict.bucket_tasks(task, row.symbolic)]
     else:
-        wanted = [(task.at(m) if row.max_m else task, None) for m in _direct_sizes(row)]
+        wanted = [(task.at(m), None) for m in _direct_sizes(row)]
     return [
         Tuning(cute_template(each.problem, device, each.siblings), effort, top)
         for each, effort in wanted
@@ -63,7 +59,7 @@ def tune(row: Row, index: int, top: int | None) -> None:
         if not row.race:
             winners.speak_for_bucket(each.template)
     if row.race == "inductor":
-        verdict.rehearse(task, _symbolic(row), dict(row.options), device)
+        verdict.rehearse(task, row.symbolic, dict(row.options), device)
     elif row.race or task.problem.graph.is_identity:  # Inductor's table poses a plain row too
         for m in _direct_sizes(row):
             verdict.contest(task.at(m), Against.CUBLAS, device)

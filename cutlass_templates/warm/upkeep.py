@@ -4,7 +4,6 @@ import contextlib
 import shutil
 import statistics
 import time
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,7 +77,7 @@ def _remove(entry: Entry, pruned: Pruned) -> None:
     """It leaves in one rename, under the lock of whoever would write it."""
     is_binary = isinstance(entry, BinaryEntry)
     size_bytes = entry.size_bytes
-    trash = entry.root / f".{uuid.uuid4().hex}.tmp"
+    trash = files.draft_in(entry.root)
     with files.locked(entry.folder.parent.name if is_binary else entry.folder.name):
         try:
             entry.folder.rename(trash)

@@ -57,6 +57,11 @@ class Row:
         known["input_dtypes"] = tuple(known["input_dtypes"].items())
         return cls(**known, **rest)
 
+    @property
+    def symbolic(self) -> frozenset[str]:
+        """The sizes that may differ from call to call."""
+        return frozenset((*self.dynamic, *(["m"] if self.max_m else [])))
+
     def problem(self) -> GemmProblem:
         """Raises CantImplementError for a row that is well formed, but no `GemmProblem`."""
         if self.op not in ("mm", "bmm") or self.dtype == "tf32":
@@ -168,14 +173,13 @@ def _check(row: Row) -> None:
     graph = parse(row.epilogue or "acc")
     outputs = range(len(graph.outputs))
     axis, sizes = row.siblings.axis, row.siblings.sizes
-    varies = {*row.dynamic, *(["m"] if row.max_m else [])}
     faults = {
         "out_dtype must have one type, or one for each output": len(row.out_dtype)
         not in (0, 1, len(outputs)),
         "input_dtypes names an input that the epilogue lacks": dict(row.input_dtypes).keys()
         - {each.name for each in graph.inputs},
         f"the siblings must add up to a fixed {axis}": sizes
-        and (sum(sizes) != getattr(row, axis) or axis in varies),
+        and (sum(sizes) != getattr(row, axis) or axis in row.symbolic),
         "packed must list different outputs": len(set(row.packed) & set(outputs)) < len(row.packed),
         "only a gated pair with no siblings can be stacked": row.stacked
         and (len(graph.products) < 2 or sizes),
