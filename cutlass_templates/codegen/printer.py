@@ -60,11 +60,12 @@ def _literal(value: float) -> str:
     return f"(-{text})" if math.copysign(1, value) < 0 else text
 
 
-class _Printer:
+class Printer:
     """Prints the statements of an epilogue, each when it is first needed.
 
     Activations reach us spelled out, and a GEMM runs at the power limit, where each instruction
     shows. So their cores are recognised by shape, and their constants are folded.
+    A subclass prints another language, by overriding the public methods.
     """
 
     def __init__(self, problem: GemmProblem) -> None:
@@ -77,17 +78,27 @@ class _Printer:
         self.instructions = 0
         self.results = [self._value(index) for index in problem.graph.outputs]
 
+    def literal(self, value: float) -> str:
+        return _literal(value)
+
+    def form(self, op: str) -> str:
+        return _FORMS[op][0]
+
+    def call(self, function: str, *args: str) -> str:
+        return f"ct::{function}({', '.join(args)})"
+
+    def statement(self, name: str, text: str, is_bool: bool) -> str:
+        return f"const {'bool' if is_bool else 'float'} {name} = {text};"
+
     def _emit(self, text: str, instructions: int, is_bool: bool = False) -> str:
         if text not in self._names:
             self._names[text] = f"v{len(self._names)}"
-            self.lines.append(
-                f"const {'bool' if is_bool else 'float'} {self._names[text]} = {text};"
-            )
+            self.lines.append(self.statement(self._names[text], text, is_bool))
             self.instructions += instructions
         return self._names[text]
 
     def _times(self, name: str, factor: float) -> str:
-        return name if factor == 1 else self._emit(f"{name} * {_literal(factor)}", 1)
+        return name if factor == 1 else self._emit(f"{name} * {self.literal(factor)}", 1)
 
     def _value(self, index: int) -> str:
         factor, name = self._term(index)
@@ -101,7 +112,7 @@ class _Printer:
 
     def _new_term(self, node: Node) -> tuple[float, str]:
         if node.op == "const":
-            return 1, _literal(float(node.text))
+            return 1, self.literal(float(node.text))
         if not node.args:
             return 1, self._fields[node.text] if node.op == "input" else node.text
         if node.op == "mul":
@@ -110,7 +121,8 @@ class _Printer:
             return 1, self._logistic(node.args[0], -1)
         if (x := self._one_plus(node, "tanh")) is not None:
             if self._is_narrow:
-                return 2, self._emit(f"0.5f * {self._fast_tanh(x)} + 0.5f", 1)
+                half = self.literal(0.5)
+                return 2, self._emit(f"{half} * {self._fast_tanh(x)} + {half}", 1)
             return 2, self._logistic(x, -2)
         if node.op == "tanh" and self._is_narrow and self._is_in_gelu(node.args[0]):
             return 1, self._fast_tanh(node.args[0])
@@ -121,10 +133,10 @@ class _Printer:
             if terms.keys() != {1} or not 1 / 16 < terms[1] < 16:
                 base, terms = x, {1: 1.0}
             return 2, self._emit(
-                f"ct::half_one_plus_erf({self._value(base)}, {_literal(terms[1])})", 8
+                self.call("half_one_plus_erf", self._value(base), self.literal(terms[1])), 8
             )
-        form, instructions = _FORMS[node.op]
-        return 1, self._emit(form.format(*map(self._value, node.args)), instructions, node.is_bool)
+        text = self.form(node.op).format(*map(self._value, node.args))
+        return 1, self._emit(text, _FORMS[node.op][1], node.is_bool)
 
     def _product(self, left: int, right: int) -> tuple[float, str]:
         for constant, other in ((left, right), (right, left)):
@@ -137,10 +149,10 @@ class _Printer:
 
     def _logistic(self, index: int, scale: float) -> str:
         """1 / (1 + exp(scale * node))."""
-        return self._emit(f"ct::logistic2({self._scaled(index, scale * _LOG2_E)})", 3)
+        return self._emit(self.call("logistic2", self._scaled(index, scale * _LOG2_E)), 3)
 
     def _fast_tanh(self, index: int) -> str:
-        return self._emit(f"ct::fast_tanh({self._scaled(index, 1)})", 1)
+        return self._emit(self.call("fast_tanh", self._scaled(index, 1)), 1)
 
     def _is_in_gelu(self, index: int) -> bool:
         """Whether 1 + tanh(node) is computed too, as GELU's derivative does."""
@@ -150,7 +162,7 @@ class _Printer:
         base, terms = self._polynomial(index)
         if terms.keys() == {1, 3} and terms[1] * terms[3] > 0:
             x = self._value(base)
-            cubic, linear = _literal(scale * terms[3]), _literal(scale * terms[1])
+            cubic, linear = self.literal(scale * terms[3]), self.literal(scale * terms[1])
             return self._emit(f"{x} * ({x} * {x} * {cubic} + {linear})", 3)
         if terms.keys() == {1}:
             return self._times(self._value(base), scale * terms[1])
@@ -199,12 +211,12 @@ class _Printer:
 
 def instruction_count(problem: GemmProblem) -> int:
     """About how many instructions the epilogue takes for one value."""
-    return _Printer(problem).instructions
+    return Printer(problem).instructions
 
 
 def print_epilogue(problem: GemmProblem) -> str:
     """`void epilogue(products..., inputs..., outputs&...)`, all floats. It needs ct/math.cuh."""
-    printer = _Printer(problem)
+    printer = Printer(problem)
     inputs = [x.field for x in problem.inputs if x.role == "input"]
     parameters = [f"float {each}" for each in (*problem.graph.products, *inputs)]
     parameters += [f"float& {each.field}" for each in problem.outputs]

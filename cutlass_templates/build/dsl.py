@@ -1,0 +1,108 @@
+"""The CuTe DSL as a compiler: found without importing it, and run in a process of its own."""
+
+import importlib.metadata
+import importlib.util
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar
+
+from cutlass_templates import log
+from cutlass_templates.build.files import digest
+from cutlass_templates.build.nvcc import TIMEOUT_S, CompileJob, InterruptedBuildError
+from cutlass_templates.errors import BuildError
+
+DISTRIBUTION = "nvidia-cutlass-dsl"
+MIN_DSL = (4, 7, 1)
+#: Among a job's headers: the script that compiles it.
+SCRIPT = "compile.py"
+_CURE = f'Run `pip install "{DISTRIBUTION}>={".".join(map(str, MIN_DSL))}"`.'
+_ERROR_LINES = 20
+
+
+@dataclass(frozen=True)
+class DSL:
+    version: tuple[int, ...]
+    #: Covers the releases of the DSL and of its compilers, which ship as packages of their own.
+    fingerprint: str
+
+    def __str__(self) -> str:
+        return f"CuTe DSL {'.'.join(map(str, self.version))} [{self.fingerprint[:8]}]"
+
+
+def _release(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def find_dsl() -> DSL:
+    return _find(tuple(sys.path))
+
+
+@cache
+def _find(_path: tuple[str, ...]) -> DSL:
+    spec, release = importlib.util.find_spec("cutlass"), _release(DISTRIBUTION)
+    if spec is None or release is None:
+        raise BuildError(f"the CuTe DSL is not installed. {_CURE}")
+    if not any(Path(x, "cute").is_dir() for x in spec.submodule_search_locations or ()):
+        raise BuildError(
+            f"`import cutlass` finds {spec.origin}, which hides the CuTe DSL. Rename or uninstall "
+            "it: the package named `cutlass` on PyPI is unrelated."
+        )
+    version = tuple(map(int, re.findall(r"\d+", release)[:3]))
+    if version < MIN_DSL:
+        raise BuildError(f"the CuTe DSL is version {release}, which is too old. {_CURE}")
+    compilers = [_release(f"{DISTRIBUTION}-libs-{each}") for each in ("base", "cu12", "cu13")]
+    return DSL(version, digest(DISTRIBUTION, release, compilers))
+
+
+@dataclass(frozen=True)
+class DSLJob(CompileJob):
+    """Its source is a Python module, and its headers are the modules that it imports."""
+
+    source_file: ClassVar[str] = "kernel.py"
+
+    flags: tuple[str, ...] = ()
+
+    def find_compiler(self) -> DSL:
+        return find_dsl()
+
+    def build(self, compiler: Any) -> tuple[bytes, str]:
+        path = [str(Path(each).absolute()) for each in sys.path]
+        log.counters["compiled"] += 1
+        try:
+            with tempfile.TemporaryDirectory(prefix="cutlass-templates-") as name:
+                folder = Path(name)
+                for file, text in (*self.headers, (self.source_file, self.source)):
+                    (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / file).write_text(text, encoding="utf-8")
+                result = subprocess.run(
+                    [sys.executable, SCRIPT, self.arch, *path],
+                    cwd=folder,
+                    capture_output=True,
+                    errors="replace",
+                    timeout=TIMEOUT_S,
+                )
+                if result.returncode == 0:
+                    return (folder / self.binary_file).read_bytes(), result.stderr
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise InterruptedBuildError(f"the DSL could not build {self.name}: {error}") from error
+        if result.returncode < 0:
+            raise InterruptedBuildError(
+                f"the DSL was killed by signal {-result.returncode} while it built {self.name}. "
+                "If memory ran out, lower CUTLASS_TEMPLATES_JOBS."
+            )
+        lines = without_colours(result.stderr).strip().splitlines()[-_ERROR_LINES:] or [""]
+        cause = next((x for x in lines if re.match(r"error|[\w.]*Error\b", x)), lines[-1])
+        raise BuildError("\n".join([f"the DSL failed on {self.name}: {cause}", *lines]))
+
+
+def without_colours(text: str) -> str:
+    """The DSL colours its errors, wherever they go."""
+    return re.sub(r"\x1b\[[0-9;]*m", "", text)

@@ -1,0 +1,160 @@
+"""`CuteDSLGemmTemplate`: the Hopper kernel in the CuTe DSL, which needs no nvcc."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from cutlass_templates.build.dsl import DSLJob
+from cutlass_templates.build.package import TEMPLATES
+from cutlass_templates.codegen import sources
+from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
+from cutlass_templates.codegen.dsl_printer import print_dsl_epilogue
+from cutlass_templates.codegen.printer import instruction_count
+from cutlass_templates.codegen.template import CUTLASSTemplate
+from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.space import sm90
+from cutlass_templates.spec.config import GemmConfig
+from cutlass_templates.spec.device import Device
+from cutlass_templates.spec.dsl_config import CuteDSLGemmConfig, from_cute, to_cute
+from cutlass_templates.spec.expression import unparse
+from cutlass_templates.spec.launch import ArgInfo, Launch, field_offsets
+from cutlass_templates.spec.problem import Argument, GemmProblem
+from cutlass_templates.spec.siblings import Siblings
+
+_FOLDER = TEMPLATES / "dsl"
+_PTX_TYPES = {"bf16": "bf16", "fp16": "f16"}
+#: Past this many instructions a thread, the chunks stay a loop, to bound the time to compile.
+_MAX_UNROLLED_INSTRUCTIONS = 3500
+_STRIDED_ACCESS_INSTRUCTIONS = 10
+#: Beside the C++ kernel, whose design it shares, its best configs are tried at effort `max`.
+_GUEST_PLACES = (16, 17, 18, 19)
+
+
+def _kind(kernel: sm90.Kernel, argument: Argument) -> str:
+    """The class of ct_dsl that moves an epilogue's input or output."""
+    is_buffered = argument.field in kernel.scratch
+    if argument.role == "output":
+        if kernel.tma_outputs:
+            return "TmaOutput"
+        return "StridedOutput" if is_buffered else "DirectOutput"
+    if all(argument.dims):
+        return "StagedMatrix" if kernel.tma_inputs else "StridedMatrix"
+    if any(argument.dims):
+        return "ColumnVector" if is_buffered else "RowVector"
+    return "Scalar" if argument.dtype else "Number"
+
+
+class CuteDSLGemmTemplate(CUTLASSTemplate):
+    """bf16 and fp16 GEMMs of any layout and size, with any pointwise epilogue.
+
+    It has the design, the arguments and the run-time knobs of `CuteGemmTemplate`, and builds to a
+    cubin, so a warm cache serves it without the DSL. Its configs are `CuteDSLGemmConfig`s.
+    """
+
+    template_file = _FOLDER / "gemm.py.jinja"
+    _job_type = DSLJob
+
+    def __init__(
+        self,
+        problem: GemmProblem,
+        gpu: str | Device | None = None,
+        *,
+        input_reorder: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(problem, gpu, input_reorder=input_reorder)
+        sm90.check_problem(problem, self.device)
+
+    @classmethod
+    def supports_epilogue_fusion(cls) -> bool:
+        return True
+
+    def configs(self) -> list[CuteDSLGemmConfig]:
+        return list(filter(None, map(from_cute, self._twin.configs())))
+
+    def get_runtime_arg_info(self) -> list[ArgInfo]:
+        return self._twin.get_runtime_arg_info()
+
+    def get_runtime_arg_values(self, **given: Any) -> list[Any]:
+        return self._twin.get_runtime_arg_values(**given)
+
+    def runtime_variants(self, config: CuteDSLGemmConfig) -> list[dict[str, Any]]:
+        return self._twin.runtime_variants(self._twin_config(config))
+
+    def launch(self, config: CuteDSLGemmConfig) -> Launch:
+        return self._twin.launch(self._twin_config(config))
+
+    def context(self, config: CuteDSLGemmConfig) -> Mapping[str, Any]:
+        problem = self.problem
+        kernel = sm90.derive(problem, self._twin_config(config), self.device)
+        args = self._full_launch(config).args
+        offsets, params_bytes = field_offsets(args)
+        strided = len(problem.matrices) * (not kernel.tma_outputs)
+        per_value = 1 + instruction_count(problem) + _STRIDED_ACCESS_INSTRUCTIONS * strided
+        values = kernel.accumulators // len(problem.graph.products)
+        return {
+            "summary": [
+                f"GEMM:     {problem.dtype}, layout {problem.layout}, {self.device.arch}",
+                f"Epilogue: {unparse(problem.graph)}",
+                f"Config:   {config}",
+            ],
+            "offsets": [(arg.name, at) for arg, at in zip(args, offsets, strict=True)],
+            "params_bytes": params_bytes,
+            "epilogue_function": print_dsl_epilogue(problem),
+            "sides": {
+                name: {**vars(side), "maps": [f"{name}{i}" for i in range(len(side.tensors))]}
+                for name, side in (("lhs", kernel.lhs), ("rhs", kernel.rhs))
+            },
+            "element": _PTX_TYPES[problem.dtype],
+            "constants": {
+                "stages": kernel.stages,
+                "pingpong": config.schedule == "pingpong",
+                "consumers": kernel.consumers,
+                "row_blocks": kernel.row_blocks,
+                "registers": kernel.registers,
+                "chunk_cols": kernel.chunk_cols,
+                "unroll_chunks": per_value * values <= _MAX_UNROLLED_INSTRUCTIONS,
+                "input_slots": sm90.INPUT_SLOTS,
+                "output_slots": kernel.output_slots,
+                "scratch_bytes": kernel.scratch_bytes,
+                "smem_bytes": kernel.smem_bytes,
+            },
+            "fused": {
+                f"{role}s": [
+                    {
+                        "kind": _kind(kernel, each),
+                        "field": each.field,
+                        "dtype": each.dtype and each.dtype.name,
+                        "offset": kernel.scratch.get(each.field),
+                    }
+                    for each in (*problem.inputs, *problem.outputs)
+                    if each.role == role
+                ]
+                for role in ("input", "output")
+            },
+            "threads": kernel.threads,
+            "ctas_per_sm": kernel.ctas_per_sm,
+        }
+
+    @property
+    def _twin(self) -> CuteGemmTemplate:
+        return CuteGemmTemplate(self.problem, self.device)
+
+    @staticmethod
+    def _twin_config(config: CuteDSLGemmConfig) -> GemmConfig:
+        if not isinstance(config, CuteDSLGemmConfig):
+            raise InvalidInputError(f"the config must be a CuteDSLGemmConfig, not {config!r}")
+        return to_cute(config)
+
+    @cached_property
+    def _headers(self) -> sources.Files:
+        paths = sorted(_FOLDER.rglob("*.py"))
+        return tuple((x.relative_to(_FOLDER).as_posix(), x.read_text("utf-8")) for x in paths)
+
+    def _guest_places(self) -> Sequence[int]:
+        return _GUEST_PLACES
+
+
+def dsl_template(problem: GemmProblem, gpu: Device, siblings: Siblings) -> CuteDSLGemmTemplate:
+    if siblings.sizes:
+        raise CantImplementError("the DSL kernel does not run siblings in one launch")
+    return CuteDSLGemmTemplate(problem, gpu)

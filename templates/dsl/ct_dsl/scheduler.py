@@ -1,0 +1,73 @@
+"""Which output tiles a CTA computes, and in what order.
+
+Clusters take units of work in turn. A unit is one tile for each CTA of the cluster.
+"""
+
+from typing import NamedTuple
+
+from cutlass import Uint8, Uint32, cute
+
+from .barrier import choose, least
+from .config import Gemm
+from .operand import DEPTH
+from .params import Params
+
+
+class Tile(NamedTuple):
+    """A tile's corner. It may lie past the edge when a cluster overhangs the matrix."""
+
+    batch: Uint32
+    row: Uint32
+    col: Uint32
+
+
+def rank(g: Gemm) -> Uint32:
+    return Uint32(cute.arch.block_idx()[0]) % g.sharers
+
+
+def first_unit(g: Gemm) -> Uint32:
+    return Uint32(cute.arch.block_idx()[0]) // g.sharers
+
+
+def unit_step(g: Gemm) -> Uint32:
+    return Uint32(cute.arch.grid_dim()[0]) // g.sharers
+
+
+def _count(params: Params, size: str, each: int) -> Uint32:
+    return (params.size(size) + (each - 1)) // each
+
+
+def _grid(g: Gemm, params: Params) -> tuple[Uint32, Uint32]:
+    """The units down and across. CTAs that share one side lie along the other."""
+    down = _count(params, "rows", g.lhs.rows * g.rhs.sharers)
+    return down, _count(params, "cols", g.rhs.rows * g.lhs.sharers)
+
+
+def units(g: Gemm, params: Params) -> Uint32:
+    down, across = _grid(g, params)
+    return down * across * params.size("batches")
+
+
+def k_blocks(params: Params) -> Uint32:
+    return _count(params, "depth", DEPTH)
+
+
+def tile_of(g: Gemm, params: Params, unit: Uint32) -> Tile:
+    """Units are walked in bands `swizzle` wide, so that a wave shares its operands in L2."""
+    down, across = _grid(g, params)
+    band_cols = Uint32(params.read(Uint8, "band_cols")) != 0
+    banded, swept = choose(band_cols, across, down), choose(band_cols, down, across)
+    batch = unit // (banded * swept)
+    unit -= batch * banded * swept
+
+    full_width = least(params.size("swizzle"), banded)
+    band = unit // (full_width * swept)
+    unit -= band * full_width * swept
+    width = least(full_width, banded - band * full_width)
+    within = band * full_width + unit % width
+    # Odd bands run backwards, and so begin with the operand that L2 still holds.
+    along = choose(band % 2 == 1, swept - 1 - unit // width, unit // width)
+
+    row = choose(band_cols, along, within) * g.rhs.sharers + rank(g) % g.rhs.sharers
+    col = choose(band_cols, within, along) * g.lhs.sharers + rank(g) % g.lhs.sharers
+    return Tile(batch, row * g.lhs.rows, col * g.rhs.rows)
