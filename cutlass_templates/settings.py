@@ -11,6 +11,7 @@ from cutlass_templates.errors import InvalidInputError
 
 PREFIX = "CUTLASS_TEMPLATES_"
 EFFORTS = ("none", "fast", "default", "max")
+FAMILIES = ("cute", "collective", "dsl")
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off")
@@ -79,6 +80,14 @@ def log_level() -> str | None:
 
 def effort() -> str:
     return _choice("EFFORT", EFFORTS) or "default"
+
+
+def families() -> tuple[str, ...]:
+    """The only families that may be used. Empty when any may."""
+    names = tuple(_text("FAMILY").lower().replace(",", " ").split())
+    if unknown := [name for name in names if name not in FAMILIES]:
+        raise InvalidInputError(f"unknown family {unknown[0]!r}; use one of {', '.join(FAMILIES)}")
+    return names
 
 
 def force() -> bool:

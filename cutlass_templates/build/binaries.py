@@ -11,15 +11,19 @@ from pathlib import Path
 
 from cutlass_templates import settings
 from cutlass_templates.build import files
-from cutlass_templates.build.nvcc import CompileJob, compile_cubin
-from cutlass_templates.build.toolchain import Toolchain, find_toolchain
+from cutlass_templates.build.nvcc import CompileJob
+from cutlass_templates.build.toolchain import Compiler
 from cutlass_templates.errors import BuildError, FrozenMissError
 
 FORMAT = 1
+#: What the kinds of job may call their files.
+BINARY_FILES = ("kernel.cubin", "kernel.so", "kernel.o")
+SOURCE_FILES = ("kernel.cu", "kernel.py")
 
 
 @dataclass(frozen=True)
 class Binary:
+    #: The contents of the file, which for some kinds of job is not a cubin.
     cubin: bytes
     #: None when the cache could not be written.
     path: Path | None
@@ -31,19 +35,19 @@ class Binary:
 _unsaved: dict[Path, Binary] = {}
 
 
-Compiler = Callable[[CompileJob, Toolchain], tuple[bytes, str]]
+Builder = Callable[[CompileJob], tuple[bytes, str]]
 
 
-def _own_toolchain(job: CompileJob) -> Toolchain:
+def _own_toolchain(job: CompileJob) -> Compiler:
     if settings.frozen():
         raise FrozenMissError(
             f"{job.name} is not in the cache at {settings.cache_dir()}, "
             f"and {settings.PREFIX}FROZEN forbids building it"
         )
-    return find_toolchain()
+    return job.find_compiler()
 
 
-def find_binary(job: CompileJob, toolchain: Toolchain | None = None) -> Binary | None:
+def find_binary(job: CompileJob, toolchain: Compiler | None = None) -> Binary | None:
     """That of the given toolchain or our own. Where we cannot build, that of any."""
     homes = [root / "binaries" / job.key for root in settings.cache_dirs()]
     try:
@@ -51,11 +55,11 @@ def find_binary(job: CompileJob, toolchain: Toolchain | None = None) -> Binary |
         folders = [home / name for home in homes]
     except BuildError:
         folders = [folder for home in homes for folder in sorted(home.glob("[0-9a-f]*"))]
-    return next(filter(None, map(_load, folders)), None)
+    return next(filter(None, (_load(job, folder) for folder in folders)), None)
 
 
 def get_binary(
-    job: CompileJob, toolchain: Toolchain | None = None, compiler: Compiler = compile_cubin
+    job: CompileJob, toolchain: Compiler | None = None, builder: Builder | None = None
 ) -> Binary:
     """Loads the job's binary, and builds it first if no process has."""
     if binary := find_binary(job, toolchain):
@@ -63,15 +67,17 @@ def get_binary(
     toolchain = toolchain or _own_toolchain(job)
     folder = settings.cache_dir() / "binaries" / job.key / toolchain.fingerprint
     with files.locked(job.key):
-        return _load(folder) or _save(job, toolchain, folder, *compiler(job, toolchain))
+        if binary := _load(job, folder):
+            return binary
+        return _save(job, toolchain, folder, *(builder(job) if builder else job.build(toolchain)))
 
 
-def _load(folder: Path) -> Binary | None:
+def _load(job: CompileJob, folder: Path) -> Binary | None:
     if folder in _unsaved:
         return _unsaved[folder]
     if (record := files.read_record(folder / "entry.json", FORMAT)) is None:
         return None
-    path = folder / "kernel.cubin"
+    path = folder / job.binary_file
     try:
         cubin = path.read_bytes()
     except OSError:
@@ -84,7 +90,7 @@ def _load(folder: Path) -> Binary | None:
     return Binary(cubin, path, str(record.get("report", "")))
 
 
-def _save(job: CompileJob, toolchain: Toolchain, folder: Path, cubin: bytes, report: str) -> Binary:
+def _save(job: CompileJob, toolchain: Compiler, folder: Path, cubin: bytes, report: str) -> Binary:
     record = {
         "name": job.name,
         "arch": job.arch,
@@ -93,14 +99,14 @@ def _save(job: CompileJob, toolchain: Toolchain, folder: Path, cubin: bytes, rep
         "report": report,
     }
     contents = {
-        "kernel.cubin": cubin,
-        "kernel.cu": job.source.encode(),
+        job.binary_file: cubin,
+        job.source_file: job.source.encode(),
         "entry.json": files.record_bytes(FORMAT, record),
     }
     try:
         if not files.is_newer(folder / "entry.json", FORMAT):
             files.write_folder(folder, contents)
-            return Binary(cubin, folder / "kernel.cubin", report)
+            return Binary(cubin, folder / job.binary_file, report)
     except OSError as error:
         files.warn_unwritable(error)
     return _unsaved.setdefault(folder, Binary(cubin, None, report))

@@ -1,4 +1,4 @@
-"""One run of nvcc: from a self-contained job to a cubin."""
+"""One run of nvcc: from a self-contained job to its binary."""
 
 import re
 import subprocess
@@ -6,10 +6,11 @@ import tempfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any, ClassVar
 
 from cutlass_templates import log
 from cutlass_templates.build.files import digest
-from cutlass_templates.build.toolchain import Toolchain
+from cutlass_templates.build.toolchain import Compiler, Toolchain, find_toolchain
 from cutlass_templates.errors import BuildError
 
 FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-Xptxas=-v")
@@ -23,7 +24,13 @@ class InterruptedBuildError(BuildError):
 
 @dataclass(frozen=True)
 class CompileJob:
-    """All that nvcc reads, apart from the toolchain's own headers."""
+    """All that nvcc reads to build a cubin, apart from the toolchain's own headers.
+
+    A subclass is another kind of job, with its own files, compiler or command.
+    """
+
+    source_file: ClassVar[str] = "kernel.cu"
+    binary_file: ClassVar[str] = "kernel.cubin"
 
     name: str
     source: str
@@ -36,22 +43,33 @@ class CompileJob:
     def key(self) -> str:
         return digest(self.source, self.headers, self.arch, self.flags)
 
+    def find_compiler(self) -> Compiler:
+        return find_toolchain()
+
+    def build(self, compiler: Any) -> tuple[bytes, str]:
+        """The binary and the compiler's report on it. `compiler` is from `find_compiler`."""
+        return compile_cubin(self, compiler)
+
 
 def compile_cubin(job: CompileJob, toolchain: Toolchain) -> tuple[bytes, str]:
     """The cubin, and ptxas's report on it."""
+    return run_nvcc(job, toolchain, "-cubin")
+
+
+def run_nvcc(job: CompileJob, toolchain: Toolchain, *options: str) -> tuple[bytes, str]:
     command = [
         str(toolchain.nvcc),
         *job.flags,
         f"-gencode=arch={job.arch.replace('sm', 'compute')},code={job.arch}",
         "-Iinclude",
         f"-I{toolchain.cutlass_include}",
-        *("-cubin", "kernel.cu", "-o", "kernel.cubin"),
+        *(*options, job.source_file, "-o", job.binary_file),
     ]
     log.counters["compiled"] += 1
     try:
         with tempfile.TemporaryDirectory(prefix="cutlass-templates-") as name:
             folder = Path(name)
-            (folder / "kernel.cu").write_text(job.source, encoding="utf-8")
+            (folder / job.source_file).write_text(job.source, encoding="utf-8")
             for path, text in job.headers:
                 (folder / "include" / path).parent.mkdir(parents=True, exist_ok=True)
                 (folder / "include" / path).write_text(text, encoding="utf-8")
@@ -59,7 +77,7 @@ def compile_cubin(job: CompileJob, toolchain: Toolchain) -> tuple[bytes, str]:
                 command, cwd=folder, capture_output=True, errors="replace", timeout=TIMEOUT_S
             )
             if result.returncode == 0:
-                return (folder / "kernel.cubin").read_bytes(), result.stderr
+                return (folder / job.binary_file).read_bytes(), result.stderr
     except (OSError, subprocess.TimeoutExpired) as error:
         raise InterruptedBuildError(f"nvcc could not build {job.name}: {error}") from error
     if result.returncode < 0:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Protocol
 
 from cutlass_templates import settings
 from cutlass_templates.build.files import digest
@@ -19,6 +20,17 @@ _NVCC_CURE = (
     'Install it with `pip install "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]"`, '
     f"or set {settings.PREFIX}NVCC to its path."
 )
+
+
+class Compiler(Protocol):
+    """What the store of binaries needs to know of any compiler."""
+
+    @property
+    def version(self) -> tuple[int, ...]: ...
+
+    @property
+    def fingerprint(self) -> str:
+        """A sha256 of everything but the source that can change a binary."""
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,12 @@ from cutlass_templates import settings
 from cutlass_templates.cli import cache
 from cutlass_templates.cli.warm import run_warm
 from cutlass_templates.errors import CutlassTemplatesError, InvalidInputError
-from cutlass_templates.spec.device import NAMED_DEVICES
+from cutlass_templates.spec.device import NAMED_DEVICES, named_device
 from cutlass_templates.spec.problem import GemmProblem
 
-FAMILIES = ("cute",)
+_Family = Annotated[
+    str | None, typer.Option(help=f"Use only this family: {', '.join(settings.FAMILIES)}.")
+]
 
 app = typer.Typer(
     help="Tuned CuTe GEMM kernels for PyTorch.",
@@ -27,11 +29,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(cache.app, name="cache")
-
-
-def _check_family(family: str) -> None:
-    if family not in FAMILIES:
-        raise InvalidInputError(f"unknown family {family!r}; use one of {', '.join(FAMILIES)}")
 
 
 @app.command()
@@ -58,18 +55,18 @@ def render(
     layout: Annotated[str, typer.Option(help="A then B: r is row-major, c column-major.")] = "rc",
     epilogue: Annotated[str | None, typer.Option(help='Such as "gelu(acc + bias[n])".')] = None,
     gpu: Annotated[str, typer.Option(help=f"One of {', '.join(NAMED_DEVICES)}.")] = "h100",
-    family: Annotated[str, typer.Option(help="The template family.")] = "cute",
+    family: _Family = None,
 ) -> None:
     """Print the source of the kernel that the cost model ranks first."""
     if not (sizes := re.fullmatch(r"(\d{1,18})x(\d{1,18})x(\d{1,18})", shape.strip().lower())):
         raise InvalidInputError(f"the shape must be MxNxK, as in 4096x4096x1024, not {shape!r}")
-    _check_family(family)
     m, n, k = map(int, sizes.groups())
     problem = GemmProblem(m, n, k, dtype, layout, epilogue)
 
-    from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
+    from cutlass_templates.codegen.families import lineup
 
-    print(CuteGemmTemplate(problem, gpu).generate().source, end="")
+    with settings.overridden(FAMILY=family or ",".join(settings.families() or settings.FAMILIES)):
+        print(lineup(problem, named_device(gpu)).generate().source, end="")
 
 
 @app.command()
@@ -78,7 +75,7 @@ def warm(
     gpu: Annotated[
         str | None, typer.Option(help="The default is the one at hand, or h100.")
     ] = None,
-    family: Annotated[str, typer.Option(help="The template family.")] = "cute",
+    family: _Family = None,
     top: Annotated[int | None, typer.Option(min=1, help="Configs for each problem.")] = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="Parallel builds.")] = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use a Ray cluster.")] = None,
@@ -86,8 +83,9 @@ def warm(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Build a workload's kernels and, if the GPU is at hand, tune them."""
-    _check_family(family)
-    with settings.overridden(**({"JOBS": str(jobs)} if jobs else {})):
+    given = {"JOBS": jobs, "FAMILY": family}
+    with settings.overridden(**{name: str(value) for name, value in given.items() if value}):
+        settings.families()  # a bad name is one error, and not one for each row
         raise typer.Exit(run_warm(workload, gpu, top, ray, dry_run, as_json))
 
 

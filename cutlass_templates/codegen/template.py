@@ -24,6 +24,8 @@ from cutlass_templates.codegen.params import print_params
 from cutlass_templates.codegen.printer import print_epilogue
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.runtime import driver
+from cutlass_templates.runtime.launch import Launcher
+from cutlass_templates.runtime.program import LauncherType
 from cutlass_templates.spec import launch as spec
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.dtypes import to_dtype
@@ -57,6 +59,9 @@ class CUTLASSTemplate(ABC):
     code_cache: ClassVar[dict[str, str]] = {}
 
     _siblings: Siblings = ALONE
+    #: How a family's source is built, and how its binary is called.
+    _job_type: ClassVar[type[CompileJob]] = CompileJob
+    _launcher_type: ClassVar[LauncherType] = Launcher
 
     def __init__(
         self,
@@ -161,9 +166,14 @@ class CUTLASSTemplate(ABC):
                 f"`{unknown[0]}` is no run-time argument; there are: {', '.join(names) or 'none'}"
             )
         values = dict(zip(names, self.get_runtime_arg_values(**runtime_args), strict=True))
-        job = CompileJob(*self._named_source(config), self._headers, self.device.arch)
+        job = self._job_type(*self._named_source(config), self._headers, self.device.arch)
         request = CUTLASSBenchmarkRequest(
-            self.problem, job, self._full_launch(config), tuple(values.items()), self._siblings
+            self.problem,
+            job,
+            self._full_launch(config),
+            tuple(values.items()),
+            self._siblings,
+            type(self)._launcher_type,
         )
         return CUTLASSTemplateCaller(request, config, values, self.input_reorder)
 
@@ -176,6 +186,22 @@ class CUTLASSTemplate(ABC):
         other = copy.copy(self)
         other.device = device
         return other
+
+    def _guest_places(self) -> Sequence[int]:
+        """Where its best configs stand among those of a family that leads. See `Lineup`."""
+        return ()
+
+    @property
+    def _stored_name(self) -> str:
+        return type(self).__qualname__
+
+    def _search_identity(self, configs: Sequence[Any]) -> Sequence[Any]:
+        """What names the record of a search: any flags, then these configs."""
+        return configs
+
+    def _loadable_configs(self) -> Sequence[Any]:
+        """Those that a stored winner may have."""
+        return self.configs()
 
     def _resolve(self, attribute: str, path: str | Path) -> Path:
         if Path(path).is_absolute():

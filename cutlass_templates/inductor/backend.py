@@ -13,8 +13,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from cutlass_templates import settings
 from cutlass_templates.build.files import digest
 from cutlass_templates.build.package import source_hash
-from cutlass_templates.build.toolchain import find_toolchain
-from cutlass_templates.errors import BuildError, InvalidInputError
+from cutlass_templates.codegen.families import FAMILIES
+from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.inductor import choices, fusion, recording
 from cutlass_templates.inductor import templates as _  # noqa: F401  (joins fresh_cache)
 from cutlass_templates.workload import recorder
@@ -50,13 +50,16 @@ class CutlassPass(CustomGraphPass):  # type: ignore[misc]
         ]
         if not all(theirs) or recorder.targets():
             return None
-        try:
-            toolchain = find_toolchain().fingerprint
-        except BuildError:
-            toolchain = None
+        compilers = [family.fingerprint() for family in FAMILIES.values()]
         caches = [*map(str, settings.cache_dirs())]
-        chosen = (settings.effort(), settings.force(), settings.frozen(), caches)
-        return digest(source_hash(), chosen, toolchain, [*map(repr, theirs)])
+        chosen = (
+            settings.effort(),
+            settings.force(),
+            settings.frozen(),
+            settings.families(),
+            caches,
+        )
+        return digest(source_hash(), chosen, compilers, [*map(repr, theirs)])
 
 
 def inductor_options(

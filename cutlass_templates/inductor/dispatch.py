@@ -19,17 +19,24 @@ from torch._inductor.select_algorithm import ExternKernelChoice, extern_kernels
 from torch.utils import _pytree as pytree
 
 from cutlass_templates.build import pool
+from cutlass_templates.codegen.families import FAMILIES, family_of
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import rivals
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.inductor.verdict import Route
+from cutlass_templates.runtime import driver
 from cutlass_templates.runtime.program import Program
-from cutlass_templates.spec.config import GemmConfig
 
 #: Exported packages hold specs, so every later release must read this format.
 FORMAT = 1
+_UNNAMED_FAMILY = "cute"
 
 Runner = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+
+
+def _family_field(config: object) -> dict[str, str]:
+    name = family_of(config).name
+    return {} if name == _UNNAMED_FAMILY else {"family": name}
 
 
 def make_spec(task: Task, routes: Sequence[Route]) -> str:
@@ -40,6 +47,7 @@ def make_spec(task: Task, routes: Sequence[Route]) -> str:
             "kernel": route.kernel
             and {
                 "name": route.kernel.name,
+                **_family_field(route.kernel.config),
                 "config": asdict(route.kernel.config),
                 "runtime_args": dict(route.kernel.runtime_args),
             },
@@ -65,12 +73,15 @@ def task_of(spec: str) -> Task:
 @cache
 def programs_of(spec: str, device: torch.device) -> list[tuple[float, Program | None]]:
     """Pairs of the largest M and its kernel, or None for stock. All their binaries are built."""
-    template = task_of(spec).template(device)
+    task, gpu = task_of(spec), driver.describe(device.index)
     result = []
     for route in read_spec(spec)["routes"]:
         program = None
         if kernel := route["kernel"]:
-            caller = template.generate(GemmConfig(**kernel["config"]), **kernel["runtime_args"])
+            family = FAMILIES[kernel.get("family", _UNNAMED_FAMILY)]
+            caller = family.template(task.problem, gpu, task.siblings).generate(
+                family.config_type(**kernel["config"]), **kernel["runtime_args"]
+            )
             program = caller.request._program.for_any_size
         result.append((route["max_m"] or math.inf, program))
     for build in [pool.submit(program.job) for _, program in result if program]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from cutlass_templates import log, settings
+from cutlass_templates.codegen.families import has_kernels_for
 from cutlass_templates.errors import CantImplementError, CutlassTemplatesError, FrozenMissError
 from cutlass_templates.runtime import driver
 
@@ -16,9 +17,9 @@ def require_usable(device: torch.device) -> None:
     """Raises CantImplementError where none of our kernels could run, whatever the GEMM."""
     if device.type != "cuda" or not driver.has_gpu():
         raise CantImplementError(f"it is on {device}, not on a CUDA GPU")
-    if (found := driver.describe(device.index)).capability != 90:
+    if not has_kernels_for(found := driver.describe(device.index)):
         log.warn_once(f"there are no kernels for {found.name}, so every GEMM is left to stock")
-        raise CantImplementError(f"{found.name} is not a Hopper GPU")
+        raise CantImplementError(f"there are no kernels for {found.name} ({found.arch})")
 
 
 @contextlib.contextmanager

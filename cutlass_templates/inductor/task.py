@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
+from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.runtime.tensors import torch_dtype
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
@@ -32,7 +32,7 @@ class Task:
     def at(self, m: int) -> "Task":
         return replace(self, problem=self.problem.with_sizes({"m": m}))
 
-    def template(self, device: torch.device) -> CuteGemmTemplate:
+    def template(self, device: torch.device) -> CUTLASSTemplate:
         return api.template_for(self.problem, device, self.siblings)
 
     def empty_results(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

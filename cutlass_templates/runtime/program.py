@@ -18,6 +18,8 @@ from cutlass_templates.spec.siblings import Siblings
 MAX_PLANS = 4096
 _T = TypeVar("_T")
 Outputs = Sequence[torch.Tensor] | None
+#: A class that is made as `Launcher` is, and whose instances are called as its are.
+LauncherType = Callable[..., Callable[[Sequence[Any]], None]]
 
 
 def remember(plans: dict[Any, _T], key: Any, plan: _T) -> _T:
@@ -38,12 +40,14 @@ class Program:
         launch: Launch,
         runtime_values: Mapping[str, Any],
         siblings: Siblings,
+        launcher_type: LauncherType = Launcher,
     ) -> None:
         self.problem = siblings.any_member(problem)
         self.job = job
         self.launch = launch
         self.runtime_values = runtime_values
         self.siblings = siblings
+        self.launcher_type = launcher_type
         self._plans: dict[Any, Plan] = {}
 
     def __call__(self, inputs: Sequence[Any], outs: Outputs = None) -> list[torch.Tensor]:
@@ -63,7 +67,9 @@ class Program:
     @cached_property
     def for_any_size(self) -> "Program":
         problem = self.problem.with_free_sizes()
-        return Program(problem, self.job, self.launch, self.runtime_values, self.siblings)
+        return Program(
+            problem, self.job, self.launch, self.runtime_values, self.siblings, self.launcher_type
+        )
 
 
 def _allocator(binding: tensors.Binding, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
@@ -80,7 +86,7 @@ class Plan:
         self._program = program
         self._bindings = bindings
         self._device = bindings[0].device
-        self._launcher: Launcher | None = None
+        self._launcher: Callable[[Sequence[Any]], None] | None = None
         self._slots = slots(program.problem, len(bindings))
         maps = {x.source: x for x in program.launch.args if isinstance(x, TensorMapArg)}
 
@@ -125,7 +131,7 @@ class Plan:
     def _launch(self, values: Sequence[Any]) -> None:
         if self._launcher is None:
             p = self._program
-            self._launcher = Launcher(
+            self._launcher = p.launcher_type(
                 p.problem, p.job, p.launch, p.runtime_values, self._bindings, values
             )
         self._launcher(values)

@@ -4,12 +4,13 @@ import sys
 
 import torch
 
-from cutlass_templates import log
+from cutlass_templates import log, settings
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
-from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate, cute_template
+from cutlass_templates.codegen.families import lineup
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import DeviceError, InvalidInputError
 from cutlass_templates.runtime import driver
+from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
 from cutlass_templates.tune import loop
@@ -23,11 +24,16 @@ def autotune(
     """Finds the fastest kernel that is right, on the current GPU, or reads it from the cache.
 
     Args:
-        problem: A problem for `CuteGemmTemplate`, or a template of any class.
+        problem: A problem, for all the families that can serve it, or a template of any class.
         effort: "none", "fast", "default" or "max". The default is the setting.
         verbose: Print the table of candidates to stderr.
     """
-    template = problem if isinstance(problem, CUTLASSTemplate) else CuteGemmTemplate(problem)
+    if isinstance(problem, GemmProblem):
+        template = template_on(problem, driver.resolve(None))
+    elif isinstance(problem, CUTLASSTemplate):
+        template = problem
+    else:
+        raise InvalidInputError(f"the problem must be a GemmProblem, not {problem!r}")
     if not template.problem.is_concrete or not all(template.problem.sizes().values()):
         raise InvalidInputError(f"to tune {template.problem}, its sizes must be numbers above 0")
     index = driver.current_index()
@@ -41,10 +47,18 @@ def autotune(
     return result
 
 
+def template_on(problem: GemmProblem, gpu: Device, siblings: Siblings = ALONE) -> CUTLASSTemplate:
+    """A winner that was tuned where nvcc is comes before a search among what can be built here."""
+    found = lineup(problem, gpu, siblings)
+    if not found.is_led and not settings.families() and loop.stored(found.with_lead(), "none"):
+        return found.with_lead()
+    return found
+
+
 def template_for(
     problem: GemmProblem, device: torch.device, siblings: Siblings = ALONE
-) -> CuteGemmTemplate:
-    return cute_template(problem, driver.describe(device.index), siblings)
+) -> CUTLASSTemplate:
+    return template_on(problem, driver.describe(device.index), siblings)
 
 
 def tuned(

@@ -28,7 +28,7 @@ _unsaved: dict[Path, dict[str, Any]] = {}
 def _subject(template: CUTLASSTemplate) -> dict[str, Any]:
     return {
         "problem": template.problem.to_json(),
-        "template": type(template).__qualname__,
+        "template": template._stored_name,
         "gpu": template.device.name,
         **({"siblings": canonical(template._siblings)} if template._siblings.sizes else {}),
     }
@@ -69,7 +69,8 @@ def note_candidates(template: CUTLASSTemplate, names: Sequence[str]) -> None:
 
 
 def winner_path(template: CUTLASSTemplate, configs: Sequence[Any]) -> Path:
-    return folder(template) / f"{files.digest(template._fingerprint, canonical(configs))}.json"
+    search = canonical(template._search_identity(configs))
+    return folder(template) / f"{files.digest(template._fingerprint, search)}.json"
 
 
 def save(path: Path, template: CUTLASSTemplate, result: AutotuneResult) -> None:
@@ -90,7 +91,7 @@ def load(path: Path, template: CUTLASSTemplate, same_source: bool = True) -> Aut
     """The stored result, unless its winner is no longer a kernel that the template would build."""
     if (record := read(path)) is None:
         return None
-    known = {files.digest(canonical(config)): config for config in template.configs()}
+    known = {files.digest(canonical(config)): config for config in template._loadable_configs()}
     try:
         if files.digest(record["winner"]["config"]) not in known:
             return None

@@ -23,7 +23,7 @@ MAX_BYTES = 16 * 2**30
 
 def _kind(path: str) -> str | None:
     """What a file counts as in a summary."""
-    if path.endswith("/kernel.cubin"):
+    if path.rpartition("/")[2] in binaries.BINARY_FILES:
         return "binaries"
     return "records" if path.startswith("winners/") else None
 
@@ -110,8 +110,8 @@ def _verified_paths(archive: zipfile.ZipFile) -> list[str]:
         if path.startswith("winners/") and not inventory.parse_record(data):
             raise InvalidInputError(f"{path} is no record")
     for folder in {path.rpartition("/")[0] for path in paths if path.startswith("binaries/")}:
-        pair = (f"{folder}/{name}" for name in ("entry.json", "kernel.cubin"))
-        if not inventory.is_whole(*(archive.read(x) if x in hashes else None for x in pair)):
+        own = (f"{folder}/{name}" for name in ("entry.json", *binaries.BINARY_FILES))
+        if not inventory.is_whole({x: archive.read(x) for x in own if x in hashes}):
             raise InvalidInputError(f"{folder} is no whole binary")
     return paths
 

@@ -1,7 +1,7 @@
 """Builds and timings on a Ray cluster, whose nodes share no file with this machine.
 
-A build is a task on any node that has our toolchain. Each GPU has one actor, which is sent a row's
-binaries in a bundle and sends its records back in another.
+A run of nvcc is a task on any node that has our toolchain; other compilers run here. Each GPU has
+one actor, which is sent a row's binaries in a bundle and sends its records back in another.
 """
 
 import contextlib
@@ -15,8 +15,11 @@ from typing import Any
 import ray
 
 from cutlass_templates import log, settings
+from cutlass_templates.build import pool
 from cutlass_templates.build.binaries import Binary, find_binary, get_binary
 from cutlass_templates.build.nvcc import CompileJob, InterruptedBuildError
+from cutlass_templates.build.toolchain import find_toolchain
+from cutlass_templates.codegen.families import FAMILIES
 from cutlass_templates.errors import BuildError, CutlassTemplatesError, DeviceError
 from cutlass_templates.spec.device import is_model, named_device
 from cutlass_templates.tune import winners
@@ -61,6 +64,18 @@ def _own_errors() -> Iterator[None]:
         yield
     except ray.exceptions.RayTaskError as error:
         raise error.cause from None  # type: ignore[misc]
+
+
+def _is_for_nvcc(job: CompileJob) -> bool:
+    return job.source_file == CompileJob.source_file
+
+
+def _families() -> str:
+    """This machine and the tuners must agree on them, whichever compilers each has."""
+    usable = (
+        k for k, x in FAMILIES.items() if x.find_compiler is find_toolchain or x.fingerprint()
+    )
+    return ",".join(settings.families() or usable)
 
 
 class Cluster:
@@ -119,12 +134,14 @@ class Cluster:
                 yield tuners[position]
 
     def find(self, job: CompileJob) -> Binary | None:
-        return find_binary(job, self._toolchain)
+        return find_binary(job, self._toolchain if _is_for_nvcc(job) else None)
 
     def build(self, job: CompileJob) -> Future[Binary]:
+        if not _is_for_nvcc(job):
+            return pool.submit(job)
         return self._threads.submit(get_binary, job, self._toolchain, self._compile)
 
-    def _compile(self, job: CompileJob, _toolchain: object) -> tuple[bytes, str]:
+    def _compile(self, job: CompileJob) -> tuple[bytes, str]:
         ref = self._build.remote(job)
         ids = {node["NodeID"] for node in self._builders}
         try:
@@ -155,13 +172,14 @@ class Cluster:
 
     def tune(self, row: Row, top: int | None) -> int:
         parcel = self._parcel(row, top)
+        chosen = {"EFFORT": settings.effort(), "FAMILY": _families()}
         for _ in range(1 + RETRIES):
             if (tuner := self._idle.get()) is None:
                 self._idle.put(None)
                 break
             try:
                 with _own_errors():
-                    count, records = ray.get(tuner.tune.remote(row, top, settings.effort(), parcel))
+                    count, records = ray.get(tuner.tune.remote(row, top, chosen, parcel))
                 bundle.unpack(io.BytesIO(records))
                 return int(count)
             except ray.exceptions.RayActorError:
@@ -184,7 +202,10 @@ def connected(address: str, gpu: str | None, jobs: int | None) -> Iterator[Clust
     except (OSError, ValueError, RuntimeError) as error:
         raise CutlassTemplatesError(f"cannot reach a Ray cluster at {address}: {error}") from error
     try:
-        with contextlib.closing(Cluster(gpu, jobs)) as cluster:
+        with (
+            settings.overridden(FAMILY=_families()),
+            contextlib.closing(Cluster(gpu, jobs)) as cluster,
+        ):
             yield cluster
     finally:
         ray.shutdown()

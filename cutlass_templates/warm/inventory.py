@@ -4,14 +4,17 @@ import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from cutlass_templates.build.binaries import BINARY_FILES, SOURCE_FILES
+
 _KEY = "[0-9a-f]{64}"
-_BINARY = rf"binaries/{_KEY}/{_KEY}/(?:entry\.json|kernel\.cubin|kernel\.cu)"
+_NAMES = "|".join(map(re.escape, ("entry.json", *BINARY_FILES, *SOURCE_FILES)))
+_BINARY = f"binaries/{_KEY}/{_KEY}/(?:{_NAMES})"
 _RECORD = rf"winners/(?:{_KEY}/(?:(?:race-)?{_KEY}|candidates)|buckets/{_KEY})\.json"
 #: Every path that a cache may hold, from its root.
 FILE = re.compile(f"{_BINARY}|{_RECORD}")
@@ -75,9 +78,12 @@ class Entry:
         return max((float(each.st_mtime) for each in self._stats), default=0.0)
 
 
-def is_whole(entry_json: bytes | None, cubin: bytes | None) -> bool:
-    record = parse_record(entry_json or b"") or {}
-    return cubin is not None and record.get("sha256") == hashlib.sha256(cubin).hexdigest()
+def is_whole(contents: Mapping[str, bytes]) -> bool:
+    """Whether these files, by their paths, are one binary and the record of its hash."""
+    by_name = {path.rpartition("/")[2]: data for path, data in contents.items()}
+    record = parse_record(by_name.get("entry.json", b"")) or {}
+    hashes = [hashlib.sha256(by_name[x]).hexdigest() for x in BINARY_FILES if x in by_name]
+    return hashes == [record.get("sha256")]
 
 
 class BinaryEntry(Entry):
@@ -87,10 +93,7 @@ class BinaryEntry(Entry):
 
     def whole_contents(self) -> dict[str, bytes] | None:
         contents = self.contents()
-        by_name = {path.rpartition("/")[2]: data for path, data in contents.items()}
-        return (
-            contents if is_whole(by_name.get("entry.json"), by_name.get("kernel.cubin")) else None
-        )
+        return contents if is_whole(contents) else None
 
 
 class ProblemEntry(Entry):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate, cute_template
+from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.inductor import verdict
 from cutlass_templates.inductor.race import Against
 from cutlass_templates.inductor.task import Task
@@ -18,7 +18,7 @@ from cutlass_templates.workload.row import Row
 
 @dataclass(frozen=True)
 class Tuning:
-    template: CuteGemmTemplate
+    template: CUTLASSTemplate
     effort: str | None
     top: int | None
 
@@ -46,7 +46,7 @@ def tunings(row: Row, device: Device, top: int | None) -> list[Tuning]:
     else:
         wanted = [(task.at(m), None) for m in _direct_sizes(row)]
     return [
-        Tuning(cute_template(each.problem, device, each.siblings), effort, top)
+        Tuning(api.template_on(each.problem, device, each.siblings), effort, top)
         for each, effort in wanted
     ]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cutlass_templates import settings
-from cutlass_templates.build.nvcc import CompileJob, compile_cubin
+from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.build.package import source_hash
 from cutlass_templates.build.toolchain import Toolchain, find_toolchain
 from cutlass_templates.errors import BuildError
@@ -30,7 +30,7 @@ def own_setup() -> Setup:
 
 
 def build(job: CompileJob) -> tuple[bytes, str]:
-    return compile_cubin(job, find_toolchain())
+    return job.build(job.find_compiler())
 
 
 class Tuner:
@@ -44,11 +44,13 @@ class Tuner:
     def gpu(self) -> Device | None:
         return self._machine.device if self._machine.tuners else None
 
-    def tune(self, row: Row, top: int | None, effort: str, given: bytes) -> tuple[int, bytes]:
-        """Takes a bundle of binaries and records. Returns the count tuned, and all the records."""
+    def tune(
+        self, row: Row, top: int | None, chosen: dict[str, str], given: bytes
+    ) -> tuple[int, bytes]:
+        """Takes settings, and a bundle of binaries and records. Returns a count and a bundle."""
         with (
             tempfile.TemporaryDirectory(prefix="cutlass-templates-") as root,
-            settings.overridden(CACHE_DIR=root, BASE_CACHE_DIRS="", EFFORT=effort),
+            settings.overridden(CACHE_DIR=root, BASE_CACHE_DIRS="", **chosen),
         ):
             bundle.unpack(io.BytesIO(given))
             count = self._machine.tune(row, top)
