@@ -1,15 +1,18 @@
 """Tuned CuTe GEMM kernels for PyTorch.
 
-Names load on first use, so importing the package imports neither torch nor CUDA.
+Names load on first use, so importing the package imports neither torch, CUDA nor the DSL.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cutlass_templates import interop as interop
+    from cutlass_templates import testing as testing
     from cutlass_templates.bench.request import CUTLASSBenchmarkRequest
     from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
     from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
+    from cutlass_templates.codegen.dsl_gemm import CuteDSLGemmTemplate
     from cutlass_templates.codegen.template import CUTLASSTemplate
     from cutlass_templates.direct.call import gemm
     from cutlass_templates.errors import (
@@ -22,7 +25,9 @@ if TYPE_CHECKING:
     from cutlass_templates.inductor.backend import inductor_options
     from cutlass_templates.inductor.decisions import report
     from cutlass_templates.inductor.dispatch import register_ops
+    from cutlass_templates.runtime.hardware import HardwareInfo
     from cutlass_templates.spec.config import GemmConfig
+    from cutlass_templates.spec.dsl_config import CuteDSLGemmConfig
     from cutlass_templates.spec.launch import ArgInfo, Launch, SizeArg, TensorArg, TensorMapArg
     from cutlass_templates.spec.problem import GemmProblem
     from cutlass_templates.tune.api import autotune
@@ -35,11 +40,14 @@ __all__ = [
     "CUTLASSTemplate",
     "CUTLASSTemplateCaller",
     "CantImplementError",
+    "CuteDSLGemmConfig",
+    "CuteDSLGemmTemplate",
     "CuteGemmTemplate",
     "CutlassTemplatesError",
     "DeviceError",
     "GemmConfig",
     "GemmProblem",
+    "HardwareInfo",
     "InvalidInputError",
     "Launch",
     "SizeArg",
@@ -56,13 +64,16 @@ __all__ = [
 _HOMES = {
     "bench.request": ["CUTLASSBenchmarkRequest"],
     "codegen.caller": ["CUTLASSTemplateCaller"],
+    "codegen.dsl_gemm": ["CuteDSLGemmTemplate"],
     "direct.call": ["gemm"],
     "errors": [name for name in __all__ if name.endswith("Error")],
     "inductor.backend": ["inductor_options"],
     "inductor.decisions": ["report"],
     "inductor.dispatch": ["register_ops"],
     "inductor.templates": ["CUTLASSTemplate", "CuteGemmTemplate"],
+    "runtime.hardware": ["HardwareInfo"],
     "spec.config": ["GemmConfig"],
+    "spec.dsl_config": ["CuteDSLGemmConfig"],
     "spec.launch": ["ArgInfo", "Launch", "SizeArg", "TensorArg", "TensorMapArg"],
     "spec.problem": ["GemmProblem"],
     "tune.api": ["autotune"],
@@ -71,6 +82,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("interop", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
     for module, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -1,4 +1,4 @@
-"""The one benchmarker: CUDA events around graph replays, with a cold L2 and contenders in turn."""
+"""The one benchmarker: CUDA events around work that is already queued, with contenders in turn."""
 
 import contextlib
 import math
@@ -7,13 +7,14 @@ import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
 from cuda.bindings import driver as cu
 
 from cutlass_templates import log
+from cutlass_templates.bench.gate import held_back
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import driver
 
@@ -24,6 +25,14 @@ MAX_SETS = 64
 MAX_CALLS = 128
 REPLAY_US = 1000  # long enough that the start of a graph, a few microseconds, does not show
 WARMUP_MS = 100  # early samples run at boost clocks
+BATCH_CALLS = 10  # enough that the two events, about two microseconds, hardly show
+REPLAYS = 5
+_EMPTY_PAIR_US = 5  # the most that two events take with nothing between them
+_LEAST_CALL_US = 0.25  # far less than any kernel takes of its stream
+NO_WORK = (
+    "there is nothing to time: no work went to the stream. "
+    "If a kernel was launched, it was on another stream."
+)
 
 #: Two threads that timed at once would each measure the other.
 gpu_lock = threading.RLock()
@@ -99,15 +108,15 @@ def _capture(
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             graph.capture_end()
     if not nodes:
-        raise InvalidInputError("there is nothing to time: no work went to the current stream")
+        raise InvalidInputError(NO_WORK)
     return graph
 
 
-def _timed(graph: torch.cuda.CUDAGraph) -> Callable[[], float]:
-    """Queues one replay. The result waits for it, and gives its microseconds."""
+def _timed(queue: Callable[[], Any]) -> Callable[[], float]:
+    """Queues some work. The result waits for it, and gives its microseconds."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()
-    graph.replay()
+    queue()
     end.record()
 
     def elapsed_us() -> float:
@@ -115,6 +124,11 @@ def _timed(graph: torch.cuda.CUDAGraph) -> Callable[[], float]:
         return 1000 * float(start.elapsed_time(end))
 
     return elapsed_us
+
+
+def refuse_capture() -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise InvalidInputError("nothing can be timed while a CUDA graph is being captured")
 
 
 def measure(
@@ -131,8 +145,7 @@ def measure(
     treats all alike. Sets too small to overflow L2 are flushed from it before each replay.
     """
     index = next(x.device.index for x in sets[0] if isinstance(x, torch.Tensor) and x.is_cuda)
-    if torch.cuda.is_current_stream_capturing():
-        raise InvalidInputError("nothing can be timed while a CUDA graph is being captured")
+    refuse_capture()
     l2_bytes = driver.describe(index).l2_bytes
     log.counters["benchmarked"] += len(contenders)
 
@@ -154,7 +167,7 @@ def measure(
         replay_us = 0.0
         for key, probe in probes.items():
             probe.replay()  # a graph's first launch also uploads it
-            cycle_us = _timed(probe)()
+            cycle_us = _timed(probe.replay)()
             most = 1 if flush is not None else max(1, MAX_CALLS // len(sets))
             cycles = min(most, math.ceil(REPLAY_US / cycle_us))
             calls[key] = cycles * len(sets)
@@ -171,6 +184,55 @@ def measure(
             for key in order:
                 if flush is not None:
                     flush.sum()  # reading evicts, and leaves no dirty lines to write back
-                pending[key].append(_timed(graphs[key]))
+                pending[key].append(_timed(graphs[key].replay))
             order = order[1:] + order[:1]
         return {key: Timing([us() / calls[key] for us in each]) for key, each in pending.items()}
+
+
+def _repeat(call: Callable[[], Any], count: int) -> None:
+    for _ in range(count):
+        call()
+
+
+def _held_us(queue: Callable[[], Any]) -> float:
+    """The stream starts only once all the work is queued, so no host time is counted."""
+    with held_back():
+        elapsed_us = _timed(queue)
+    return elapsed_us()
+
+
+def measure_calls(
+    contenders: Mapping[_Key, Callable[[], Any]], warmup_calls: int, calls: int
+) -> dict[_Key, Timing]:
+    """Times functions that cannot be captured, in turn, on the current stream.
+
+    A sample is the mean of a batch of about BATCH_CALLS calls. One that gave the stream no work
+    is left out of the result.
+    """
+    refuse_capture()
+    log.counters["benchmarked"] += len(contenders)
+    batches = max(1, calls // BATCH_CALLS)
+    samples: dict[_Key, list[float]] = {key: [] for key in contenders}
+    with gpu_lock:
+        empty_us = min(_EMPTY_PAIR_US, *(_held_us(lambda: None) for _ in range(3)))
+        for call in contenders.values():
+            _repeat(call, warmup_calls)
+        order = list(contenders)
+        for batch in range(batches):
+            count = (calls + batch) // batches
+            for key in order:
+                samples[key].append(_held_us(partial(_repeat, contenders[key], count)) / count)
+            order = order[1:] + order[:1]
+    idle_us = empty_us / (calls // batches) + _LEAST_CALL_US
+    return {key: us for key, each in samples.items() if (us := Timing(each)) > idle_us}
+
+
+def measure_graph(call: Callable[[], Any], warmup_calls: int, calls: int) -> Timing:
+    """Times a graph of that many calls, which is captured on the current stream."""
+    refuse_capture()
+    log.counters["benchmarked"] += 1
+    with gpu_lock:
+        _repeat(call, max(1, warmup_calls))  # loads, tunes and allocates outside the capture
+        graph = _capture(call, [()], calls, None)
+        graph.replay()
+        return Timing([_held_us(graph.replay) / calls for _ in range(REPLAYS)])

@@ -27,7 +27,7 @@ _PTX_TYPES = {"bf16": "bf16", "fp16": "f16"}
 _MAX_UNROLLED_INSTRUCTIONS = 3500
 _STRIDED_ACCESS_INSTRUCTIONS = 10
 #: Beside the C++ kernel, whose design it shares, its best configs are tried at effort `max`.
-_GUEST_PLACES = (16, 17, 18, 19)
+_GUEST_PLACES = (20, 21, 22, 23)
 
 
 def _kind(kernel: sm90.Kernel, argument: Argument) -> str:
@@ -132,7 +132,6 @@ class CuteDSLGemmTemplate(CUTLASSTemplate):
                 for role in ("input", "output")
             },
             "threads": kernel.threads,
-            "ctas_per_sm": kernel.ctas_per_sm,
         }
 
     @property

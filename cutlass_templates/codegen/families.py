@@ -6,13 +6,16 @@ from functools import cached_property
 from typing import Any
 
 from cutlass_templates import settings
+from cutlass_templates.build.dsl import find_dsl
 from cutlass_templates.build.toolchain import Compiler, find_toolchain
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.codegen.cute_gemm import cute_template
+from cutlass_templates.codegen.dsl_gemm import dsl_template
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import BuildError, CantImplementError, InvalidInputError
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
+from cutlass_templates.spec.dsl_config import CuteDSLGemmConfig
 from cutlass_templates.spec.launch import Launch
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
@@ -42,6 +45,7 @@ FAMILIES = {
     family.name: family
     for family in (
         Family("cute", cute_template, GemmConfig, find_toolchain, (90,)),
+        Family("dsl", dsl_template, CuteDSLGemmConfig, find_dsl, (90,)),
     )
 }  # fmt: skip
 

@@ -31,9 +31,17 @@ def current_index() -> int:
     return torch.cuda.current_device()
 
 
+def initialise() -> None:
+    try:
+        result = cu.cuInit(0)
+    except (RuntimeError, OSError) as error:
+        raise DeviceError("no CUDA driver was found; install NVIDIA's display driver") from error
+    check(result, "initialise")
+
+
 @cache
 def _handle(index: int) -> Any:
-    check(cu.cuInit(0), "initialise")
+    initialise()
     return check(cu.cuDeviceGet(index), f"open GPU {index}")
 
 
@@ -82,6 +90,23 @@ def pushed_context(index: int) -> Iterator[None]:
         yield
     finally:
         cu.cuCtxPopCurrent()
+
+
+@cache
+def ptx_function(text: str, name: str, index: int) -> Any:
+    """A small kernel of our own, which the driver compiles. It is never unloaded."""
+    with pushed_context(index):
+        module = check(cu.cuModuleLoadData(text.encode() + b"\0"), f"compile {name}")
+        return check(cu.cuModuleGetFunction(module, name.encode()), f"find {name}")
+
+
+def stream_handle(value: Any) -> int | None:
+    """That of a torch or driver stream, with 0 for the default one. None for anything else."""
+    if isinstance(value, torch.cuda.Stream):
+        return int(value.cuda_stream)
+    if isinstance(value, cu.CUstream):
+        return 0 if int(value) == cu.CU_STREAM_LEGACY else int(value)
+    return None
 
 
 def on_stream(stream: Any, device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -19,14 +19,11 @@ from cutlass_templates.errors import (
     InvalidInputError,
 )
 from cutlass_templates.tune import winners
+from cutlass_templates.tune.race import race
 from cutlass_templates.tune.result import AutotuneResult, Candidate, progress
 
 #: How many of the best-ranked configs each effort tries. `none` takes the first that is right.
 CANDIDATES = {"none": 4, "fast": 6, "default": 16, "max": 96}
-FINALISTS = 3
-FINALIST_MARGIN = 1.06  # a candidate further behind than this cannot win on a second look
-HEAT_ROUNDS = 5
-FINAL_ROUNDS = 11
 
 Caller = CUTLASSTemplateCaller
 
@@ -136,19 +133,20 @@ class _Search:
 
     def fastest(self, configs: Sequence[Any]) -> AutotuneResult:
         with progress(f"tuning {self.template.problem}", len(configs) + 2) as advance:
-            heat = self._time(self._build_and_check(configs, advance), HEAT_ROUNDS)
-            advance()
-            leaders = [x for x, us in heat[:FINALISTS] if us <= FINALIST_MARGIN * heat[0][1]]
-            variants = [
-                variant
-                for leader in leaders
-                for knobs in self.template.runtime_variants(leader.config)
-                if (variant := self.template.generate(leader.config, **knobs)).runtime_args
-                != leader.runtime_args
-                and self._is_right(variant)
-            ]
-            final = self._time([*leaders, *variants], FINAL_ROUNDS)
-        return self._result([*final, *heat[len(leaders) :]])
+            callers = self._build_and_check(configs, advance)
+            ranking = race(callers, self.judge.time, self._reject, self._variants, advance)
+        if not ranking:
+            raise self._failure()
+        return self._result(ranking)
+
+    def _variants(self, leader: Caller) -> list[Caller]:
+        return [
+            variant
+            for knobs in self.template.runtime_variants(leader.config)
+            if (variant := self.template.generate(leader.config, **knobs)).runtime_args
+            != leader.runtime_args
+            and self._is_right(variant)
+        ]
 
     def _build_and_check(self, configs: Sequence[Any], advance: Callable[[], None]) -> list[Caller]:
         """The callers that build and are right. Each is checked while the others still build."""
@@ -186,18 +184,6 @@ class _Search:
         if reason:
             self._reject(caller, reason)
         return not reason
-
-    def _time(self, callers: Sequence[Caller], rounds: int) -> list[tuple[Caller, Timing]]:
-        """Fastest first, and never empty."""
-        timed = []
-        for caller, us in (self.judge.time(callers, rounds) if callers else {}).items():
-            if winners.is_time(us):
-                timed.append((caller, us))
-            else:
-                self._reject(caller, f"its time was {float(us)}")
-        if not timed:
-            raise self._failure()
-        return sorted(timed, key=lambda pair: pair[1])
 
     def _reject(self, caller: Caller, reason: str) -> None:
         self.rejected.append(

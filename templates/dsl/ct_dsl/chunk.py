@@ -79,7 +79,9 @@ class Buffer:
 
     def address(self, row: Uint32, col: Uint32) -> Uint32:
         swizzle = row * self._row_bytes >> 3 & self._row_bytes - 16
-        return self.start + row * self._row_bytes + (col * formats.size_bytes(self._dtype) ^ swizzle)
+        return (
+            self.start + row * self._row_bytes + (col * formats.size_bytes(self._dtype) ^ swizzle)
+        )
 
     def put(self, values: Fragment) -> None:
         dtype = self._dtype

@@ -88,7 +88,9 @@ class ColumnVector(Input):
         values = []
         for i in at.indices[::4]:
             address = self._shared(at, at.col_in_chunk(i) + at.col_in_tile(chunk))
-            values += 2 * ptx.asm("ld.shared.v2.f32 {$0, $1}, [$2];", address, results=[Float32] * 2)
+            values += 2 * ptx.asm(
+                "ld.shared.v2.f32 {$0, $1}, [$2];", address, results=[Float32] * 2
+            )
         return values
 
     def _own_columns(self, at: Place) -> list[Uint32]:

@@ -28,7 +28,7 @@ class Output:
         return Buffer(at, self.dtype, self.offset, at.g.output_slots, slot)
 
     def _store(self, at: Place, row: Uint32, col: Uint32, values: dict[Any, Uint32]) -> None:
-        """`values` are by their (rows, columns) past that corner. Those off the edge are dropped."""
+        """`values` are by their (rows, columns) past that corner. None goes past the edge."""
         target = at.params.tensor(self.field, formats.size_bytes(self.dtype))
         corner = target.address(at.tile.batch, row, col)
         rows, cols = at.params.size("rows"), at.params.size("cols")
@@ -54,7 +54,9 @@ class StridedOutput(Output):
         row, col = at.lane // run, at.lane % run
         text = f"ld.shared.{formats.bits(self.dtype)} $0, [$1];"
         values = {
-            (down, right): ptx.asm(text, buffer.address(row + down, col + right), results=[Uint32])[0]
+            (down, right): ptx.asm(text, buffer.address(row + down, col + right), results=[Uint32])[
+                0
+            ]
             for down in range(0, CHUNK_ROWS, WARP_THREADS // run)
             for right in range(0, at.g.chunk_cols, run)
         }
