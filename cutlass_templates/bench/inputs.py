@@ -1,5 +1,6 @@
 """Inputs for checking and timing. They never touch torch's own random state."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,10 @@ import torch
 from cutlass_templates.bench.timer import set_count, tensor_bytes
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import driver, tensors
-from cutlass_templates.spec.problem import Argument, GemmProblem
+from cutlass_templates.runtime.sparse import SparseWeight
+from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, Argument, GemmProblem
+from cutlass_templates.spec.dtypes import DTYPES
+from cutlass_templates.spec.launch import round_up
 from cutlass_templates.spec.siblings import ALONE, Siblings
 
 NUMBER = 0.75
@@ -21,6 +25,33 @@ def _shape(problem: GemmProblem, argument: Argument) -> tuple[int, ...]:
     if all(argument.dims):
         return (rows, cols) if sizes["batch"] == 1 else (sizes["batch"], rows, cols)
     return (rows, 1) if argument.dims[0] else (cols,) if argument.dims[1] else ()
+
+
+def _pruned(weight: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Each four along K keep two values at random."""
+    k, n = weight.shape
+    patterns = torch.tensor([0b0011, 0b0101, 0b0110, 0b1001, 0b1010, 0b1100], dtype=torch.uint8)
+    picks = torch.randint(len(patterns), (k // 4, n), generator=generator, device=weight.device)
+    chosen = patterns.to(weight.device)[picks]
+    return weight * torch.stack([chosen >> bit & 1 for bit in range(4)], 1).view(k, n)
+
+
+def _empty_operand(problem: GemmProblem, position: int, device: torch.device) -> torch.Tensor:
+    """Where a problem is unaligned, its contiguous operands are taken to be so, or else both."""
+    argument, dtype = problem.inputs[position], tensors.torch_dtype(DTYPES[problem.dtype])
+    shape, transposed = _shape(problem, argument), problem.layout[min(position, 1)] == "c"
+    if problem.operand_alignment == TMA_ALIGNMENT_BYTES:
+        return tensors.empty_aligned(shape, dtype, device, transposed)
+    *batch, rows, cols = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+    widths = [
+        problem.sizes()[each.dims[order == "r"]] * dtype.itemsize
+        for each, order in zip(problem.inputs, problem.layout, strict=False)
+    ]
+    pitch = cols
+    if math.gcd(TMA_ALIGNMENT_BYTES, *widths) != problem.operand_alignment:
+        pitch = round_up(cols, TMA_ALIGNMENT_BYTES) + problem.operand_alignment // dtype.itemsize
+    result = torch.empty((*batch, rows, pitch), dtype=dtype, device=device)[..., :cols]
+    return result.mT if transposed else result
 
 
 def make_inputs(
@@ -51,9 +82,12 @@ def make_inputs(
             draft.normal_(generator=generator)
         if is_operand and position > 0:
             draft.mul_(weight_scale)
-        if is_operand or (all(argument.dims) and problem.is_aligned):
-            transposed = is_operand and problem.layout[min(position, 1)] == "c"
-            values.append(tensors.empty_aligned(shape, dtype, device, transposed).copy_(draft))
+        if problem.sparse and argument.field == "b":
+            values.append(SparseWeight(_pruned(draft, generator).to(dtype)))
+        elif is_operand:
+            values.append(_empty_operand(problem, position, device).copy_(draft))
+        elif all(argument.dims) and problem.is_aligned:
+            values.append(tensors.empty_aligned(shape, dtype, device).copy_(draft))
         else:
             values.append(draft.to(dtype))
     return values
@@ -61,6 +95,8 @@ def make_inputs(
 
 def _twin(value: Any) -> Any:
     """A copy at another address, with the same strides."""
+    if isinstance(value, SparseWeight):
+        return value.clone()
     if not isinstance(value, torch.Tensor) or not value.numel():
         return value
     span = 1 + sum((n - 1) * step for n, step in zip(value.shape, value.stride(), strict=True))
@@ -71,7 +107,8 @@ def cold_sets(problem: GemmProblem, inputs: Sequence[Any]) -> list[Sequence[Any]
     """These inputs, and enough copies that a call never finds its own in L2."""
     sizes = tensors.product_sizes(*inputs[:2])
     value_bytes = sum(x.dtype.size_bytes for x in problem.outputs if x.dtype)
-    set_bytes = tensor_bytes(inputs) + sizes["batch"] * sizes["m"] * sizes["n"] * value_bytes
+    stored = [x._packed if isinstance(x, SparseWeight) else x for x in inputs]
+    set_bytes = tensor_bytes(stored) + sizes["batch"] * sizes["m"] * sizes["n"] * value_bytes
     count = set_count(set_bytes, driver.describe(inputs[0].device.index).l2_bytes)
     return [inputs, *([_twin(x) for x in inputs] for _ in range(count - 1))]
 

@@ -8,11 +8,13 @@ import torch
 
 from cutlass_templates.bench.inputs import make_inputs
 from cutlass_templates.runtime import tensors
+from cutlass_templates.runtime.sparse import SparseWeight
 from cutlass_templates.spec.epilogue import OPS, Epilogue, to_fp32
 from cutlass_templates.spec.problem import GemmProblem
 
 #: The error that fp32 arithmetic and the hardware's approximations may add up to in an epilogue.
 SLACK = 2.0**-14
+WIDE_SLACK = 2.0**-42
 _BLOCK_VALUES = 2**24  # bounds the memory of the fp64 temporaries
 
 _TORCH_OPS: dict[str, Callable[..., torch.Tensor]] = {
@@ -33,13 +35,14 @@ def evaluate(
     readers = list(epilogue.uses)
     for node in epilogue.nodes:
         if node.op == "fp32":
-            value = values[node.args[0]].to(dtype)
+            value = values[node.args[0]].float().to(dtype)
         elif node.args:
             value = _TORCH_OPS[node.op](*(values[arg] for arg in node.args))
         elif isinstance(leaf := leaves.get(node.text, node.text), torch.Tensor):
             value = leaf.to(dtype)
         else:
-            value = torch.full((), to_fp32(float(leaf)), dtype=dtype, device=device)
+            number = float(leaf) if epilogue.is_wide else to_fp32(float(leaf))
+            value = torch.full((), number, dtype=dtype, device=device)
         values.append(value)
         for arg in node.args:
             readers[arg] -= 1
@@ -61,13 +64,15 @@ class Reference:
 
     With no epilogue the range is one value: the exact product, rounded once. Otherwise it holds
     the epilogue of the product and of the product nudged either way by SLACK, which allows for
-    a comparison or a rounding that fp32 decides the other way, and is widened by SLACK.
+    a comparison or a rounding that fp32 decides the other way, and is widened by SLACK. An
+    epilogue in fp64 gets WIDE_SLACK, unless `slack` is given.
     """
 
     def __init__(
-        self, problem: GemmProblem, device: torch.device, inputs: Sequence[Any] | None = None
+        self, problem: GemmProblem, device: torch.device, inputs: Sequence[Any] | None = None, slack: float | None = None
     ) -> None:
         self.problem = problem
+        self._slack = slack or (WIDE_SLACK if problem.graph.is_wide else SLACK)
         self.inputs = make_inputs(problem, device, exact=True) if inputs is None else inputs
         sizes = tensors.product_sizes(*self.inputs[:2])
         shape = (sizes["batch"], sizes["m"], sizes["n"])
@@ -81,6 +86,7 @@ class Reference:
 
         views = {}
         for argument, value in zip(problem.inputs, self.inputs, strict=True):
+            value = value.to_dense() if isinstance(value, SparseWeight) else value
             if argument.dtype:
                 view = tensors.view_of(argument, value, sizes)
                 value = value.as_strided(view.shape, view.strides)
@@ -104,7 +110,7 @@ class Reference:
             columns = max(1, _BLOCK_VALUES // max(1, b.shape[0] * b.shape[1]))
             products[name] = torch.cat([a @ part.double() for part in b.split(columns, -1)], -1)
 
-        slack = 0.0 if graph.is_identity else SLACK
+        slack = 0.0 if graph.is_identity else self._slack
         trials = [
             evaluate(graph, leaves | {k: v * scale for k, v in products.items()}, torch.float64)
             for scale in {1.0, 1.0 - slack, 1.0 + slack}

@@ -8,6 +8,9 @@ from typing import Any
 from cutlass_templates import settings
 from cutlass_templates.build.toolchain import Compiler, find_toolchain
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
+from cutlass_templates.codegen.collective_gemm import collective_template
+from cutlass_templates.space.collective import CAPABILITIES
+from cutlass_templates.spec.collective import CollectiveConfig
 from cutlass_templates.codegen.cute_gemm import cute_template
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import BuildError, CantImplementError, InvalidInputError
@@ -42,6 +45,7 @@ FAMILIES = {
     family.name: family
     for family in (
         Family("cute", cute_template, GemmConfig, find_toolchain, (90,)),
+        Family("collective", collective_template, CollectiveConfig, find_toolchain, CAPABILITIES),
     )
 }  # fmt: skip
 
@@ -64,6 +68,8 @@ class Lineup(CUTLASSTemplate):
     at the places that they ask for. The tuner takes the first few, so a place decides the effort
     from which a guest is tried.
     """
+
+    _takes_sparse = True
 
     def __init__(self, members: Mapping[str, CUTLASSTemplate], entered: Sequence[str]) -> None:
         self._members = dict(members)

@@ -62,6 +62,7 @@ class CUTLASSTemplate(ABC):
     #: How a family's source is built, and how its binary is called.
     _job_type: ClassVar[type[CompileJob]] = CompileJob
     _launcher_type: ClassVar[LauncherType] = Launcher
+    _takes_sparse: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -80,6 +81,8 @@ class CUTLASSTemplate(ABC):
             raise InvalidInputError(f"input_reorder must be an ordering of {places}")
         if not problem.graph.is_identity and not self.supports_epilogue_fusion():
             raise CantImplementError(f"{type(self).__name__} cannot fuse an epilogue")
+        if problem.sparse and not self._takes_sparse:
+            raise CantImplementError(f"{type(self).__name__} cannot multiply a sparse B")
 
     @abstractmethod
     def configs(self) -> Sequence[Any]:
@@ -187,6 +190,11 @@ class CUTLASSTemplate(ABC):
         other.device = device
         return other
 
+    @property
+    def _number_type(self) -> str:
+        """The C++ type in which a Python number reaches the epilogue."""
+        return "float"
+
     def _guest_places(self) -> Sequence[int]:
         """Where its best configs stand among those of a family that leads. See `Lineup`."""
         return ()
@@ -252,7 +260,7 @@ class CUTLASSTemplate(ABC):
             is_number = isinstance(arg, ArgInfo)
             wanted = arg.name if isinstance(arg, ArgInfo) else arg.source
             fields = [x.field for x in arguments if (x.dtype is None) == is_number]
-            if wanted not in fields or (isinstance(arg, ArgInfo) and arg.ty != "float"):
+            if wanted not in fields or (isinstance(arg, ArgInfo) and arg.ty != self._number_type):
                 raise InvalidInputError(
                     f"{arg} is none of the problem's {'float numbers' if is_number else 'tensors'}"
                     f": {', '.join(fields) or 'it has none'}"
@@ -260,12 +268,14 @@ class CUTLASSTemplate(ABC):
         return replace(launch, args=(*launch.args, *knobs))
 
     def _variables(self, config: Any) -> dict[str, Any]:
+        problem = self.problem
+        narrow = replace(problem, dtype="fp32") if problem.graph.is_wide else problem
         return {
             "config": config,
             "kernel_name": _NAME_PLACEHOLDER,
             "header": self.header(),
             "globals": self.globals(),
             "params": print_params(self.problem, self._full_launch(config).args),
-            "epilogue_function": print_epilogue(self.problem),
+            "epilogue_function": print_epilogue(narrow),
             **self.context(config),
         }

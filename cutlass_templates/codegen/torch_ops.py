@@ -25,6 +25,8 @@ _ROUNDINGS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp3
 def cast(b: Builder, x: Operand, dtype: torch.dtype) -> Value:
     if dtype == torch.bool:
         return b.to_bool(x)
+    if dtype == torch.float64 and b.is_wide:
+        return b.to_float(x)
     if dtype not in _ROUNDINGS:
         raise CantImplementError(f"an epilogue cannot compute in {dtype}")
     return b.op("fp32" if b.is_bool(x) else _ROUNDINGS[dtype], x)
@@ -111,6 +113,7 @@ TORCH_OPS: dict[str, Callable[..., Value]] = {
     "to": cast,
     "convert_element_type": cast,
     "float": partial(cast, dtype=torch.float32),
+    "double": partial(cast, dtype=torch.float64),
     "half": partial(cast, dtype=torch.float16),
     "bfloat16": partial(cast, dtype=torch.bfloat16),
     "bool": partial(cast, dtype=torch.bool),

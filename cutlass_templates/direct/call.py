@@ -1,9 +1,11 @@
 """`ct.gemm`. A warm call is one lookup and one launch."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.sparse import SparseSemiStructuredTensor
 
 from cutlass_templates import settings
 from cutlass_templates.codegen.caller import as_outputs
@@ -11,9 +13,10 @@ from cutlass_templates.direct import folding, tracing
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.runtime import driver, tensors
 from cutlass_templates.runtime.program import Outputs, Plan, Program, remember
+from cutlass_templates.runtime.sparse import SparseWeight, from_semi_structured
 from cutlass_templates.spec.epilogue import GATED, PLAIN, Epilogue
 from cutlass_templates.spec.expression import parse
-from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 from cutlass_templates.tune import api, loop, winners
 from cutlass_templates.workload import recorder
 from cutlass_templates.workload.row import Row
@@ -28,7 +31,7 @@ recorder.on_switch += [_plans.clear, _programs.clear]
 
 def gemm(
     a: torch.Tensor,
-    b: torch.Tensor | Sequence[torch.Tensor],
+    b: torch.Tensor | Sequence[torch.Tensor] | SparseWeight,
     epilogue: str | Callable[..., Any] | None = None,
     *,
     out: torch.Tensor | Sequence[torch.Tensor] | None = None,
@@ -39,8 +42,9 @@ def gemm(
     """`epilogue(a @ b)` on one of our kernels, which is tuned on first use.
 
     Args:
-        a: (..., m, k), in bf16 or fp16.
+        a: (..., m, k), in bf16, fp16, fp32 or fp64.
         b: (..., k, n), or a pair of weights whose products the epilogue calls `gate` and `up`.
+            A `SparseWeight`, or one of torch's semi-structured tensors, takes the 2:4 kernel.
         epilogue: An expression such as "gelu(acc + bias[n])", or a function of the product and
             the named inputs that uses torch's pointwise operations.
         out: Where to write the result, or a tuple for several.
@@ -61,7 +65,8 @@ def gemm(
             return gemm(a, b, epilogue, out=out, out_dtype=out_dtype, **inputs)
     weights = b if isinstance(b, _SEQUENCES) else (b,)
     if callable(epilogue):
-        epilogue, inputs = tracing.trace(epilogue, PLAIN if len(weights) == 1 else GATED, inputs)
+        products = PLAIN if len(weights) == 1 else GATED
+        epilogue, inputs = tracing.trace(epilogue, products, inputs, a.dtype == torch.float64)
     elif epilogue is not None and not isinstance(epilogue, str):
         raise InvalidInputError(f"the epilogue must be a string or a function, not {epilogue!r}")
     if isinstance(out_dtype, list):
@@ -92,7 +97,7 @@ class _NoGradient(torch.autograd.Function):
 
 def _run(
     a: torch.Tensor,
-    weights: Sequence[torch.Tensor],
+    weights: Sequence[Any],
     epilogue: str | None,
     inputs: Mapping[str, Any],
     outs: Outputs,
@@ -101,6 +106,8 @@ def _run(
     values = (a, *weights, *inputs.values(), *(outs or ()))
     key = (epilogue, out_dtype, len(weights), tuple(inputs), tensors.signature(values))
     if (entry := _plans.get(key)) is None:
+        if len(weights) == 1 and isinstance(weights[0], SparseSemiStructuredTensor):
+            return _run(a, [from_semi_structured(weights[0])], epilogue, inputs, outs, out_dtype)
         _check_operands(a, weights, epilogue)
         if folding.needs_folding(a, weights[0]):
             return _run_folded(a, weights, epilogue, inputs, outs, out_dtype)
@@ -148,10 +155,27 @@ def _check_operands(a: object, weights: Sequence[object], epilogue: str | None) 
         )
     dtype = tensors.require_tensor("a", a).dtype
     for weight in weights:
-        if (other := tensors.require_tensor("b", weight).dtype) != dtype:
+        if isinstance(weight, SparseWeight | SparseSemiStructuredTensor):
+            if len(weights) > 1:
+                raise CantImplementError("the sparse kernel cannot multiply a gated pair")
+            other = weight.dtype
+        else:
+            other = tensors.require_tensor("b", weight).dtype
+        if other != dtype:
             raise InvalidInputError(
                 f"a and b must have one dtype, but a is {dtype} and b is {other}"
             )
+
+
+def _operand_form(a: torch.Tensor, b: Any) -> dict[str, Any]:
+    """Wider types are loaded a value at a time, and what is not contiguous is copied anyway."""
+    if isinstance(b, SparseWeight):
+        return {"layout": tensors.layout_of(a.stride(), (1, 0)), "sparse": True}
+    layout = tensors.layout_of(a.stride(), b.stride())
+    found = tensors.operand_alignments(layout, a.itemsize, *((x.shape, x.stride()) for x in (a, b)))
+    if a.itemsize != 2 or None in found:
+        return {"layout": layout}
+    return {"layout": layout, "operand_alignment": min(filter(None, found))}
 
 
 def describe(
@@ -176,7 +200,7 @@ def describe(
     return GemmProblem(
         **sizes,
         dtype=tensors.dtype_of("a", a).name,
-        layout=tensors.layout_of(a.stride(), weights[0].stride()),
+        **_operand_form(a, weights[0]),
         epilogue=epilogue,
         out_dtype=out_dtype,
         input_dtypes={
@@ -192,6 +216,11 @@ def _program(problem: GemmProblem, device: torch.device) -> tuple[Program, bool]
     sizes = problem.sizes()
     is_empty = not all(sizes.values())
     template = api.template_for(problem, device)
+    if problem.operand_alignment < TMA_ALIGNMENT_BYTES and not winners.is_known(template):
+        # A workload need not give alignments, and any kernel can serve through a copy.
+        aligned = api.template_for(replace(problem, operand_alignment=TMA_ALIGNMENT_BYTES), device)
+        if winners.is_known(aligned):
+            problem, template = aligned.problem, aligned
     if not is_empty:
         problem = problem.with_sizes(winners.representative(template))
         recorder.note(Row.of(problem))

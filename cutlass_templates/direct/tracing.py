@@ -31,8 +31,8 @@ def _kind(value: Any) -> Kind:
 
 
 class _Trace:
-    def __init__(self, inputs: Mapping[str, Any]) -> None:
-        self.builder = Builder()
+    def __init__(self, inputs: Mapping[str, Any], is_wide: bool) -> None:
+        self.builder = Builder(is_wide)
         self.inputs = dict(inputs)
 
     def input(self, name: str) -> Value:
@@ -94,10 +94,10 @@ for _python, _torch in _OPERATORS.items():
 
 
 def trace(
-    function: Callable[..., Any], products: tuple[str, ...], inputs: Mapping[str, Any]
+    function: Callable[..., Any], products: tuple[str, ...], inputs: Mapping[str, Any], is_wide: bool = False
 ) -> tuple[str, dict[str, Any]]:
     """The expression of `function(*products, **inputs)`, and the inputs that it uses."""
-    state = _Trace(inputs)
+    state = _Trace(inputs, is_wide)
     args = [_Symbol(state, state.builder.product(name)) for name in products]
     kwargs = {name: _Symbol(state, state.input(name)) for name in inputs}
     try:

@@ -61,7 +61,7 @@ def _problem(kernel_inputs: Any) -> tuple[GemmProblem, list[Any]]:
     if not bias:
         return problem, [a, b]
     alpha, beta = (kernel_inputs.get_scalar(name) for name in ("alpha", "beta"))
-    builder = Builder()
+    builder = Builder(problem.graph.is_wide)
     result = torch_ops.scaled_product(builder, "acc", alpha, beta)
     if beta == 0:
         return replace(problem, epilogue=unparse(builder.finish([result]))), [a, b]

@@ -14,8 +14,9 @@ from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.inductor import broadcast, nodes, shapes
 from cutlass_templates.inductor.region import Absorb, Region, build_region
 
-#: For each value of the result, across its matrix inputs and outputs. All need shared memory.
-MAX_TRAFFIC_BYTES = 12
+#: For each value of the result, across its matrix inputs and outputs, as so many of an operand's.
+#: All need shared memory.
+MAX_TRAFFIC_VALUES = 6
 MAX_MEMBERS = 96
 
 
@@ -63,7 +64,8 @@ def _cheapest(gemms: Sequence[Node], members: Sequence[Node], emulate_casts: boo
         with contextlib.suppress(CantImplementError, InvalidInputError):
             options.append(build_region(plain, gemms, members, absorb, emulate_casts))
     best = min(options, key=lambda region: region.traffic_bytes, default=None)
-    return best if best and best.traffic_bytes <= MAX_TRAFFIC_BYTES else None
+    most_bytes = MAX_TRAFFIC_VALUES * nodes.value(gemms[0]).dtype.itemsize
+    return best if best and best.traffic_bytes <= most_bytes else None
 
 
 def _pairs(gemm: Node) -> Iterator[tuple[Node, Node]]:
@@ -105,6 +107,8 @@ def _fits(node: Node, members: dict[Node, None], gemms: Sequence[Node]) -> bool:
     if nodes.is_reshape(node):
         return node.args[0] in members
     if not nodes.is_pointwise(node) or not shapes.is_contiguous(nodes.value(node)):
+        return False
+    if nodes.touches_fp64(node) and not nodes.touches_fp64(gemms[0]):
         return False
     seen, result = nodes.value(node).shape, nodes.value(gemms[0]).shape
     return all(

@@ -16,11 +16,11 @@ from cutlass_templates.spec.problem import GemmProblem
 aten = torch.ops.aten
 
 GEMMS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
-_OTHER_GEMMS = ("_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm")
+_OTHER_GEMMS = ("_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm", "_cslt_sparse_mm", "_sparse_semi_structured_mm", "_sparse_semi_structured_addmm")
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
-#: The types that an epilogue can compute and store.
-VALUE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.bool)
-#: The types that it can read, since fp32 holds all their values.
+#: The types that an epilogue can compute and store. fp64 needs an fp64 product.
+VALUE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool)
+#: The types that it can read, since it holds all their values.
 INPUT_DTYPES = (*VALUE_DTYPES, torch.int8, torch.uint8, torch.int16)
 
 
@@ -69,7 +69,13 @@ def is_widening(node: Node) -> bool:
         op_name(node) == "convert_element_type"
         and is_pointwise(node)
         and value(node).dtype == torch.float32
+        and not touches_fp64(node)
     )
+
+
+def touches_fp64(node: Node) -> bool:
+    found = (value(each) for each in (node, *node.all_input_nodes))
+    return any(x is not None and x.dtype == torch.float64 for x in found)
 
 
 def rounded(number: float, dtype: torch.dtype) -> float:

@@ -9,13 +9,13 @@ from cutlass_templates.inductor import decisions, dispatch, nodes, race, rewrite
 from cutlass_templates.inductor.decisions import Decision
 from cutlass_templates.inductor.sites import Site
 from cutlass_templates.inductor.task import Task
-from cutlass_templates.space import sm90
+from cutlass_templates.space import collective
 from cutlass_templates.workload import recorder
 from cutlass_templates.workload.row import Row
 
 
 def note_plain(task: Task) -> None:
-    sm90.check_types(task.problem)
+    collective.check_types(task.problem)
     recorder.note(Row.of(task.problem, race="cublas"))
 
 

@@ -62,7 +62,7 @@ class _Lowering:
     def __init__(
         self, gemms: Sequence[Node], members: Sequence[Node], absorb: Absorb, rounds: bool
     ) -> None:
-        self.builder = Builder()
+        self.builder = Builder(nodes.touches_fp64(gemms[0]))
         self.sources: dict[str, broadcast.Source] = {}
         self._gemms = gemms
         self._members = set(members)
@@ -138,6 +138,8 @@ class _Lowering:
         return self.builder.to_bool(result) if is_bool else result
 
     def _absorbs(self, node: Node) -> bool:
+        if nodes.touches_fp64(nodes.without_reshapes(node)) and not self.builder.is_wide:
+            return False
         if self._absorb is Absorb.CASTS or not self._is_computable(node) or _has_step(node):
             return False
         return self._absorb is Absorb.ALL or self._is_private(node, _MAX_ABSORBED_DEPTH)

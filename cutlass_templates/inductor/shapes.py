@@ -3,13 +3,15 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cutlass_templates.errors import CantImplementError
-from cutlass_templates.runtime.tensors import View, layout_of
-from cutlass_templates.space import sm90
+from cutlass_templates.runtime.tensors import layout_of, operand_alignments
+from cutlass_templates.space import collective
 from cutlass_templates.spec.dtypes import find_dtype
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 
@@ -64,22 +66,24 @@ Operand = tuple[Sequence[int], Sequence[int], int]
 
 
 def plain_problem(a: Operand, b: Operand, dtype: Any) -> GemmProblem:
-    """The product of two operands. Raises CantImplementError unless TMA can read both in place."""
+    """The product of two operands. Raises CantImplementError unless both can be read in place."""
     *batch, m, k = a[0]
     problem = GemmProblem(
         m, b[0][-1], k, dtype_name(dtype), layout_of(a[1], b[1]), batch=math.prod(batch)
     )
     if not all(problem.sizes().values()):
         raise CantImplementError("it is empty")
-    sm90.check_types(problem)
-    for name, (shape, strides, offset), order in zip("AB", (a, b), problem.layout, strict=True):
-        view = View((1, *shape)[-3:], (0, *strides)[-3:])  # type: ignore[arg-type]
-        view = view.transposed() if order == "c" else view
-        if offset * dtype.itemsize % TMA_ALIGNMENT_BYTES or not view.tma_strides_bytes(
-            dtype.itemsize
-        ):
-            raise CantImplementError(
-                f"TMA cannot address {name}, whose strides are {tuple(strides)} and offset "
-                f"{offset}: its rows must be contiguous and start on {TMA_ALIGNMENT_BYTES} bytes"
-            )
-    return problem
+    collective.check_types(problem)
+    if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        raise CantImplementError("TF32 is allowed, and our fp32 kernels are exact")
+    found = operand_alignments(problem.layout, dtype.itemsize, a[:2], b[:2])
+    if None in found:
+        name, strides = ("A", a[1]) if found[0] is None else ("B", b[1])
+        raise CantImplementError(
+            f"neither the rows nor the columns of {name} are contiguous and apart: "
+            f"its strides are {tuple(strides)}"
+        )
+    if dtype.itemsize > 2:  # such kernels load one value at a time
+        return problem
+    starts = (offset * dtype.itemsize for _, _, offset in (a, b))
+    return replace(problem, operand_alignment=math.gcd(*filter(None, found), *starts))

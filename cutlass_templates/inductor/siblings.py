@@ -8,6 +8,9 @@ from torch.fx import Node
 from cutlass_templates.inductor import nodes
 from cutlass_templates.inductor.region import Region
 from cutlass_templates.inductor.task import Task
+from cutlass_templates.runtime import driver
+from cutlass_templates.space import sm90
+from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES
 from cutlass_templates.spec.siblings import MAX_SIBLINGS, SIZE_MULTIPLE, Siblings
 
 Axis = Literal["m", "n"]
@@ -38,11 +41,20 @@ def find(
     return None
 
 
+def _can_join(region: Region) -> bool:
+    """Only Hopper's CuTe kernel takes siblings."""
+    device = nodes.value(region.gemms[0]).device
+    is_hopper = not driver.has_gpu() or device.type != "cuda" or driver.describe(device.index).capability == 90
+    return is_hopper and region.problem.dtype in sm90.OPERAND_DTYPES
+
+
 def _form(region: Region, axis: Axis) -> object:
     """What siblings must have in common. None for a region that can have none."""
     size = nodes.value(region.gemms[0]).shape[_SIDES[axis][0]]
     is_whole = isinstance(size, int) and size % SIZE_MULTIPLE == 0
-    if len(region.gemms) > 1 or not is_whole or not region.problem.is_aligned:
+    problem = region.problem
+    is_aligned = problem.is_aligned and problem.operand_alignment == TMA_ALIGNMENT_BYTES
+    if len(region.gemms) > 1 or not is_whole or not is_aligned or not _can_join(region):
         return None
     return region.problem.with_free_sizes([axis]), nodes.value(region.gemms[0]).dim()
 

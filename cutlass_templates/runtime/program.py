@@ -11,7 +11,8 @@ from cutlass_templates import log
 from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.runtime import tensors
 from cutlass_templates.runtime.launch import Launcher, slots, tma_view
-from cutlass_templates.spec.launch import Launch, TensorMapArg
+from cutlass_templates.spec.collective import AlignedArg
+from cutlass_templates.spec.launch import Launch, TensorMapArg, round_up
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 from cutlass_templates.spec.siblings import Siblings
 
@@ -88,10 +89,13 @@ class Plan:
         self._device = bindings[0].device
         self._launcher: Callable[[Sequence[Any]], None] | None = None
         self._slots = slots(program.problem, len(bindings))
-        maps = {x.source: x for x in program.launch.args if isinstance(x, TensorMapArg)}
+        maps = {x.source: x for x in program.launch.args if isinstance(x, TensorMapArg | AlignedArg)}
 
-        #: By position: whether the tensor map is transposed, and whether the strides suit it.
+        #: By position, for what must be aligned: whether it is transposed, and its strides suit.
         self._mapped: dict[int, tuple[bool, bool]] = {}
+        self._alignments_bytes: dict[int, int] = {}
+        #: The K that the kernel is given. Any more than the call's is filled with zeros.
+        self._depth = bindings[0].sizes["k"] or TMA_ALIGNMENT_BYTES
         self._spans_bytes: list[tuple[int, int]] = []
         self._allocators: list[Callable[[], torch.Tensor]] = []
         for position, (member, each) in enumerate(self._slots):
@@ -103,7 +107,15 @@ class Plan:
                 self._allocators.append(_allocator(binding, tensors.torch_dtype(each.dtype)))
             if arg := maps.get(each.field):
                 view = tma_view(arg, binding)
-                suits = view.tma_can_store(size) if is_stored else view.tma_strides_bytes(size)
+                alignment, needs_whole_rows = TMA_ALIGNMENT_BYTES, is_stored
+                if isinstance(arg, AlignedArg):
+                    alignment, needs_whole_rows = arg.alignment_bytes, arg.has_whole_rows
+                suits = view.tma_strides_bytes(size, alignment)
+                if needs_whole_rows and not view.has_whole_rows(size, alignment):
+                    suits = None
+                    if each.role == "operand":
+                        self._depth = round_up(self._depth, TMA_ALIGNMENT_BYTES)
+                self._alignments_bytes[position] = alignment
                 self._mapped[position] = (arg.transposed, bool(suits))
         is_empty = not all(bindings[0].sizes.values())
         self._is_direct = not is_empty and all(x[1] for x in self._mapped.values())
@@ -118,8 +130,8 @@ class Plan:
         if outs is not None and not are_fresh:
             direct = direct and not self._overwrites(values, len(inputs))
             torch.autograd.graph.increment_version(results)
-        for position in self._mapped:
-            if values[position].data_ptr() % TMA_ALIGNMENT_BYTES:
+        for position, alignment in self._alignments_bytes.items():
+            if values[position].data_ptr() % alignment:
                 direct = False
         if direct:
             self._launch(values)
@@ -147,20 +159,19 @@ class Plan:
         return False
 
     def _through_copies(self, values: Sequence[Any], first_output: int) -> None:
-        """The slow path, for tensors that TMA cannot address, aliased outputs, and K = 0."""
+        """The slow path, for tensors that the kernel cannot address, aliased outputs, and an awkward K."""
         staged = list(values)
-        if self._bindings[0].sizes["k"] == 0:
+        if (k := self._bindings[0].sizes["k"]) != self._depth:
             for position, (_, each) in enumerate(self._slots):
                 if each.role == "operand":
-                    shape = list(values[position].shape)
-                    shape[each.dims.index("k") - 2] = TMA_ALIGNMENT_BYTES
-                    staged[position] = values[position].new_zeros(shape)
+                    padding = (0, 0) * (each.dims[0] == "k") + (0, self._depth - k)
+                    staged[position] = torch.nn.functional.pad(values[position], padding)
 
         aliased = self._overwrites(values, first_output)
         for position, tensor in enumerate(staged):
             transposed, suits = self._mapped.get(position, (False, True))
             if position in self._mapped:
-                aligned = tensor.data_ptr() % TMA_ALIGNMENT_BYTES == 0
+                aligned = tensor.data_ptr() % self._alignments_bytes[position] == 0
                 suits = suits and aligned and tensor is values[position]
             if not suits or (aliased and position >= first_output):
                 log.logger().debug("%s: copying argument %d", self._program.job.name, position)

@@ -9,9 +9,10 @@ import sympy
 import torch
 
 from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.runtime.sparse import SparseWeight
 from cutlass_templates.spec.dtypes import DType, find_dtype
 from cutlass_templates.spec.launch import round_up
-from cutlass_templates.spec.problem import SIZE_NAMES, TMA_ALIGNMENT_BYTES, Argument, GemmProblem
+from cutlass_templates.spec.problem import ALIGNMENTS, SIZE_NAMES, TMA_ALIGNMENT_BYTES, Argument, GemmProblem
 
 _MAX_TMA_STRIDE_BYTES = 2**40
 
@@ -24,19 +25,22 @@ class View(NamedTuple):
         (batch, rows, cols), (across, down, along) = self
         return View((batch, cols, rows), (across, along, down))
 
-    def tma_strides_bytes(self, size_bytes: int) -> tuple[int, int] | None:
+    def tma_strides_bytes(self, size_bytes: int, alignment_bytes: int = TMA_ALIGNMENT_BYTES) -> tuple[int, int] | None:
         """The row and batch strides to give TMA, or None when it cannot address this view."""
         (batch, rows, cols), (across, down, along) = self
         # The stride of a dimension of size 1 is arbitrary, but TMA checks it all the same.
         row = down * size_bytes if rows > 1 else round_up(cols * size_bytes, TMA_ALIGNMENT_BYTES)
         strides = (row, across * size_bytes if batch > 1 else row)
-        legal = all(s % TMA_ALIGNMENT_BYTES == 0 and s < _MAX_TMA_STRIDE_BYTES for s in strides)
+        legal = all(s % alignment_bytes == 0 and s < _MAX_TMA_STRIDE_BYTES for s in strides)
         return strides if legal and (along == 1 or cols == 1) and row >= cols * size_bytes else None
 
-    def tma_can_store(self, size_bytes: int) -> bool:
-        """A store needs rows that end on 16 bytes too, or it may write past their ends."""
-        whole = self.shape[2] * size_bytes % TMA_ALIGNMENT_BYTES == 0
-        return whole and self.tma_strides_bytes(size_bytes) is not None
+    def has_whole_rows(self, size_bytes: int, alignment_bytes: int) -> bool:
+        """Whether the rows end on the alignment. TMA may store past the end of any other."""
+        return self.shape[2] * size_bytes % alignment_bytes == 0
+
+    def alignment_bytes(self, size_bytes: int) -> int | None:
+        """What the strides let every row start on, up to 16. None unless rows are contiguous."""
+        return next((x for x in ALIGNMENTS if self.tma_strides_bytes(size_bytes, x)), None)
 
     @property
     def span(self) -> int:
@@ -70,6 +74,8 @@ def signature(values: Sequence[Any]) -> tuple[Any, ...]:
         [
             (type(x), x.dtype, x.shape, x.stride(), x.get_device(), x.is_neg())
             if isinstance(x, torch.Tensor) and x.layout is torch.strided
+            else (x.dtype, x.shape, x.device)
+            if type(x) is SparseWeight
             else type(x)
             for x in values
         ]
@@ -112,6 +118,17 @@ def layout_of(a_strides: Sequence[int], b_strides: Sequence[int]) -> str:
     return a + b
 
 
+def operand_alignments(
+    layout: str, size_bytes: int, *operands: tuple[Sequence[int], Sequence[int]]
+) -> list[int | None]:
+    """`View.alignment_bytes` of A and B, from the shape and the strides of each."""
+    views = [View((1, *shape)[-3:], (0, *strides)[-3:]) for shape, strides in operands]  # type: ignore[arg-type]
+    return [
+        (view.transposed() if order == "c" else view).alignment_bytes(size_bytes)
+        for view, order in zip(views, layout, strict=True)
+    ]
+
+
 def view_of(argument: Argument, tensor: torch.Tensor, sizes: dict[str, int]) -> View:
     shape, strides = list(tensor.shape), list(tensor.stride())
     if argument.dims == ("m", "") and len(shape) == 1:
@@ -142,6 +159,15 @@ def _check_declared_sizes(problem: GemmProblem, sizes: dict[str, int]) -> None:
                 f"the tensors have {name} = {sizes[name]}, but the problem has {name} = {declared}"
                 + ("" if declared.is_Integer else f" = {wanted}")
             )
+
+
+def _check_sparse(argument: Argument, value: object, device: torch.device) -> None:
+    if not isinstance(value, SparseWeight):
+        raise InvalidInputError(f"b must be a SparseWeight, not {type(value).__name__}")
+    if argument.dtype and value.dtype != torch_dtype(argument.dtype):
+        raise InvalidInputError(f"b is {value.dtype}, but must be {torch_dtype(argument.dtype)}")
+    if value.device != device:
+        raise InvalidInputError(f"b is on {value.device}, but a is on {device}")
 
 
 def _check_type(argument: Argument, value: object) -> None:
@@ -176,8 +202,11 @@ def bind(
             names = ", ".join(each.name for each in wanted)
             raise InvalidInputError(f"expected {len(wanted)} values ({names}), not {len(given)}")
     pairs = list(zip((*problem.inputs, *problem.outputs), (*inputs, *(outs or ())), strict=False))
+    sparse = pairs.pop(1) if problem.sparse else None
     for argument, value in pairs:
         _check_type(argument, value)
+    if sparse:
+        _check_sparse(*sparse, inputs[0].device)
 
     a, b = inputs[:2]
     sizes = product_sizes(a, b)
@@ -185,6 +214,9 @@ def bind(
     batch, m, n = sizes["batch"], sizes["m"], sizes["n"]
     out_shape = (batch, m, n) if 3 in (a.dim(), b.dim()) else (m, n)
     views = {each.field: View((batch, m, n), (m * n, n, 1)) for each in problem.outputs}
+    if sparse:
+        kept = sizes["k"] // 2
+        views["b"] = View((1, kept, n), (0, 1, kept))
     tensors = [(argument, value) for argument, value in pairs if argument.dtype]
     for argument, tensor in tensors:
         if argument.role == "output":

@@ -1,6 +1,6 @@
 """The typed graph that every epilogue lowers to, be it text, a Python function or an FX region.
 
-A value is a float, computed in fp32, or a bool.
+A value is a float or a bool. Floats are computed in fp32, or in fp64 if the graph is wide.
 """
 
 import math
@@ -79,6 +79,8 @@ class Epilogue:
     outputs: tuple[int, ...]
     inputs: tuple[Input, ...]
     products: tuple[str, ...]
+    #: Its constants keep all their digits, and its `fp32` rounds a float.
+    is_wide: bool = False
 
     @property
     def is_identity(self) -> bool:
@@ -125,7 +127,8 @@ Operand = Value | float
 class Builder:
     """Builds a graph. Equal nodes are shared, and types are converted as torch would."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_wide: bool = False) -> None:
+        self.is_wide = is_wide
         self._nodes: list[Node] = []
         self._positions: dict[Node, int] = {}
         self._kinds: dict[str, Kind] = {}
@@ -142,7 +145,8 @@ class Builder:
 
     def op(self, name: str, *args: Operand) -> Value:
         if name == "fp32" and len(args) == 1 and not self.is_bool(args[0]):
-            return self.value(args[0])
+            value = self.value(args[0])
+            return self._add(Node(name, (value.index,))) if self.is_wide else value
         if len(args) != len(wanted := OPS[name].arguments):
             raise InvalidInputError(f"{name}() takes {len(wanted)} argument(s), not {len(args)}")
         converted = (self._convert(arg, letter) for arg, letter in zip(args, wanted, strict=True))
@@ -151,7 +155,11 @@ class Builder:
     def value(self, operand: Operand) -> Value:
         if isinstance(operand, Value):
             return operand
-        return self._add(Node("const", text=constant_text(operand)))
+        text = repr(float(operand)) if self.is_wide else constant_text(operand)
+        return self._add(Node("const", text=text))
+
+    def to_float(self, operand: Operand) -> Value:
+        return self._convert(operand, "f")
 
     def is_bool(self, operand: Operand) -> bool:
         return isinstance(operand, Value) and self._nodes[operand.index].is_bool
@@ -184,7 +192,7 @@ class Builder:
                 + (" and ".join(f"`{name}`" for name in sorted(used)) or "none of them")
             )
         inputs = tuple(Input(n.text, self._kinds[n.text]) for n in nodes if n.op == "input")
-        return Epilogue(tuple(nodes), results, inputs, PLAIN if len(used) == 1 else GATED)
+        return Epilogue(tuple(nodes), results, inputs, PLAIN if len(used) == 1 else GATED, self.is_wide)
 
     def _convert(self, operand: Operand, letter: str) -> Value:
         if self.is_bool(operand) == (letter == "b"):

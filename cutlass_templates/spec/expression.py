@@ -46,8 +46,8 @@ def check_input_name(name: str) -> str:
 
 
 class _Parser:
-    def __init__(self) -> None:
-        self.builder = Builder()
+    def __init__(self, is_wide: bool) -> None:
+        self.builder = Builder(is_wide)
         self.locals: dict[str, Operand] = {}
 
     def program(self, statements: list[ast.stmt]) -> Epilogue:
@@ -116,14 +116,14 @@ def _shorten(text: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def parse(text: str) -> Epilogue:
+def parse(text: str, is_wide: bool = False) -> Epilogue:
     try:
         if len(text) > MAX_LENGTH:
             raise InvalidInputError(f"it is longer than {MAX_LENGTH} characters")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = ast.parse(text.strip())
-        return _Parser().program(tree.body)
+        return _Parser(is_wide).program(tree.body)
     except SyntaxError as error:
         reason = error.msg
     except (RecursionError, MemoryError):

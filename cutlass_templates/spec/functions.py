@@ -46,7 +46,7 @@ def _pow(b: Builder, x: Operand, exponent: Operand) -> Value:
         return b.op("sqrt" if exponent > 0 else "rsqrt", x)
     if not 1 <= abs(exponent) <= MAX_UNROLLED_POWER or exponent % 1:
         return b.op("pow", x, exponent)
-    result = b.op("fp32", x)
+    result = b.to_float(x)
     for _ in range(int(abs(exponent)) - 1):
         result = b.op("mul", result, x)
     return result if exponent > 0 else b.op("div", 1.0, result)

@@ -16,6 +16,7 @@ from cutlass_templates.spec.expression import parse, unparse
 LAYOUTS = ("rc", "rr", "cr", "cc")
 SIZE_NAMES = ("batch", "m", "n", "k")
 TMA_ALIGNMENT_BYTES = 16
+ALIGNMENTS = (16, 8, 4, 2, 1)
 MAX_SIZE = 2**31 - 2**12  # TMA's coordinates are 32-bit, and a tile may overhang the edge
 #: What a symbolic size counts as when configs are ranked.
 _TYPICAL_SIZES = {"batch": 8, "m": 4096, "n": 4096, "k": 4096}
@@ -65,6 +66,9 @@ class GemmProblem:
             to `dtype`. A scalar is a Python number, unless it is named here: then it is a tensor.
         aligned: Whether the outputs and the [m,n] inputs are row-major with rows that start and
             end on 16 bytes. The default is whether contiguous tensors would be.
+        operand_alignment: The bytes that the rows of A and B start on (the columns, where those
+            are contiguous): 16, 8, 4, 2 or 1. Below 16, TMA cannot read them in place.
+        sparse: Whether B is a `SparseWeight`, with at most two values in each four along k.
     """
 
     m: Any
@@ -78,6 +82,8 @@ class GemmProblem:
     out_dtype: Any = None
     input_dtypes: Mapping[str, Any] | Iterable[tuple[str, Any]] = ()
     aligned: bool | None = None
+    operand_alignment: int = TMA_ALIGNMENT_BYTES
+    sparse: bool = False
 
     def __post_init__(self) -> None:
         # Defaults stay unresolved, so that `replace(problem, dtype=...)` resolves them afresh.
@@ -91,6 +97,14 @@ class GemmProblem:
             raise InvalidInputError(
                 f"unknown layout {self.layout!r}; use one of {', '.join(LAYOUTS)}"
             )
+        if type(self.operand_alignment) is not int or self.operand_alignment not in ALIGNMENTS:
+            raise InvalidInputError(
+                f"operand_alignment must be one of {ALIGNMENTS}, not {self.operand_alignment!r}"
+            )
+        if not isinstance(self.sparse, bool):
+            raise InvalidInputError(f"sparse must be True or False, not {self.sparse!r}")
+        if self.sparse:
+            settle("layout", self.layout[0] + "c")  # packing leaves B one layout
         if not isinstance(self.epilogue, str | None):
             raise InvalidInputError(f"the epilogue must be a string, not {self.epilogue!r}")
         settle("epilogue", (self.epilogue or "").strip() or None)
@@ -110,7 +124,7 @@ class GemmProblem:
 
     @cached_property
     def graph(self) -> Epilogue:
-        return parse(self.epilogue or "acc")
+        return parse(self.epilogue or "acc", self.dtype == "fp64")
 
     @cached_property
     def inputs(self) -> tuple[Argument, ...]:
@@ -169,6 +183,8 @@ class GemmProblem:
     def to_json(self) -> dict[str, Any]:
         """The canonical form, with defaults resolved. `GemmProblem(**...)` reads it back."""
         sizes = {name: getattr(self, name) for name in SIZE_NAMES}
+        # Stored winners are found by this form, so these two appear only where they are set.
+        rare = {name: getattr(self, name) for name in ("operand_alignment", "sparse")}
         return {
             **{name: int(v) if v.is_Integer else str(v) for name, v in sizes.items()},
             "dtype": self.dtype,
@@ -179,9 +195,13 @@ class GemmProblem:
                 x.name: x.dtype.name for x in self.inputs if x.role == "input" and x.dtype
             },
             "aligned": self.is_aligned,
+            **{name: value for name, value in rare.items() if value != getattr(GemmProblem, name)},
         }
 
     def __str__(self) -> str:
         batch = "" if self.batch == 1 else f"{self.batch} x "
         epilogue = "" if self.graph.is_identity else f" -> {self.epilogue}"
-        return f"{batch}{self.m}x{self.n}x{self.k} {self.dtype} {self.layout}{epilogue}"
+        form = f"{self.dtype} {self.layout}{' sparse' * self.sparse}"
+        if self.operand_alignment < TMA_ALIGNMENT_BYTES:
+            form += f" on {self.operand_alignment} bytes"
+        return f"{batch}{self.m}x{self.n}x{self.k} {form}{epilogue}"

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from cutlass_templates.bench.inputs import cut, timing_sets
-from cutlass_templates.bench.reference import Reference
+from cutlass_templates.bench.reference import SLACK, WIDE_SLACK, Reference
 from cutlass_templates.bench.timer import Timing, measure
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.spec.collective import CollectiveConfig
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
 
@@ -29,19 +30,24 @@ class GpuJudge:
         self._problem = problem
         self._siblings = siblings
         self._device = device
+        self._references: dict[float, Reference] = {}
 
-    @cached_property
-    def _reference(self) -> Reference:
-        if torch.cuda.is_current_stream_capturing():
-            raise InvalidInputError("nothing can be tuned while a CUDA graph is being captured")
-        return Reference(self._problem, self._device)
+    def _reference(self, caller: CUTLASSTemplateCaller) -> Reference:
+        """The epilogue of a user's own template is in fp32, whatever the problem."""
+        is_wide = self._problem.graph.is_wide and isinstance(caller.config, CollectiveConfig)
+        slack = WIDE_SLACK if is_wide else SLACK
+        if slack not in self._references:
+            if torch.cuda.is_current_stream_capturing():
+                raise InvalidInputError("nothing can be tuned while a CUDA graph is being captured")
+            self._references[slack] = Reference(self._problem, self._device, slack=slack)
+        return self._references[slack]
 
     @cached_property
     def _sets(self) -> list[Sequence[Any]]:
         return timing_sets(self._problem, self._device, self._siblings)
 
     def check(self, caller: CUTLASSTemplateCaller) -> str | None:
-        problem, siblings, reference = self._problem, self._siblings, self._reference
+        problem, siblings, reference = self._problem, self._siblings, self._reference(caller)
         outs = reference.poisoned_outputs()
         views = cut(problem.outputs, outs, siblings)
         # Siblings' outputs must not interleave. Copied as bytes, a poisoned bool stays poisoned.

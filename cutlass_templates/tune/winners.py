@@ -161,6 +161,11 @@ def speak_for_bucket(template: CUTLASSTemplate) -> None:
         write(path, record)
 
 
+def is_known(template: CUTLASSTemplate) -> bool:
+    """Whether this problem, or another of its bucket, has been seen."""
+    return bool(listed(folder(template)) or _speaker(_bucket_record(template)[0]))
+
+
 def representative(template: CUTLASSTemplate) -> dict[str, int]:
     """The M and batch whose winner serves this problem.
 

@@ -7,7 +7,7 @@ from typing import Any
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.spec.dtypes import to_dtype
 from cutlass_templates.spec.expression import parse
-from cutlass_templates.spec.problem import LAYOUTS, SIZE_NAMES, GemmProblem
+from cutlass_templates.spec.problem import ALIGNMENTS, LAYOUTS, SIZE_NAMES, TMA_ALIGNMENT_BYTES, GemmProblem
 from cutlass_templates.spec.siblings import ALONE, MAX_SIBLINGS, SIZE_MULTIPLE, Siblings
 from cutlass_templates.workload import cells
 
@@ -37,6 +37,8 @@ class Row:
     dtype: str = "bf16"
     out_dtype: tuple[str, ...] = ()
     layout: str = "rc"
+    #: It shares the column of the layout, as in "rc@2".
+    operand_alignment: int = TMA_ALIGNMENT_BYTES
     epilogue: str | None = None
     input_dtypes: tuple[tuple[str, str], ...] = ()
     aligned: bool | None = None
@@ -51,7 +53,7 @@ class Row:
     @classmethod
     def of(cls, problem: GemmProblem, **rest: Any) -> "Row":
         known = problem.to_json()
-        known["op"] = "mm" if problem.batch == 1 else "bmm"
+        known["op"] = "sparse" if known.pop("sparse", False) else "mm" if problem.batch == 1 else "bmm"
         known["epilogue"] = problem.epilogue
         known["out_dtype"] = tuple(known["out_dtype"])
         known["input_dtypes"] = tuple(known["input_dtypes"].items())
@@ -64,8 +66,8 @@ class Row:
 
     def problem(self) -> GemmProblem:
         """Raises CantImplementError for a row that is well formed, but no `GemmProblem`."""
-        if self.op not in ("mm", "bmm") or self.dtype == "tf32":
-            lacking = self.dtype if self.op in ("mm", "bmm") else self.op
+        if self.op == "grouped" or self.dtype == "tf32":
+            lacking = self.op if self.op == "grouped" else self.dtype
             raise CantImplementError(f"there is no {lacking} kernel")
         return GemmProblem(
             *(self.m, self.n, self.k, self.dtype, self.layout, self.epilogue),
@@ -73,6 +75,8 @@ class Row:
             out_dtype=self.out_dtype[0] if len(self.out_dtype) == 1 else self.out_dtype or None,
             input_dtypes=self.input_dtypes,
             aligned=self.aligned,
+            operand_alignment=self.operand_alignment,
+            sparse=self.op == "sparse",
         )
 
     def to_fields(self) -> dict[str, Any]:
@@ -81,6 +85,7 @@ class Row:
         values = {
             **{name: getattr(self, name) for name in COLUMNS},
             "m": self.m if self.max_m is None else f"{self.m}..{self.max_m}",
+            "layout": f"{self.layout}@{self.operand_alignment}".removesuffix(f"@{TMA_ALIGNMENT_BYTES}"),
             "out_dtype": " ".join(self.out_dtype),
             "input_dtypes": cells.text(dict(self.input_dtypes)),
             "options": cells.text(dict(self.options)),
@@ -98,6 +103,12 @@ class Row:
 
 def _dtype(cell: str) -> str:
     return "tf32" if cell.lower() == "tf32" else to_dtype(cell[:40]).name
+
+
+def _layout(cell: str) -> tuple[str, int]:
+    layout, is_given, alignment = cell.partition("@")
+    size_bytes = cells.choice(alignment, tuple(map(str, ALIGNMENTS))) if is_given else ALIGNMENTS[0]
+    return cells.choice(layout, LAYOUTS), int(size_bytes)
 
 
 def _epilogue(cell: str) -> str:
@@ -135,7 +146,7 @@ COLUMNS: dict[str, Callable[[str], Any]] = {
     "batch": cells.size,
     "dtype": _dtype,
     "out_dtype": lambda cell: tuple(map(_dtype, cell.split())),
-    "layout": lambda cell: cells.choice(cell, LAYOUTS),
+    "layout": _layout,
     "epilogue": _epilogue,
     "input_dtypes": lambda cell: tuple((k, _dtype(v)) for k, v in cells.pairs(cell)),
     "aligned": cells.flag,
@@ -164,6 +175,8 @@ def from_fields(given: Mapping[str, Any]) -> Row:
         elif column in REQUIRED:
             raise InvalidInputError(f"{column} is missing")
     values["m"], values["max_m"] = values["m"]
+    if "layout" in values:
+        values["layout"], values["operand_alignment"] = values["layout"]
     row = Row(**values)
     _check(row)
     return row
@@ -183,6 +196,7 @@ def _check(row: Row) -> None:
         "packed must list different outputs": len(set(row.packed) & set(outputs)) < len(row.packed),
         "only a gated pair with no siblings can be stacked": row.stacked
         and (len(graph.products) < 2 or sizes),
+        "a sparse row has no race, as torch.compile leaves it to stock": row.op == "sparse" and row.race,
         "siblings cannot be packed": sizes and row.packed,
         "siblings, stacked, packed and dynamic need race=inductor": row.race != "inductor"
         and (sizes or row.stacked or row.packed or row.dynamic),

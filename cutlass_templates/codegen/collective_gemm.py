@@ -1,0 +1,221 @@
+"""`CollectiveGemmTemplate`: CUTLASS's own main loops, each in a library with one C interface."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cutlass_templates.build.library import LibraryJob
+from cutlass_templates.build.package import TEMPLATES
+from cutlass_templates.codegen.template import CUTLASSTemplate
+from cutlass_templates.codegen.wide_printer import print_wide_epilogue
+from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.runtime.library import LibraryLauncher
+from cutlass_templates.space import collective as space
+from cutlass_templates.spec.collective import AlignedArg, CollectiveConfig
+from cutlass_templates.spec.device import Device
+from cutlass_templates.spec.dtypes import DTYPES
+from cutlass_templates.spec.expression import unparse
+from cutlass_templates.spec.launch import (
+    BATCH,
+    ArgInfo,
+    K,
+    KernelArg,
+    Launch,
+    M,
+    N,
+    SizeArg,
+    TensorArg,
+)
+from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, Argument, GemmProblem
+from cutlass_templates.spec.siblings import Siblings
+
+SWIZZLES = (1, 2, 4, 8)
+#: Past the 16 candidates of the default effort.
+_PLACES_AT_MAX_EFFORT = (16, 17, 18, 19)
+#: Where the leading family would copy the operands, kernels that read them in place compete early.
+_PLACES_AGAINST_COPIES = (2, 7)
+#: The row and the column at which an input is read.
+_PLACES = {("", ""): "0, 0", ("m", ""): "row, 0", ("", "n"): "0, col", ("m", "n"): "row, col"}
+_LAYOUTS = {"r": "cutlass::layout::RowMajor", "c": "cutlass::layout::ColumnMajor"}
+
+
+def _schedules(config: CollectiveConfig) -> tuple[str, str]:
+    """Of a builder's main loop and of its epilogue."""
+    if config.kernel == "tcgen05":
+        sms = config.cluster_m
+        return f"KernelTmaWarpSpecialized{sms}SmSm100", f"TmaWarpSpecialized{sms}Sm"
+    if config.kernel == "pingpong":
+        return "KernelTmaWarpSpecializedPingpong", "TmaWarpSpecialized"
+    return "KernelTmaWarpSpecializedCooperative", "TmaWarpSpecializedCooperative"
+
+
+def _gemm_shape(*sizes: int) -> str:
+    return f"cutlass::gemm::GemmShape<{', '.join(map(str, sizes))}>"
+
+
+def _cute_shape(*sizes: int) -> str:
+    return f"cute::Shape<{', '.join(f'cute::_{size}' for size in sizes)}>"
+
+
+class CollectiveGemmTemplate(CUTLASSTemplate):
+    """fp64, exact fp32, bf16 and fp16 GEMMs from Ampere to Blackwell, and 2:4 sparse ones on Hopper.
+
+    Its configs are `CollectiveConfig`s. Its run-time knob `swizzle` (1, 2, 4 or 8) is the width of
+    the bands in which tiles are walked.
+    """
+
+    template_file = TEMPLATES / "collective" / "gemm.cu.jinja"
+    include_dirs = (TEMPLATES / "collective" / "include",)
+
+    _job_type = LibraryJob
+    _launcher_type = LibraryLauncher
+    _takes_sparse = True
+
+    def __init__(
+        self,
+        problem: GemmProblem,
+        gpu: str | Device | None = None,
+        *,
+        input_reorder: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(problem, gpu, input_reorder=input_reorder)
+        space.check_problem(problem, self.device)
+
+    @classmethod
+    def supports_epilogue_fusion(cls) -> bool:
+        return True
+
+    def configs(self) -> list[CollectiveConfig]:
+        return space.candidates(self.problem, self.device)
+
+    def get_runtime_arg_info(self) -> list[ArgInfo]:
+        return [ArgInfo("swizzle", "int"), ArgInfo("prefetch", "bool")]
+
+    def get_runtime_arg_values(self, **given: Any) -> list[Any]:
+        swizzle = given.get("swizzle", SWIZZLES[-1])
+        if type(swizzle) is not int or swizzle not in SWIZZLES:
+            raise InvalidInputError(f"swizzle must be one of {SWIZZLES}, not {swizzle!r}")
+        return [swizzle, bool(given.get("prefetch", True))]
+
+    def runtime_variants(self, config: CollectiveConfig) -> list[dict[str, Any]]:
+        return [{"swizzle": swizzle} for swizzle in SWIZZLES]
+
+    def launch(self, config: CollectiveConfig) -> Launch:
+        """Only the arguments: the library works out its own geometry."""
+        if not isinstance(config, CollectiveConfig):
+            raise InvalidInputError(f"the config must be a CollectiveConfig, not {config!r}")
+        space.check_config(self.problem, config, self.device)
+        every = (*self.problem.inputs, *self.problem.outputs)
+        sizes = [SizeArg(size.name, "int64_t", size) for size in (BATCH, M, N, K)]
+        return Launch(args=(*(self._arg(x, config) for x in every), *sizes), grid=(), threads=0)
+
+    def context(self, config: CollectiveConfig) -> Mapping[str, Any]:
+        problem = self.problem
+        kind = "2:4 sparse " * problem.sparse + problem.dtype
+        own = self._multistage(config) if config.is_multistage else self._builder(config)
+        own["types"] = {
+            "Element": DTYPES[problem.dtype].cutlass_type,
+            "LayoutA": _LAYOUTS[problem.layout[0]],
+            "LayoutB": _LAYOUTS[problem.layout[1]],
+            **own["types"],
+        }
+        return {
+            "summary": [
+                f"GEMM:     {kind}, layout {problem.layout}, {self.device.arch}",
+                f"Epilogue: {unparse(problem.graph)}",
+                f"Config:   {config}",
+            ],
+            "ctas_per_sm": space.ctas_per_sm(problem, config, self.device),
+            **own,
+            **self._fusion(),
+        }
+
+    @property
+    def _number_type(self) -> str:
+        return "double" if self.problem.graph.is_wide else "float"
+
+    def _guest_places(self) -> Sequence[int]:
+        if self.problem.operand_alignment < TMA_ALIGNMENT_BYTES:
+            return _PLACES_AGAINST_COPIES
+        builders = sum(not each.is_multistage for each in self.configs())
+        return _PLACES_AT_MAX_EFFORT[:builders]
+
+    def _arg(self, argument: Argument, config: CollectiveConfig) -> KernelArg:
+        field = argument.field
+        if argument.dtype is None:
+            return ArgInfo(field, self._number_type)
+        if argument.role == "operand":
+            transposed = self.problem.layout[field != "a"] == "c"
+            is_whole = config.is_multistage and transposed == (field != "a")
+            return AlignedArg(field, field, transposed, config.alignment_bytes, is_whole)
+        if field == "out0" and not config.is_multistage:
+            return AlignedArg(field, field, False, TMA_ALIGNMENT_BYTES, has_whole_rows=True)
+        return TensorArg(field, field)
+
+    def _multistage(self, config: CollectiveConfig) -> dict[str, Any]:
+        problem = self.problem
+        unit = "Simt" if problem.dtype == "fp32" else "TensorOp"
+        return {
+            "kernel": "Multistage",
+            "macros": [],
+            "types": {
+                "OperatorClass": f"cutlass::arch::OpClass{unit}",
+                "Tile": _gemm_shape(config.tile_m, config.tile_n, config.tile_k),
+                "WarpTile": _gemm_shape(*space.warp_tile(config), config.tile_k),
+                "Instruction": _gemm_shape(*space.instruction(problem, config, self.device)),
+            },
+            "constants": {
+                "kStages": config.stages,
+                "kAlignment": config.alignment_bytes // DTYPES[problem.dtype].size_bytes,
+                "kDependent": self.device.capability >= 90,
+            },
+        }
+
+    def _builder(self, config: CollectiveConfig) -> dict[str, Any]:
+        mainloop, epilogue = _schedules(config)
+        is_hopper = self.device.capability == 90
+        return {
+            "kernel": "Builder",
+            "macros": ["CUTLASS_ENABLE_GDC_FOR_SM90"] * is_hopper,
+            "types": {
+                "Arch": f"cutlass::arch::Sm{self.device.capability}",
+                "OperatorClass": f"cutlass::arch::OpClass{'Sparse' * self.problem.sparse}TensorOp",
+                "Tile": _cute_shape(config.tile_m, config.tile_n, config.tile_k),
+                "Cluster": _cute_shape(config.cluster_m, config.cluster_n, 1),
+                "Schedule": f"cutlass::gemm::{mainloop}",
+                "EpilogueSchedule": f"cutlass::epilogue::{epilogue}",
+            },
+            "constants": {"kDependent": is_hopper},
+        }
+
+    def _fusion(self) -> dict[str, Any]:
+        """The variables of fusion.cuh.jinja."""
+        problem = self.problem
+        weights = [x.field for x in problem.inputs[1:] if x.role == "operand"]
+        inputs = [x for x in problem.inputs if x.role == "input"]
+        wide = {"epilogue_function": print_wide_epilogue(problem)} if problem.graph.is_wide else {}
+        return {
+            **wide,
+            "compute": self._number_type,
+            "weights": weights,
+            "tensors": [
+                {"field": x.field, "place": _PLACES[x.dims]}
+                for x in inputs
+                if x.dtype
+            ],
+            "outputs": [
+                {"field": x.field, "type": x.dtype.cutlass_type} for x in problem.outputs if x.dtype
+            ],
+            "arguments": [
+                *(f"products[{i}]" for i in range(len(weights))),
+                *(f"{'in' if x.dtype else 'params'}.{x.field}" for x in inputs),
+                *(f"out.{x.field}" for x in problem.outputs),
+            ],
+        }
+
+
+def collective_template(
+    problem: GemmProblem, gpu: Device, siblings: Siblings
+) -> CollectiveGemmTemplate:
+    if siblings.sizes:
+        raise CantImplementError("the collective kernels cannot join siblings in one launch")
+    return CollectiveGemmTemplate(problem, gpu)
