@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from cutlass_templates import testing as testing
     from cutlass_templates.bench.request import CUTLASSBenchmarkRequest
     from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
+    from cutlass_templates.codegen.collective_gemm import CollectiveGemmTemplate
     from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
     from cutlass_templates.codegen.dsl_gemm import CuteDSLGemmTemplate
     from cutlass_templates.codegen.template import CUTLASSTemplate
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from cutlass_templates.inductor.decisions import report
     from cutlass_templates.inductor.dispatch import register_ops
     from cutlass_templates.runtime.hardware import HardwareInfo
+    from cutlass_templates.runtime.sparse import SparseWeight
+    from cutlass_templates.spec.collective import CollectiveConfig
     from cutlass_templates.spec.config import GemmConfig
     from cutlass_templates.spec.dsl_config import CuteDSLGemmConfig
     from cutlass_templates.spec.launch import ArgInfo, Launch, SizeArg, TensorArg, TensorMapArg
@@ -40,6 +43,8 @@ __all__ = [
     "CUTLASSTemplate",
     "CUTLASSTemplateCaller",
     "CantImplementError",
+    "CollectiveConfig",
+    "CollectiveGemmTemplate",
     "CuteDSLGemmConfig",
     "CuteDSLGemmTemplate",
     "CuteGemmTemplate",
@@ -51,6 +56,7 @@ __all__ = [
     "InvalidInputError",
     "Launch",
     "SizeArg",
+    "SparseWeight",
     "TensorArg",
     "TensorMapArg",
     "autotune",
@@ -64,14 +70,20 @@ __all__ = [
 _HOMES = {
     "bench.request": ["CUTLASSBenchmarkRequest"],
     "codegen.caller": ["CUTLASSTemplateCaller"],
-    "codegen.dsl_gemm": ["CuteDSLGemmTemplate"],
     "direct.call": ["gemm"],
     "errors": [name for name in __all__ if name.endswith("Error")],
     "inductor.backend": ["inductor_options"],
     "inductor.decisions": ["report"],
     "inductor.dispatch": ["register_ops"],
-    "inductor.templates": ["CUTLASSTemplate", "CuteGemmTemplate"],
+    "inductor.templates": [
+        "CUTLASSTemplate",
+        "CollectiveGemmTemplate",
+        "CuteDSLGemmTemplate",
+        "CuteGemmTemplate",
+    ],
     "runtime.hardware": ["HardwareInfo"],
+    "runtime.sparse": ["SparseWeight"],
+    "spec.collective": ["CollectiveConfig"],
     "spec.config": ["GemmConfig"],
     "spec.dsl_config": ["CuteDSLGemmConfig"],
     "spec.launch": ["ArgInfo", "Launch", "SizeArg", "TensorArg", "TensorMapArg"],

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from cutlass_templates import settings
+from cutlass_templates.build.dsl import find_dsl
 from cutlass_templates.build.nvcc import compile_cubin
 from cutlass_templates.build.pool import worker_count
 from cutlass_templates.build.toolchain import find_toolchain
@@ -81,6 +82,7 @@ def run_doctor() -> bool:
         "settings": _settings,
         "cache": _cache,
         "toolchain": _toolchain,
+        "dsl": lambda: str(find_dsl()),
         "gpu": _gpu,
     }
     healthy = True

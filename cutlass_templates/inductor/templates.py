@@ -4,8 +4,9 @@ from torch._inductor.utils import clear_on_fresh_cache
 
 from cutlass_templates.codegen.collective_gemm import CollectiveGemmTemplate
 from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
+from cutlass_templates.codegen.dsl_gemm import CuteDSLGemmTemplate
 from cutlass_templates.codegen.template import CUTLASSTemplate
 
-__all__ = ["CUTLASSTemplate", "CollectiveGemmTemplate", "CuteGemmTemplate"]
+__all__ = ["CUTLASSTemplate", "CollectiveGemmTemplate", "CuteDSLGemmTemplate", "CuteGemmTemplate"]
 
 clear_on_fresh_cache(CUTLASSTemplate)

@@ -69,7 +69,9 @@ def test_offsets_past_32_bits():
     a, b = ints(65536, 64), ints(32777, 64).T
     values, signs = caller(a, b)
     assert_exact(signs[-99:], exact(a[-99:], b) > 0)
-    torch.testing.assert_close(values[-99:], F.gelu(exact(a[-99:], b)).bfloat16())
+    torch.testing.assert_close(
+        values[-99:], F.gelu(exact(a[-99:], b)).bfloat16(), rtol=0.01, atol=1e-4
+    )
 
 
 def test_a_graph_of_dependent_launches_sees_fresh_inputs():

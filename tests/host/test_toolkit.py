@@ -156,6 +156,7 @@ def test_a_winner_of_format_1_still_opens(cache_dir):
     configs = [{"tile": (64, n), "kind": cutlass.Float16} for n in (32, 64)]
     subject = {key: record[key] for key in ("function", "arguments", "reference", "gpu")}
     path = stored.record_path(subject, configs)
+    assert (path.parent.name[:8], path.name[:8]) == ("2fe3b9fa", "28b01bab")
     (cache_dir / path).parent.mkdir(parents=True)
     shutil.copy(fixture, cache_dir / path)
     assert stored.load(path, configs) == configs[1]

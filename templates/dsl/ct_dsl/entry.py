@@ -5,8 +5,6 @@ from typing import Any
 
 from cutlass._mlir import ir
 
-_REFERENCES = ("callee", "kernel_name")
-
 
 def named(name: str) -> Callable[[Any], Any]:
     """The DSL adds `_0` to the name, which `drop_suffix` takes off again."""
@@ -19,15 +17,15 @@ def named(name: str) -> Callable[[Any], Any]:
 
 
 def drop_suffix(name: str) -> None:
-    """Renames the kernel that the host function being traced has just launched."""
+    """Renames the kernel that the host function being traced has just launched.
+
+    It goes by the attributes' text, since the operations that hold them differ between releases.
+    """
 
     def rename(op: ir.Operation) -> ir.WalkResult:
-        if op.name == "cuda.kernel":
-            ir.SymbolTable.set_symbol_name(op, name)
-        for key in _REFERENCES:
-            if key in op.attributes:
-                module, _ = ir.SymbolRefAttr(op.attributes[key]).value
-                op.attributes[key] = ir.SymbolRefAttr.get([module, name])
+        for key in ("sym_name", "callee", "kernel_name"):
+            if key in op.attributes and f"{name}_0" in (text := str(op.attributes[key])):
+                op.attributes[key] = ir.Attribute.parse(text.replace(f"{name}_0", name))
         return ir.WalkResult.ADVANCE
 
     ir.InsertionPoint.current.block.owner.operation.parent.walk(rename)
