@@ -24,7 +24,7 @@ GELU = ({"epilogue": "gelu_tanh(acc + bias[n])"}, cases.PINGPONG)
 CASES = [
     GELU,
     ({"layout": "cr", "dtype": "fp16"}, cases.from_cute(kernel_cases.COOPERATIVE)),
-    ({"epilogue": "silu(gate) * up", "layout": "rr"}, SWAPPED),
+    ({"epilogue": "gate, silu(gate) * up", "layout": "rr", "dtype": "fp16"}, SWAPPED),
     ({**kernel_cases.EVERY_INPUT, "aligned": False}, cases.PINGPONG),
     (kernel_cases.SEVERAL_OUTPUTS, cases.SMALL),
     (cases.EVERY_TYPE, cases.SMALL),
@@ -64,7 +64,7 @@ def test_warm_builds_it_where_there_is_no_nvcc(setting, tmp_path, capsys, monkey
     runs = [command(capsys, "warm", tmp_path / "work.csv", "--top", 1, "--json") for _ in range(2)]
     first, second = (json.loads(each.out) for each in runs)
     assert (first["compiled"], second["compiled"], second["cached"]) == (1, 0, 1)
-    assert "sm_90a" in sass(first["kernels"][0]["path"])
+    assert "HGMMA" in sass(first["kernels"][0]["path"])
 
 
 def test_a_failure_to_compile_gives_its_cause():

@@ -43,6 +43,10 @@ def decode(dtype: str, stored: Uint32) -> Float32:
 
 
 def encode(dtype: str, value: Float32) -> Uint32:
+    if dtype == "fp16":
+        # Adding -0 changes no bit. Without it, ptxas up to 13.3 serialises the WGMMAs whose sums
+        # are rounded to fp16 one at a time.
+        value = pure(Float32, "add.rn.f32 $0, $1, 0f80000000;", value)
     if dtype in PAIRED:
         return pack(dtype, value, Float32(0))
     return choose(value == 0, 0, 1) if dtype == "bool" else pure(Uint32, "mov.b32 $0, $1;", value)
