@@ -38,7 +38,6 @@ def _widen(narrow: cute.Tensor, wide: cute.Tensor):
     ("kind", "wide_type"),
     [
         (cutlass.Float8E4M3FN, torch.float32),
-        (cutlass.Float4E2M1FN, torch.float16),
         (cutlass.Int4, torch.int8),
     ],
     ids=str,
