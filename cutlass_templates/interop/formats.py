@@ -9,7 +9,7 @@ from cutlass_templates.errors import InvalidInputError
 FP4, INT4 = "Float4E2M1FN", "Int4"
 
 #: By the name of the DSL's type, so that no import of it is needed.
-_TORCH_TYPES = {
+_TORCH_TYPES: dict[str, torch.dtype] = {
     "Float64": torch.float64,
     "Float32": torch.float32,
     "TFloat32": torch.float32,
