@@ -72,10 +72,14 @@ CASES = {
     "pingpong": case("h100", builder("pingpong", 64, 128), "bf16", "cr", EVERY_INPUT),
     "cooperative": case("h100", builder("cooperative", 128, 256, 2), "fp16", "rc", "acc + col[n]"),
     "sparse": case("h100", builder("cooperative", 128, 256, 2), "fp16", "rc", sparse=True),
-    "sparse_fused": case("h100", builder("pingpong", 64, 32), "bf16", "cc", EVERY_INPUT, sparse=True),
+    "sparse_fused": case(
+        "h100", builder("pingpong", 64, 32), "bf16", "cc", EVERY_INPUT, sparse=True
+    ),
 }
 #: No GPU at hand runs these.
 BLACKWELL_CASES = {
     "sm100": case("b200", builder("tcgen05", 256, 128, 2), "bf16", "rc", "relu(acc + col[n])"),
-    "sm120": case("rtx5090", multistage(128, 128, 32, 4, 4, 16), "bf16", "rc", "relu(acc + col[n])"),
+    "sm120": case(
+        "rtx5090", multistage(128, 128, 32, 4, 4, 16), "bf16", "rc", "relu(acc + col[n])"
+    ),
 }

@@ -10,9 +10,9 @@ from cutlass_templates.bench.timer import set_count, tensor_bytes
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import driver, tensors
 from cutlass_templates.runtime.sparse import SparseWeight
-from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, Argument, GemmProblem
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.launch import round_up
+from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, Argument, GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
 
 NUMBER = 0.75

@@ -69,7 +69,11 @@ class Reference:
     """
 
     def __init__(
-        self, problem: GemmProblem, device: torch.device, inputs: Sequence[Any] | None = None, slack: float | None = None
+        self,
+        problem: GemmProblem,
+        device: torch.device,
+        inputs: Sequence[Any] | None = None,
+        slack: float | None = None,
     ) -> None:
         self.problem = problem
         self._slack = slack or (WIDE_SLACK if problem.graph.is_wide else SLACK)

@@ -49,7 +49,9 @@ class Stages:
         if self.is_one_call:
             return list(products)
         leaves = dict(zip((*self._graph.products, *self._names), (*products, *inputs), strict=True))
-        results = evaluate(self._graph, leaves, torch.float64 if self._graph.is_wide else torch.float32)
+        results = evaluate(
+            self._graph, leaves, torch.float64 if self._graph.is_wide else torch.float32
+        )
         return [result.to(dtype) for result, dtype in zip(results, self._dtypes, strict=True)]
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:

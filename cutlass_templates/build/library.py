@@ -9,7 +9,7 @@ from cutlass_templates.build.files import digest
 from cutlass_templates.build.nvcc import FLAGS, CompileJob, run_nvcc
 from cutlass_templates.build.toolchain import Toolchain
 
-#: Each library holds its own CUDA runtime. Unless symbols are hidden, libraries share their statics.
+#: Each library holds its own CUDA runtime. They would share statics if symbols were not hidden.
 _LIBRARY_FLAGS = (
     "-shared",
     "-cudart=static",

@@ -57,7 +57,7 @@ def _cute_shape(*sizes: int) -> str:
 
 
 class CollectiveGemmTemplate(CUTLASSTemplate):
-    """fp64, exact fp32, bf16 and fp16 GEMMs from Ampere to Blackwell, and 2:4 sparse ones on Hopper.
+    """fp64, exact fp32, bf16 and fp16 from Ampere to Blackwell, and 2:4 sparse on Hopper.
 
     Its configs are `CollectiveConfig`s. Its run-time knob `swizzle` (1, 2, 4 or 8) is the width of
     the bands in which tiles are walked.
@@ -197,11 +197,7 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
             **wide,
             "compute": self._number_type,
             "weights": weights,
-            "tensors": [
-                {"field": x.field, "place": _PLACES[x.dims]}
-                for x in inputs
-                if x.dtype
-            ],
+            "tensors": [{"field": x.field, "place": _PLACES[x.dims]} for x in inputs if x.dtype],
             "outputs": [
                 {"field": x.field, "type": x.dtype.cutlass_type} for x in problem.outputs if x.dtype
             ],

@@ -9,13 +9,12 @@ from cutlass_templates import settings
 from cutlass_templates.build.toolchain import Compiler, find_toolchain
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.codegen.collective_gemm import collective_template
-from cutlass_templates.space.collective import CAPABILITIES
-from cutlass_templates.spec.collective import CollectiveConfig
 from cutlass_templates.codegen.cute_gemm import cute_template
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import BuildError, CantImplementError, InvalidInputError
+from cutlass_templates.spec.collective import CollectiveConfig
 from cutlass_templates.spec.config import GemmConfig
-from cutlass_templates.spec.device import Device
+from cutlass_templates.spec.device import CAPABILITIES, Device
 from cutlass_templates.spec.launch import Launch
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings

@@ -6,9 +6,19 @@ from cutlass_templates.spec.epilogue import Node
 from cutlass_templates.spec.problem import GemmProblem
 
 _OPERATORS = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/"},
-    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
-    **{"logical_and": "&&", "logical_or": "||", "logical_xor": "!="},
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+    "eq": "==",
+    "ne": "!=",
+    "logical_and": "&&",
+    "logical_or": "||",
+    "logical_xor": "!=",
 }
 #: Any other primitive is the C function of its name.
 _FORMS = {

@@ -9,7 +9,7 @@ from torch.sparse import SparseSemiStructuredTensor
 
 from cutlass_templates import settings
 from cutlass_templates.codegen.caller import as_outputs
-from cutlass_templates.direct import folding, tracing
+from cutlass_templates.direct import folding, foreign, tracing
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.runtime import driver, tensors
 from cutlass_templates.runtime.program import Outputs, Plan, Program, remember
@@ -30,11 +30,11 @@ recorder.on_switch += [_plans.clear, _programs.clear]
 
 
 def gemm(
-    a: torch.Tensor,
-    b: torch.Tensor | Sequence[torch.Tensor] | SparseWeight,
+    a: Any,
+    b: Any,
     epilogue: str | Callable[..., Any] | None = None,
     *,
-    out: torch.Tensor | Sequence[torch.Tensor] | None = None,
+    out: Any = None,
     out_dtype: Any = None,
     stream: Any = None,
     **inputs: Any,
@@ -42,14 +42,16 @@ def gemm(
     """`epilogue(a @ b)` on one of our kernels, which is tuned on first use.
 
     Args:
-        a: (..., m, k), in bf16, fp16, fp32 or fp64.
+        a: (..., m, k), in bf16, fp16, fp32 or fp64. If it is a CuPy or other DLPack array, the
+            other arguments may be too, and so is the result.
         b: (..., k, n), or a pair of weights whose products the epilogue calls `gate` and `up`.
             A `SparseWeight`, or one of torch's semi-structured tensors, takes the 2:4 kernel.
         epilogue: An expression such as "gelu(acc + bias[n])", or a function of the product and
             the named inputs that uses torch's pointwise operations.
         out: Where to write the result, or a tuple for several.
         out_dtype: The result's type, or a tuple for several. The default is that of `a`.
-        stream: A `torch.cuda.Stream` or a raw handle. The default is the current stream.
+        stream: A stream of torch or of another library, or a raw handle. The default is the
+            current stream of `a`'s library.
         inputs: The epilogue's tensors and numbers.
 
     Returns:
@@ -59,9 +61,12 @@ def gemm(
         return torch.compiler.disable(gemm)(
             a, b, epilogue, out=out, out_dtype=out_dtype, stream=stream, **inputs
         )
+    if not isinstance(a, torch.Tensor):
+        named = {"a": a, "b": b, "epilogue": epilogue, "out": out, "out_dtype": out_dtype}
+        return foreign.call(gemm, named | inputs, stream)
     if stream is not None:
-        tensors.require_on_gpu("a", tensors.require_tensor("a", a), a.device)
-        with driver.on_stream(stream, a.device):
+        tensors.require_on_gpu("a", a, a.device)
+        with driver.on_stream(foreign.stream_handle(stream), a.device):
             return gemm(a, b, epilogue, out=out, out_dtype=out_dtype, **inputs)
     weights = b if isinstance(b, _SEQUENCES) else (b,)
     if callable(epilogue):

@@ -94,7 +94,10 @@ for _python, _torch in _OPERATORS.items():
 
 
 def trace(
-    function: Callable[..., Any], products: tuple[str, ...], inputs: Mapping[str, Any], is_wide: bool = False
+    function: Callable[..., Any],
+    products: tuple[str, ...],
+    inputs: Mapping[str, Any],
+    is_wide: bool = False,
 ) -> tuple[str, dict[str, Any]]:
     """The expression of `function(*products, **inputs)`, and the inputs that it uses."""
     state = _Trace(inputs, is_wide)

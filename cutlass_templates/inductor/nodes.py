@@ -16,7 +16,16 @@ from cutlass_templates.spec.problem import GemmProblem
 aten = torch.ops.aten
 
 GEMMS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
-_OTHER_GEMMS = ("_int_mm", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm", "_scaled_grouped_mm", "_cslt_sparse_mm", "_sparse_semi_structured_mm", "_sparse_semi_structured_addmm")
+_OTHER_GEMMS = (
+    "_int_mm",
+    "_scaled_mm",
+    "_scaled_mm_v2",
+    "_grouped_mm",
+    "_scaled_grouped_mm",
+    "_cslt_sparse_mm",
+    "_sparse_semi_structured_mm",
+    "_sparse_semi_structured_addmm",
+)
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 #: The types that an epilogue can compute and store. fp64 needs an fp64 product.
 VALUE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool)

@@ -13,7 +13,7 @@ from cutlass_templates.errors import CantImplementError
 from cutlass_templates.runtime.tensors import layout_of, operand_alignments
 from cutlass_templates.space import collective
 from cutlass_templates.spec.dtypes import find_dtype
-from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
+from cutlass_templates.spec.problem import GemmProblem
 
 
 def hint(size: Any) -> int:

@@ -44,7 +44,11 @@ def find(
 def _can_join(region: Region) -> bool:
     """Only Hopper's CuTe kernel takes siblings."""
     device = nodes.value(region.gemms[0]).device
-    is_hopper = not driver.has_gpu() or device.type != "cuda" or driver.describe(device.index).capability == 90
+    is_hopper = (
+        not driver.has_gpu()
+        or device.type != "cuda"
+        or driver.describe(device.index).capability == 90
+    )
     return is_hopper and region.problem.dtype in sm90.OPERAND_DTYPES
 
 

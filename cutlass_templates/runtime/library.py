@@ -61,7 +61,9 @@ def _prepared(job: CompileJob, index: int) -> ctypes.CDLL:
 
 def _strides(arg: spec.TensorArg, binding: Binding, size_bytes: int) -> Sequence[int]:
     view = tma_view(arg, binding)
-    if isinstance(arg, AlignedArg) and (found := view.tma_strides_bytes(size_bytes, arg.alignment_bytes)):
+    if isinstance(arg, AlignedArg) and (
+        found := view.tma_strides_bytes(size_bytes, arg.alignment_bytes)
+    ):
         return found[1] // size_bytes, found[0] // size_bytes, 1
     return view.strides
 

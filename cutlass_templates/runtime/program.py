@@ -89,7 +89,9 @@ class Plan:
         self._device = bindings[0].device
         self._launcher: Callable[[Sequence[Any]], None] | None = None
         self._slots = slots(program.problem, len(bindings))
-        maps = {x.source: x for x in program.launch.args if isinstance(x, TensorMapArg | AlignedArg)}
+        maps = {
+            x.source: x for x in program.launch.args if isinstance(x, TensorMapArg | AlignedArg)
+        }
 
         #: By position, for what must be aligned: whether it is transposed, and its strides suit.
         self._mapped: dict[int, tuple[bool, bool]] = {}
@@ -159,7 +161,7 @@ class Plan:
         return False
 
     def _through_copies(self, values: Sequence[Any], first_output: int) -> None:
-        """The slow path, for tensors that the kernel cannot address, aliased outputs, and an awkward K."""
+        """The slow path, for unaligned tensors, aliased outputs, and a K that must be padded."""
         staged = list(values)
         if (k := self._bindings[0].sizes["k"]) != self._depth:
             for position, (_, each) in enumerate(self._slots):

@@ -12,7 +12,13 @@ from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.runtime.sparse import SparseWeight
 from cutlass_templates.spec.dtypes import DType, find_dtype
 from cutlass_templates.spec.launch import round_up
-from cutlass_templates.spec.problem import ALIGNMENTS, SIZE_NAMES, TMA_ALIGNMENT_BYTES, Argument, GemmProblem
+from cutlass_templates.spec.problem import (
+    ALIGNMENTS,
+    SIZE_NAMES,
+    TMA_ALIGNMENT_BYTES,
+    Argument,
+    GemmProblem,
+)
 
 _MAX_TMA_STRIDE_BYTES = 2**40
 
@@ -25,7 +31,9 @@ class View(NamedTuple):
         (batch, rows, cols), (across, down, along) = self
         return View((batch, cols, rows), (across, along, down))
 
-    def tma_strides_bytes(self, size_bytes: int, alignment_bytes: int = TMA_ALIGNMENT_BYTES) -> tuple[int, int] | None:
+    def tma_strides_bytes(
+        self, size_bytes: int, alignment_bytes: int = TMA_ALIGNMENT_BYTES
+    ) -> tuple[int, int] | None:
         """The row and batch strides to give TMA, or None when it cannot address this view."""
         (batch, rows, cols), (across, down, along) = self
         # The stride of a dimension of size 1 is arbitrary, but TMA checks it all the same.

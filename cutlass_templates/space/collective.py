@@ -5,12 +5,11 @@ from dataclasses import replace
 
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.spec.collective import CollectiveConfig
-from cutlass_templates.spec.device import Device
+from cutlass_templates.spec.device import CAPABILITIES, Device
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.launch import ceil_div
 from cutlass_templates.spec.problem import MAX_SIZE, TMA_ALIGNMENT_BYTES, GemmProblem
 
-CAPABILITIES = (80, 86, 89, 90, 100, 120)
 OPERAND_DTYPES = ("bf16", "fp16", "fp32", "fp64")
 OUTPUT_DTYPES = ("bf16", "fp16", "fp32", "bool")
 #: The metadata of a sparse weight is packed for this tile.
@@ -251,7 +250,9 @@ def candidates(problem: GemmProblem, device: Device) -> list[CollectiveConfig]:
         m, n = config.tile_m, config.tile_n
         m //= config.cluster_m if config.kernel == "tcgen05" else 1  # a pair of SMs shares it
         tiles = sizes["batch"] * ceil_div(rows, m) * ceil_div(cols, n)
-        return config.is_multistage, ceil_div(tiles, device.sm_count) * (m * n + _EDGE_COST * (m + n))
+        return config.is_multistage, ceil_div(tiles, device.sm_count) * (
+            m * n + _EDGE_COST * (m + n)
+        )
 
     every = (*_builders(problem, device), *_multistage(problem))
     return sorted((each for each in every if _is_legal(problem, each, device)), key=rank)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from cutlass_templates.errors import InvalidInputError
 
 MIB = 2**20
+#: Those that there are kernels for.
+CAPABILITIES = (80, 86, 89, 90, 100, 120)
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,9 @@ NAMED_DEVICES = {
 
 
 def is_model(device: Device, name: str | None) -> bool:
-    """Whether it is the named GPU, in any of its forms. With no name, whether it is a Hopper."""
+    """Whether it is the named GPU, in any of its forms. With no name, whether it has kernels."""
     if name is None:
-        return device.capability == 90
+        return device.capability in CAPABILITIES
     return name.strip().lower() in re.findall(r"\w+", device.name.lower().replace("rtx ", "rtx"))
 
 

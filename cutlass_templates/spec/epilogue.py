@@ -192,7 +192,9 @@ class Builder:
                 + (" and ".join(f"`{name}`" for name in sorted(used)) or "none of them")
             )
         inputs = tuple(Input(n.text, self._kinds[n.text]) for n in nodes if n.op == "input")
-        return Epilogue(tuple(nodes), results, inputs, PLAIN if len(used) == 1 else GATED, self.is_wide)
+        return Epilogue(
+            tuple(nodes), results, inputs, PLAIN if len(used) == 1 else GATED, self.is_wide
+        )
 
     def _convert(self, operand: Operand, letter: str) -> Value:
         if self.is_bool(operand) == (letter == "b"):

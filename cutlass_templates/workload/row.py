@@ -7,7 +7,13 @@ from typing import Any
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.spec.dtypes import to_dtype
 from cutlass_templates.spec.expression import parse
-from cutlass_templates.spec.problem import ALIGNMENTS, LAYOUTS, SIZE_NAMES, TMA_ALIGNMENT_BYTES, GemmProblem
+from cutlass_templates.spec.problem import (
+    ALIGNMENTS,
+    LAYOUTS,
+    SIZE_NAMES,
+    TMA_ALIGNMENT_BYTES,
+    GemmProblem,
+)
 from cutlass_templates.spec.siblings import ALONE, MAX_SIBLINGS, SIZE_MULTIPLE, Siblings
 from cutlass_templates.workload import cells
 
@@ -53,7 +59,9 @@ class Row:
     @classmethod
     def of(cls, problem: GemmProblem, **rest: Any) -> "Row":
         known = problem.to_json()
-        known["op"] = "sparse" if known.pop("sparse", False) else "mm" if problem.batch == 1 else "bmm"
+        known["op"] = (
+            "sparse" if known.pop("sparse", False) else "mm" if problem.batch == 1 else "bmm"
+        )
         known["epilogue"] = problem.epilogue
         known["out_dtype"] = tuple(known["out_dtype"])
         known["input_dtypes"] = tuple(known["input_dtypes"].items())
@@ -85,7 +93,9 @@ class Row:
         values = {
             **{name: getattr(self, name) for name in COLUMNS},
             "m": self.m if self.max_m is None else f"{self.m}..{self.max_m}",
-            "layout": f"{self.layout}@{self.operand_alignment}".removesuffix(f"@{TMA_ALIGNMENT_BYTES}"),
+            "layout": f"{self.layout}@{self.operand_alignment}".removesuffix(
+                f"@{TMA_ALIGNMENT_BYTES}"
+            ),
             "out_dtype": " ".join(self.out_dtype),
             "input_dtypes": cells.text(dict(self.input_dtypes)),
             "options": cells.text(dict(self.options)),
@@ -196,7 +206,8 @@ def _check(row: Row) -> None:
         "packed must list different outputs": len(set(row.packed) & set(outputs)) < len(row.packed),
         "only a gated pair with no siblings can be stacked": row.stacked
         and (len(graph.products) < 2 or sizes),
-        "a sparse row has no race, as torch.compile leaves it to stock": row.op == "sparse" and row.race,
+        "a sparse row has no race, as torch.compile leaves it to stock": row.op == "sparse"
+        and row.race,
         "siblings cannot be packed": sizes and row.packed,
         "siblings, stacked, packed and dynamic need race=inductor": row.race != "inductor"
         and (sizes or row.stacked or row.packed or row.dynamic),

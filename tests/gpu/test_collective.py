@@ -10,7 +10,13 @@ from tests.gpu.helpers import assert_exact, exact, ints
 
 CUDA = torch.device("cuda", 0)
 #: (batch, m, n, k): one value, edges on every side, a batch, and several tiles for each SM.
-SIZES = [(1, 1, 1, 1), (1, 63, 264, 200), (1, 129, 67, 513), (3, 300, 400, 320), (1, 2100, 3088, 136)]
+SIZES = [
+    (1, 1, 1, 1),
+    (1, 63, 264, 200),
+    (1, 129, 67, 513),
+    (3, 300, 400, 320),
+    (1, 2100, 3088, 136),
+]
 SPARSE_SIZES = [(1, 1, 8, 16), (1, 129, 67, 528), (1, 65, 264, 208), (1, 2100, 3088, 1024)]
 PLAIN = [name for name, case in CASES.items() if case.options["epilogue"] is None]
 DENSE = [name for name in PLAIN if "sparse" not in name]

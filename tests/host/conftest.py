@@ -11,7 +11,8 @@ FAKE_NVCC = """#!/bin/sh
 if [ "$1" = --version ]; then echo "Cuda compilation tools, release 13.0, V{version}"; exit; fi
 echo run >> {folder}/runs
 if [ -e {folder}/before ]; then . {folder}/before; fi
-cp kernel.cu kernel.cubin
+for output; do :; done
+cp kernel.cu "$output"
 """
 
 

@@ -10,6 +10,7 @@ from cutlass_templates.bench.timer import Timing
 from cutlass_templates.direct import call
 from cutlass_templates.inductor import choices, dispatch, fusion, race, rivals, survey
 from cutlass_templates.runtime import driver, program, tensors
+from cutlass_templates.runtime.sparse import SparseWeight
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.tune import api, loop
 
@@ -80,11 +81,17 @@ class StandIn:
         return [each.problem for each in self.launches]
 
 
+def _view(value, view):
+    if isinstance(value, SparseWeight):
+        return value.to_dense()
+    return value.as_strided(*view) if view else value
+
+
 def _compute(plan, values):
     graph = plan._program.problem.graph
     for member, binding in enumerate(plan._bindings):
         own = {
-            slot.argument: value.as_strided(*binding.views[slot.argument.field])
+            slot.argument: _view(value, binding.views.get(slot.argument.field))
             for slot, value in zip(plan._slots, values, strict=True)
             if slot.member == member
         }

@@ -148,7 +148,13 @@ def test_nothing_moves_past_a_mutation(gpu):
     assert not gpu.problems
 
 
-def test_an_operand_that_tma_cannot_address_is_logged(gpu, logged):
+def test_an_operand_that_tma_cannot_address_is_posed_as_such(gpu):
     rewritten(lambda a, w: (a @ w).relu(), ints(8, 9), ints(9, 8))
+    rewritten(lambda a, w: (a[:, 2:10] @ w).relu(), ints(8, 16), ints(8, 8))
+    assert [each.operand_alignment for each in gpu.problems] == [2, 4]
+
+
+def test_an_operand_with_nothing_contiguous_is_logged(gpu, logged):
+    rewritten(lambda a, w: (a[:, ::2] @ w).relu(), ints(8, 16), ints(8, 8))
     assert not gpu.problems
-    assert "TMA cannot address A" in logged.text
+    assert "neither the rows nor the columns of A" in logged.text

@@ -49,7 +49,7 @@ def test_a_dry_run_touches_nothing(capsys, cache_dir):
 
 def test_it_carries_on_past_failing_rows(workload, capsys, fake_nvcc):
     fake_nvcc.before_each_build("grep -q half_t kernel.cu && { echo 'error: no' >&2; exit 1; }")
-    done = warm(capsys, workload("x;8;8", "8;8;8;fp64", "8;8;8;fp16", "8;8;8"), "--top", 1)
+    done = warm(capsys, workload("x;8;8", "8;8;8;int16", "8;8;8;fp16", "8;8;8"), "--top", 1)
     assert (done.status, done.counts) == (1, [1, 0, 0, 3])
     causes = (
         "line 2: m: 'x' is not",

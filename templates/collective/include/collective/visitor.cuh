@@ -44,22 +44,30 @@ struct Visitor {
     // From the thread's first value to each of its others, in CUTLASS's rows and columns.
     Offsets offsets;
     int batch, first_row, first_col;
+    // The same within one part of the tile. As plain numbers they take nvcc far less time.
+    static constexpr int kPartSize = cute::size(cute::take<0, 3>(typename Offsets::layout_type{}));
+    int row_offsets[kPartSize], col_offsets[kPartSize];
 
     CUTLASS_DEVICE Callbacks(const Params& params, Offsets offsets, int batch, int row, int col)
-        : params(params), offsets(offsets), batch(batch), first_row(row), first_col(col) {}
+        : params(params), offsets(offsets), batch(batch), first_row(row), first_col(col) {
+      const auto part = offsets(cute::_, cute::_, cute::_, cute::_0{}, cute::_0{});
+      cute::for_each(cute::make_int_sequence<kPartSize>{}, [&](auto i) {
+        row_offsets[i] = cute::get<0>(part(i));
+        col_offsets[i] = cute::get<1>(part(i));
+      });
+    }
 
     template <int kSize>
     CUTLASS_DEVICE cutlass::Array<ElementD, kSize> visit(const cutlass::Array<float, kSize>& sums,
                                                          int fragment, int part_m, int part_n) {
-      using cute::_;
-      const auto part = offsets(_, _, _, part_m, part_n);
+      const auto start = offsets(cute::_0{}, cute::_0{}, cute::_0{}, part_m, part_n);
       const int m = params.m, n = params.n;
       int rows[kSize], cols[kSize];
       typename Fusion::Inputs inputs[kSize];
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
-        const auto offset = part(fragment * kSize + i);
-        const int row = first_row + cute::get<0>(offset), col = first_col + cute::get<1>(offset);
+        const int row = first_row + cute::get<0>(start) + row_offsets[fragment * kSize + i];
+        const int col = first_col + cute::get<1>(start) + col_offsets[fragment * kSize + i];
         rows[i] = kSwapped ? col : row;
         cols[i] = kSwapped ? row : col;
         inputs[i] = Fusion::load(params, batch, ::min(rows[i], m - 1), ::min(cols[i], n - 1));
