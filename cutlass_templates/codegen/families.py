@@ -68,7 +68,7 @@ class Lineup(CUTLASSTemplate):
     from which a guest is tried.
     """
 
-    _takes_sparse = True
+    _takes_sparse = _takes_extras = True
 
     def __init__(self, members: Mapping[str, CUTLASSTemplate], entered: Sequence[str]) -> None:
         self._members = dict(members)

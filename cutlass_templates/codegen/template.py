@@ -63,6 +63,8 @@ class CUTLASSTemplate(ABC):
     _job_type: ClassVar[type[CompileJob]] = CompileJob
     _launcher_type: ClassVar[LauncherType] = Launcher
     _takes_sparse: ClassVar[bool] = False
+    #: Whether its kernels read block scales and the offsets of groups.
+    _takes_extras: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -83,6 +85,8 @@ class CUTLASSTemplate(ABC):
             raise CantImplementError(f"{type(self).__name__} cannot fuse an epilogue")
         if problem.sparse and not self._takes_sparse:
             raise CantImplementError(f"{type(self).__name__} cannot multiply a sparse B")
+        if problem.extras and not self._takes_extras:
+            raise CantImplementError(f"{type(self).__name__} takes no groups and no block scales")
 
     @abstractmethod
     def configs(self) -> Sequence[Any]:

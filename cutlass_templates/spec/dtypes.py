@@ -20,6 +20,7 @@ DTYPES = {
     for dtype in (
         DType("fp64", "float64", "double", 8, 2**-52),
         DType("fp32", "float32", "float", 4, 2**-23),
+        DType("tf32", "float32", "float", 4, 2**-10),
         DType("fp16", "float16", "cutlass::half_t", 2, 2**-10),
         DType("bf16", "bfloat16", "cutlass::bfloat16_t", 2, 2**-7),
         DType("e4m3", "float8_e4m3fn", "cutlass::float_e4m3_t", 1, 2**-3),
@@ -31,10 +32,11 @@ DTYPES = {
         DType("bool", "bool", "bool", 1),
     )
 }
+FP8 = ("e4m3", "e5m2")
 
 _BY_ANY_NAME = {
     **DTYPES,
-    **{dtype.torch_name: dtype for dtype in DTYPES.values()},
+    **{dtype.torch_name: dtype for dtype in DTYPES.values() if dtype.name != "tf32"},
     "half": DTYPES["fp16"],
     "float": DTYPES["fp32"],
     "double": DTYPES["fp64"],
@@ -44,6 +46,12 @@ _BY_ANY_NAME = {
 def find_dtype(value: object) -> DType | None:
     """Looks up one of our names, a torch dtype, or the name of one."""
     return _BY_ANY_NAME.get(str(value).strip().lower().removeprefix("torch."))
+
+
+def stored_dtype(value: object) -> DType:
+    """TF32 is a way to multiply fp32 tensors, so only an operand can be of that type."""
+    dtype = to_dtype(value)
+    return DTYPES["fp32"] if dtype.name == "tf32" else dtype
 
 
 def to_dtype(value: object) -> DType:

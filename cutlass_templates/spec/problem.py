@@ -9,7 +9,7 @@ from typing import Any, Literal
 import sympy
 
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.spec.dtypes import DTYPES, DType, to_dtype
+from cutlass_templates.spec.dtypes import DTYPES, FP8, DType, stored_dtype, to_dtype
 from cutlass_templates.spec.epilogue import GATED, Epilogue
 from cutlass_templates.spec.expression import parse, unparse
 
@@ -17,6 +17,11 @@ LAYOUTS = ("rc", "rr", "cr", "cc")
 SIZE_NAMES = ("batch", "m", "n", "k")
 TMA_ALIGNMENT_BYTES = 16
 ALIGNMENTS = (16, 8, 4, 2, 1)
+#: The values along K, or along N, that share a block scale.
+SCALE_BLOCK = 128
+BLOCK_SCALES = ("1x128", "128x128")
+#: Stored winners are found by a problem's JSON, which has these fields only where they are set.
+_RARE_FIELDS = ("operand_alignment", "sparse", "b_dtype", "fast_accum", "block_scales", "grouped")
 MAX_SIZE = 2**31 - 2**12  # TMA's coordinates are 32-bit, and a tile may overhang the edge
 #: What a symbolic size counts as when configs are ranked.
 _TYPICAL_SIZES = {"batch": 8, "m": 4096, "n": 4096, "k": 4096}
@@ -26,14 +31,16 @@ _TYPICAL_SIZES = {"batch": 8, "m": 4096, "n": 4096, "k": 4096}
 class Argument:
     """One value that a call passes or returns."""
 
-    #: The name in generated code: a, b, gate, up, in_<input> or out<index>.
+    #: The name in generated code: a, b, gate, up, in_<input>, a_blocks, b_blocks, offsets or
+    #: out<index>.
     field: str
     #: The name in a message, and the keyword of an epilogue input.
     name: str
-    role: Literal["operand", "input", "output"]
+    role: Literal["operand", "input", "scale", "offsets", "output"]
     #: None for a Python number.
     dtype: DType | None
-    #: The sizes that it spans, as (rows, columns). It is broadcast along a "".
+    #: The sizes that it spans, as (rows, columns). It is broadcast along a "". Scales span
+    #: "k_blocks" and "n_blocks". The offsets have one value for each of the batch.
     dims: tuple[str, str]
 
 
@@ -57,7 +64,8 @@ class GemmProblem:
 
     Args:
         m, n, k, batch: Whole numbers, or sympy expressions for sizes known only at launch.
-        dtype: The type of A and B, as our name ("bf16") or a torch dtype.
+        dtype: The type of A and B, as our name ("bf16") or a torch dtype. "tf32" is for fp32
+            tensors that may be rounded to TF32.
         layout: A then B, `r` for row-major and `c` for column-major. "rc" is `F.linear`.
         epilogue: An expression such as "gelu(acc + bias[n])".
         out_dtype: The output's type, or one type for each output. The default is `dtype`, or
@@ -69,6 +77,13 @@ class GemmProblem:
         operand_alignment: The bytes that the rows of A and B start on (the columns, where those
             are contiguous): 16, 8, 4, 2 or 1. Below 16, TMA cannot read them in place.
         sparse: Whether B is a `SparseWeight`, with at most two values in each four along k.
+        b_dtype: The type of B, where A and B are the two different kinds of fp8.
+        fast_accum: Whether fp8 sums may stay in the tensor cores, which keep about 14 bits.
+            Otherwise they are promoted to fp32 after each 128 of k.
+        block_scales: For fp8, the blocks of B that share an fp32 scale: "1x128" (a column) or
+            "128x128". Those of A are 128 values of a row. The scales are the last two inputs.
+        grouped: Whether A is `batch` groups of rows, m in all, each with its own B. The last input
+            is then `offsets`: the row at which each group ends, in int32.
     """
 
     m: Any
@@ -84,6 +99,10 @@ class GemmProblem:
     aligned: bool | None = None
     operand_alignment: int = TMA_ALIGNMENT_BYTES
     sparse: bool = False
+    b_dtype: Any = None
+    fast_accum: bool = False
+    block_scales: str | None = None
+    grouped: bool = False
 
     def __post_init__(self) -> None:
         # Defaults stay unresolved, so that `replace(problem, dtype=...)` resolves them afresh.
@@ -101,26 +120,45 @@ class GemmProblem:
             raise InvalidInputError(
                 f"operand_alignment must be one of {ALIGNMENTS}, not {self.operand_alignment!r}"
             )
-        if not isinstance(self.sparse, bool):
-            raise InvalidInputError(f"sparse must be True or False, not {self.sparse!r}")
+        if self.b_dtype is not None:
+            name = to_dtype(self.b_dtype).name
+            settle("b_dtype", None if name == self.dtype else name)
         if self.sparse:
             settle("layout", self.layout[0] + "c")  # packing leaves B one layout
         if not isinstance(self.epilogue, str | None):
             raise InvalidInputError(f"the epilogue must be a string, not {self.epilogue!r}")
         settle("epilogue", (self.epilogue or "").strip() or None)
         if isinstance(self.out_dtype, list | tuple):
-            settle("out_dtype", tuple(to_dtype(each).name for each in self.out_dtype))
+            settle("out_dtype", tuple(stored_dtype(each).name for each in self.out_dtype))
         elif self.out_dtype is not None:
-            settle("out_dtype", to_dtype(self.out_dtype).name)
+            settle("out_dtype", stored_dtype(self.out_dtype).name)
         given = dict(self.input_dtypes)
         if unknown := sorted(given.keys() - {each.name for each in self.graph.inputs}):
             raise InvalidInputError(f"input_dtypes names {unknown[0]!r}, which the epilogue lacks")
-        settle("input_dtypes", tuple(sorted((k, to_dtype(v).name) for k, v in given.items())))
+        settle("input_dtypes", tuple(sorted((k, stored_dtype(v).name) for k, v in given.items())))
         if isinstance(self.out_dtype, tuple) and len(self.out_dtype) != len(self.graph.outputs):
             raise InvalidInputError(
                 f"out_dtype has {len(self.out_dtype)} types, "
                 f"but the epilogue has {len(self.graph.outputs)} output(s)"
             )
+        self._check_variant()
+
+    def _check_variant(self) -> None:
+        for name in ("sparse", "fast_accum", "grouped"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise InvalidInputError(f"{name} must be True or False, not {value!r}")
+        if self.block_scales not in (None, *BLOCK_SCALES):
+            raise InvalidInputError(
+                f"unknown block_scales {self.block_scales!r}; use one of {', '.join(BLOCK_SCALES)}"
+            )
+        if self.b_dtype and {self.dtype, self.b_dtype} != set(FP8):
+            raise InvalidInputError("A and B must have one dtype, unless both are fp8")
+        if (self.fast_accum or self.block_scales) and self.dtype not in FP8:
+            raise InvalidInputError(f"fast_accum and block_scales are for fp8, not {self.dtype}")
+        if self.fast_accum and self.block_scales:
+            raise InvalidInputError("block scales are applied as sums are promoted: no fast_accum")
+        if taken := {x.name for x in self.extras} & {x.name for x in self.graph.inputs}:
+            raise InvalidInputError(f"`{min(taken)}` cannot name an input of this epilogue")
 
     @cached_property
     def graph(self) -> Epilogue:
@@ -128,16 +166,32 @@ class GemmProblem:
 
     @cached_property
     def inputs(self) -> tuple[Argument, ...]:
-        """A, then B (or the gate and up weights), then the epilogue's inputs."""
-        dtype = DTYPES[self.dtype]
+        """A, then B (or the gate and up weights), then the epilogue's inputs, then `extras`."""
+        dtype, b_dtype = DTYPES[self.dtype], DTYPES[self.b_dtype or self.dtype]
         weights = GATED if self.graph.products == GATED else ("b",)
         result = [Argument("a", "a", "operand", dtype, ("m", "k"))]
-        result += [Argument(name, name, "operand", dtype, ("k", "n")) for name in weights]
+        result += [Argument(name, name, "operand", b_dtype, ("k", "n")) for name in weights]
         given = dict(self.input_dtypes)
         for each in self.graph.inputs:
-            own = DTYPES[given[each.name]] if each.name in given else dtype if each.kind else None
+            own = (
+                stored_dtype(given.get(each.name, self.dtype))
+                if each.kind or each.name in given
+                else None
+            )
             dims = ("m" * ("m" in each.kind), "n" * ("n" in each.kind))
             result.append(Argument(f"in_{each.name}", each.name, "input", own, dims))
+        return (*result, *self.extras)
+
+    @cached_property
+    def extras(self) -> tuple[Argument, ...]:
+        """What the product needs beside its operands: block scales, or the groups' offsets."""
+        result = []
+        if self.block_scales:
+            columns = "n" if self.block_scales == "1x128" else "n_blocks"
+            spans = {"a_blocks": ("m", "k_blocks"), "b_blocks": ("k_blocks", columns)}
+            result += [Argument(x, x, "scale", DTYPES["fp32"], dims) for x, dims in spans.items()]
+        if self.grouped:
+            result.append(Argument("offsets", "offsets", "offsets", DTYPES["int32"], ("", "")))
         return tuple(result)
 
     @cached_property
@@ -145,7 +199,9 @@ class GemmProblem:
         result = []
         for i, index in enumerate(self.graph.outputs):
             given = self.out_dtype[i] if isinstance(self.out_dtype, tuple) else self.out_dtype
-            dtype = DTYPES[given or ("bool" if self.graph.nodes[index].is_bool else self.dtype)]
+            dtype = stored_dtype(
+                given or ("bool" if self.graph.nodes[index].is_bool else self.dtype)
+            )
             name = "out" if len(self.graph.outputs) == 1 else f"out[{i}]"
             result.append(Argument(f"out{i}", name, "output", dtype, ("m", "n")))
         return tuple(result)
@@ -183,8 +239,7 @@ class GemmProblem:
     def to_json(self) -> dict[str, Any]:
         """The canonical form, with defaults resolved. `GemmProblem(**...)` reads it back."""
         sizes = {name: getattr(self, name) for name in SIZE_NAMES}
-        # Stored winners are found by this form, so these two appear only where they are set.
-        rare = {name: getattr(self, name) for name in ("operand_alignment", "sparse")}
+        rare = {name: getattr(self, name) for name in _RARE_FIELDS}
         return {
             **{name: int(v) if v.is_Integer else str(v) for name, v in sizes.items()},
             "dtype": self.dtype,
@@ -198,10 +253,21 @@ class GemmProblem:
             **{name: value for name, value in rare.items() if value != getattr(GemmProblem, name)},
         }
 
+    @property
+    def form(self) -> str:
+        """All but the sizes and the epilogue, as in "e4m3 rc fast-accum"."""
+        is_unaligned = self.operand_alignment < TMA_ALIGNMENT_BYTES
+        words = (
+            f"{self.dtype}x{self.b_dtype}" if self.b_dtype else self.dtype,
+            f"{self.layout}@{self.operand_alignment}" if is_unaligned else self.layout,
+            self.sparse and "sparse",
+            self.grouped and "grouped",
+            self.fast_accum and "fast-accum",
+            self.block_scales and f"{self.block_scales}-scaled",
+        )
+        return " ".join(word for word in words if isinstance(word, str))
+
     def __str__(self) -> str:
         batch = "" if self.batch == 1 else f"{self.batch} x "
         epilogue = "" if self.graph.is_identity else f" -> {self.epilogue}"
-        form = f"{self.dtype} {self.layout}{' sparse' * self.sparse}"
-        if self.operand_alignment < TMA_ALIGNMENT_BYTES:
-            form += f" on {self.operand_alignment} bytes"
-        return f"{batch}{self.m}x{self.n}x{self.k} {form}{epilogue}"
+        return f"{batch}{self.m}x{self.n}x{self.k} {self.form}{epilogue}"
