@@ -14,10 +14,9 @@ from cutlass_templates.codegen.cute_gemm import cute_template
 from cutlass_templates.codegen.dsl_gemm import dsl_template
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import BuildError, CantImplementError, InvalidInputError
-from cutlass_templates.space.collective import CAPABILITIES
 from cutlass_templates.spec.collective import CollectiveConfig
 from cutlass_templates.spec.config import GemmConfig
-from cutlass_templates.spec.device import Device
+from cutlass_templates.spec.device import CAPABILITIES, Device
 from cutlass_templates.spec.dsl_config import CuteDSLGemmConfig
 from cutlass_templates.spec.launch import Launch
 from cutlass_templates.spec.problem import GemmProblem
@@ -73,7 +72,7 @@ class Lineup(CUTLASSTemplate):
     from which a guest is tried.
     """
 
-    _takes_sparse = True
+    _takes_sparse = _takes_extras = True
 
     def __init__(self, members: Mapping[str, CUTLASSTemplate], entered: Sequence[str]) -> None:
         self._members = dict(members)
