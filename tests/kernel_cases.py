@@ -17,10 +17,12 @@ PINGPONG = config(128, 192, cluster_m=2)
 COOPERATIVE = config(256, 128, "cooperative", cluster_n=2)
 THREE_GROUPS = config(192, 96, "cooperative")
 SPLIT = config(128, 64, "cooperative", split_k=3)
-MULTICAST_SPLIT = config(128, 128, "cooperative", cluster_m=2, split_k=3)
+MULTICAST_SPLIT = config(128, 96, "cooperative", cluster_m=2, split_k=3)
+WORKSPACE = config(128, 192, "cooperative", cluster_m=2, split_k=5)
 SWAPPED = config(64, 32, "cooperative", swap_ab=True)
 SWAPPED_SPLIT = config(64, 8, "cooperative", swap_ab=True, split_k=4)
-SCHEDULES = [PINGPONG, COOPERATIVE, THREE_GROUPS, SPLIT, MULTICAST_SPLIT, SWAPPED, SWAPPED_SPLIT]
+SPLITS = [SPLIT, MULTICAST_SPLIT, WORKSPACE, SWAPPED_SPLIT]
+SCHEDULES = [PINGPONG, COOPERATIVE, THREE_GROUPS, SWAPPED, *SPLITS]
 
 EVERY_INPUT = {
     "epilogue": "acc * row[m] + col[n] + whole[m,n] * number - scalar",
@@ -43,18 +45,21 @@ CASES = [
     *((EVERY_INPUT, each) for each in SCHEDULES),
     *((SEVERAL_OUTPUTS, each) for each in (config(128, 64), SPLIT, SWAPPED)),
     *(({**EVERY_INPUT, "aligned": False}, each) for each in (PINGPONG, config(128, 80), SPLIT)),
+    *(({**SEVERAL_OUTPUTS, "aligned": False}, each) for each in (config(128, 64), config(128, 48))),
+    *(({"aligned": False}, each) for each in (PINGPONG, WORKSPACE)),
     *(
         ({"epilogue": "silu(gate) * up", "layout": layout}, each)
         for layout in ("rc", "rr")
         for each in (config(128, 96, cluster_m=2), SPLIT, SWAPPED)
     ),
+    ({"epilogue": "silu(gate) * up"}, config(128, 128, "cooperative", split_k=16)),
     ({"epilogue": "gelu_tanh(acc + bias[n])"}, PINGPONG),
     ({"epilogue": "sin(acc) + log1p(abs(acc)) / (2 + cos(acc))"}, PINGPONG),
 ]
 
 #: (the side that they are joined along, layout, config)
 SIBLING_CASES = [
-    *(("n", "rc", each) for each in (PINGPONG, COOPERATIVE, MULTICAST_SPLIT, SWAPPED_SPLIT)),
+    *(("n", "rc", each) for each in (PINGPONG, COOPERATIVE, WORKSPACE, SWAPPED_SPLIT)),
     *(("m", "cr", each) for each in (PINGPONG, MULTICAST_SPLIT, SWAPPED)),
 ]
 

@@ -26,6 +26,7 @@ from cutlass_templates.spec.launch import (
     SizeArg,
     TensorArg,
     TensorMapArg,
+    WorkspaceArg,
 )
 from cutlass_templates.spec.problem import Argument, GemmProblem
 from cutlass_templates.spec.siblings import Siblings
@@ -113,14 +114,16 @@ class CuteGemmTemplate(CUTLASSTemplate):
         rows, cols = (N, M) if config.swap_ab else (M, N)
         sizes = {"rows": rows, "cols": cols, "depth": K, "batches": BATCH}
         args += [SizeArg(name, "int", value) for name, value in sizes.items()]
+        if kernel.workspace_bytes:
+            args.append(WorkspaceArg("workspace", "uint64_t", kernel.workspace_bytes))
         down = sympy.ceiling(rows / (config.tile_m * config.cluster_m), evaluate=False)
         across = sympy.ceiling(cols / (config.tile_n * config.cluster_n), evaluate=False)
-        clusters = BATCH * down * across
+        teams = BATCH * down * across
         if config.split_k == 1:
-            clusters = sympy.Min(clusters, RESIDENT_CLUSTERS, evaluate=False)
+            teams = sympy.Min(teams, RESIDENT_CLUSTERS, evaluate=False)
         return Launch(
             args=tuple(args),
-            grid=(clusters * kernel.cluster,),
+            grid=(teams * kernel.team,),
             threads=kernel.threads,
             smem_bytes=kernel.smem_bytes,
             cluster=kernel.cluster,
@@ -169,6 +172,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
                 "kSharers": config.cluster_m * config.cluster_n,
                 "kSplitK": config.split_k,
                 "kClusterSize": kernel.cluster,
+                "kWorkspaceBytes": kernel.workspace_bytes,
                 "kChunkCols": kernel.chunk_cols,
                 "kUnrollChunks": (
                     per_value * kernel.accumulators // products <= _MAX_UNROLLED_INSTRUCTIONS

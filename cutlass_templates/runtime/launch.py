@@ -1,9 +1,11 @@
 """Loads a binary on one GPU, and packs and launches its parameters."""
 
 import ctypes
+import math
 import struct
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import sympy
@@ -148,7 +150,8 @@ class Launcher:
         self._lock = threading.Lock()
         kernel = load_kernel(job, launch, self._index)
         self._function = kernel.function
-        self._config = _launch_config(launch, _grid(launch, bindings, kernel), launch.dependent)
+        grid = _grid(launch, bindings, kernel)
+        self._config = _launch_config(launch, grid, launch.dependent)
         self._stream = 0
 
         offsets, size = spec.field_offsets(launch.args)
@@ -160,6 +163,7 @@ class Launcher:
         self._maps: list[list[Any]] = []  # [position, map, the address that it holds]
         self._pointers: list[tuple[int, int]] = []
         self._numbers: list[tuple[int, int]] = []
+        self._workspaces: list[tuple[Callable[[], torch.Tensor], int]] = []
 
         positions = {(i, x.field): at for at, (i, x) in enumerate(slots(problem, len(bindings)))}
         for member, binding in enumerate(bindings):
@@ -173,6 +177,11 @@ class Launcher:
                     strides = tma_view(arg, binding).strides
                     struct.pack_into(spec.TENSOR_FORMAT, self._buffer, at, 0, *strides)
                     self._pointers.append((positions[member, arg.source], at))
+                elif isinstance(arg, spec.WorkspaceArg):
+                    if member == 0:  # siblings share it
+                        shape = (math.prod(grid) * arg.value,)
+                        options = {"dtype": torch.uint8, "device": binding.device}
+                        self._workspaces.append((partial(torch.empty, shape, **options), at))
                 elif isinstance(arg, spec.SizeArg):
                     self._pack(arg, at, _evaluate(arg.value, binding, kernel))
                 elif arg.name in runtime_values:
@@ -228,6 +237,9 @@ class Launcher:
                 _PACK_POINTER(buffer, at, values[position].data_ptr())
             for position, at in self._numbers:
                 _PACK_FLOAT(buffer, at, to_fp32(values[position]))
+            for allocate, at in self._workspaces:
+                workspace = allocate()  # torch gives it out again only to later work on this stream
+                _PACK_POINTER(buffer, at, workspace.data_ptr())
             if stream != self._stream:
                 self._config.hStream = self._stream = stream
             result = cu.cuLaunchKernelEx(self._config, self._function, self._params_address, 0)

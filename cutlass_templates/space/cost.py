@@ -118,7 +118,7 @@ class Model:
         swapped = self["config.swap_ab"]
         down = sum(_ceil_div(float(size), np.where(swapped, cols, rows)) for size in work.m)
         across = sum(_ceil_div(float(size), np.where(swapped, rows, cols)) for size in work.n)
-        return np.asarray(work.batch * down * across * self["cluster"])
+        return np.asarray(work.batch * down * across * self["team"])
 
     def _usable_sms(self) -> Column:
         cluster, sms = self["cluster"], self._device.sm_count

@@ -18,6 +18,7 @@ MAX_WGMMA_COLS = 256
 CHUNK_ROWS = 16
 INPUT_SLOTS = 2
 MAX_CLUSTER = 8
+MAX_SPLITS = 16
 OPERAND_DTYPES = ("bf16", "fp16")
 OUTPUT_DTYPES = ("bf16", "fp16", "fp32", "bool")
 
@@ -26,6 +27,7 @@ _MAX_STAGES = 16
 _SPLITS = (2, 3, 4, 6, 8)
 _AMPLE_STAGES = 5  # beyond this, shared memory is better spent on wider stores
 _BARRIER_BYTES = 512
+_ROW_MARGIN_BYTES = 16  # before each buffered row of an output that TMA does not store
 _SMEM_RESERVED_BYTES = 1024  # the driver's share of each CTA
 #: By number of consumer warpgroups: the registers of a consumer and of the producer (0 leaves
 #: them as launched), and the most accumulators that still leave the epilogue room. With
@@ -81,8 +83,23 @@ class Kernel:
     tma_outputs: bool
 
     @property
-    def cluster(self) -> int:
+    def team(self) -> int:
+        """The CTAs that share an operand, or a tile's sum."""
         return self.config.cluster_m * self.config.cluster_n * self.config.split_k
+
+    @property
+    def cluster(self) -> int:
+        return self.team // self.config.split_k if self.workspace_bytes else self.team
+
+    @property
+    def partial_bytes(self) -> int:
+        """A CTA's sums, in fp32."""
+        return 4 * self.accumulators * 128 * self.consumers
+
+    @property
+    def workspace_bytes(self) -> int:
+        """For each CTA, where split-K's sums meet in global memory. It has a flag a thread."""
+        return _needs_workspace(self.config) * (self.partial_bytes + 8 * 128 * self.consumers)
 
     @property
     def stage_bytes(self) -> int:
@@ -100,6 +117,12 @@ class Kernel:
     @property
     def registers(self) -> tuple[int, int]:
         return _REGISTERS[self.consumers][:2]
+
+
+def _needs_workspace(config: GemmConfig) -> bool:
+    """Clusters of more than two leave SMs unused, which costs large tiles more than it saves."""
+    team = config.cluster_m * config.cluster_n * config.split_k
+    return team > (2 if config.tile_m * config.tile_n >= 128 * 128 else MAX_CLUSTER)
 
 
 def _require(condition: object, reason: str) -> None:
@@ -148,8 +171,7 @@ def _check_config(config: GemmConfig) -> None:
     _require(config.tile_n % step == 0, f"tile_n must be a multiple of {step}")
     _require(config.cluster_m * config.cluster_n <= 2, "the cluster must be 1x1, 2x1 or 1x2")
     if config.split_k > 1:
-        most = MAX_CLUSTER // (config.cluster_m * config.cluster_n)
-        _require(config.split_k <= most, f"split_k must be {most} or less")
+        _require(config.split_k <= MAX_SPLITS, f"split_k must be {MAX_SPLITS} or less")
         _require(config.schedule == "cooperative", "split-K needs the cooperative schedule")
 
 
@@ -163,7 +185,8 @@ def _scratch(
         if tma_inputs if each.role == "input" else not config.swap_ab:
             offsets[each.field] = end
             chunks = 4 * consumers * (INPUT_SLOTS if each.role == "input" else output_slots)
-            end += round_up(chunks * CHUNK_ROWS * cols * dtype.size_bytes, 1024)
+            pitch = cols * dtype.size_bytes + (0 if problem.is_aligned else _ROW_MARGIN_BYTES)
+            end += round_up(chunks * CHUNK_ROWS * pitch, 1024)
     for each in problem.inputs:
         if each.dims == (("m", "") if config.swap_ab else ("", "n")):
             offsets[each.field] = end
@@ -178,13 +201,13 @@ def _stagings(problem: GemmProblem, config: GemmConfig) -> list[_Staging]:
     """
     if config.swap_ab:
         return [(8 if config.tile_n % 16 else 16, 1)]
+    widest = 32 if any(dtype.size_bytes > 2 for _, dtype in problem.matrices) else 64
+    if not problem.is_aligned and len(problem.matrices) > 1:
+        widest = 32  # their addresses take registers
+    widths = [cols for cols in (64, 32) if cols <= widest and config.tile_n % cols == 0]
     if not problem.is_aligned:
-        return [(16 if config.tile_n % 32 else 32, 1)]
-    if config.tile_n % 32:
-        return [(16, 2)]
-    if config.tile_n % 64 or any(dtype.size_bytes > 2 for _, dtype in problem.matrices):
-        return [(32, 2), (32, 1)]
-    return [(64, 2), (64, 1), (32, 2), (32, 1)]
+        return [(cols, 1) for cols in widths or [16]]
+    return [*itertools.product(widths, (2, 1))] or [(16, 2)]
 
 
 def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
@@ -227,8 +250,7 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
     kernel = max(options, key=lambda each: min(each.stages, _AMPLE_STAGES))
     _require(kernel.stages >= _MIN_STAGES, f"shared memory holds fewer than {_MIN_STAGES} stages")
     _require(
-        config.split_k == 1
-        or 4 * accumulators * 128 * consumers <= kernel.stages * kernel.stage_bytes,
+        config.split_k == 1 or kernel.partial_bytes <= kernel.stages * kernel.stage_bytes,
         "shared memory cannot hold the partial sums of split-K",
     )
     return kernel
@@ -239,7 +261,7 @@ def _search_space() -> Iterator[GemmConfig]:
         ("pingpong", 64): (64, 128, 192, 256),
         ("pingpong", 128): range(64, 209, 16),
         ("pingpong", 192): (96, 128),
-        ("cooperative", 64): (32, 48, 64, 96, 128),
+        ("cooperative", 64): range(16, 129, 16),
         ("cooperative", 128): range(32, 257, 16),
         ("cooperative", 192): (128, 160, 192),
         ("cooperative", 256): (96, 128, 160, 192, 208),
@@ -253,8 +275,12 @@ def _search_space() -> Iterator[GemmConfig]:
     split_tiles = ((64, 64), (64, 128), (128, 64), (128, 128), (128, 192), (128, 256), (192, 192))
     for (tile_m, tile_n), split_k in itertools.product(split_tiles, _SPLITS):
         yield cooperative(tile_m=tile_m, tile_n=tile_n, split_k=split_k)
-    for (tile_m, tile_n), split_k in itertools.product(split_tiles[3:], (2, 3, 4)):
+    for (tile_m, tile_n), split_k in itertools.product(split_tiles[3:6], (2, 3, 4, 5, 7, 10)):
         yield cooperative(tile_m=tile_m, tile_n=tile_n, split_k=split_k, cluster_m=2)
+    for split_k in (2, 3, 4, 6, 8):
+        yield cooperative(tile_m=128, tile_n=128, split_k=split_k, cluster_n=2)
+    for (tile_m, tile_n), split_k in itertools.product(split_tiles[1:4], (11, MAX_SPLITS)):
+        yield cooperative(tile_m=tile_m, tile_n=tile_n, split_k=split_k)
     for tile_n, split_k in itertools.product((8, 16, 32, 64), (1, *_SPLITS)):
         yield cooperative(tile_m=64, tile_n=tile_n, swap_ab=True, split_k=split_k)
 

@@ -54,6 +54,11 @@ class SizeArg(ArgInfo):
 
 
 @dataclass(frozen=True)
+class WorkspaceArg(SizeArg):
+    """The address of `value` bytes for each CTA, which are new in each call, and not cleared."""
+
+
+@dataclass(frozen=True)
 class TensorArg:
     """A `ct::Tensor`: the pointer and the three strides of the problem's argument `source`."""
 

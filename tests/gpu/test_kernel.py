@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -101,7 +103,33 @@ def test_strided_offsets_past_32_bits():
     assert_exact(out[-99:], expected)
 
 
-@pytest.mark.parametrize("config", [cases.PINGPONG, cases.SPLIT, cases.SWAPPED], ids=str)
+@pytest.mark.parametrize("config", [cases.PINGPONG, cases.WORKSPACE], ids=str)
+def test_rows_of_any_alignment_are_stored_within_their_frame(config):
+    caller = cases.template_for_any_size({"aligned": False}).generate(config)
+    a = ints(150, 64)
+    for n, left, right in itertools.product((1, 7, 9, 65, 191, 193, 395), (0, 3), range(8)):
+        b = ints(n, 64).T
+        for transposed in (False, True):
+            expected = torch.full((152, left + n + right), 7.0, device="cuda", dtype=a.dtype)
+            framed = expected.T.contiguous().T.clone() if transposed else expected.clone()
+            expected[1:-1, left : left + n] = exact(a, b)
+            caller(a, b, out=framed[1:-1, left : left + n])
+            assert torch.equal(framed, expected), (n, left, right, transposed)
+
+
+def test_workspaces_of_two_streams_stay_apart():
+    caller, streams = plain(cases.WORKSPACE), [torch.cuda.Stream() for _ in range(2)]
+    pairs = [(ints(900, 4096), ints(4096, 1000)) for _ in range(3)]
+    torch.cuda.synchronize()
+    found = [caller(*pairs[i % 3], stream=streams[i % 2]) for i in range(300)]
+    torch.cuda.synchronize()
+    expected = [exact(*pair).bfloat16() for pair in pairs]
+    assert all(torch.equal(out, expected[i % 3]) for i, out in enumerate(found))
+
+
+@pytest.mark.parametrize(
+    "config", [cases.PINGPONG, cases.SPLIT, cases.WORKSPACE, cases.SWAPPED], ids=str
+)
 def test_a_graph_of_dependent_launches_sees_fresh_inputs(config):
     caller = plain(config)
     x, weights = ints(200, 256), [ints(256, 256) for _ in range(3)]
@@ -123,7 +151,7 @@ def test_a_graph_of_dependent_launches_sees_fresh_inputs(config):
         assert_exact(out, chain(lambda a, b: exact(a, b).bfloat16()))
 
 
-@pytest.mark.parametrize("config", [cases.PINGPONG, cases.SPLIT, cases.MULTICAST_SPLIT], ids=str)
+@pytest.mark.parametrize("config", [cases.PINGPONG, cases.SPLIT, cases.WORKSPACE], ids=str)
 def test_results_repeat_bit_for_bit(config):
     a, b = torch.randn(2, 2048, 2048, device="cuda", dtype=torch.bfloat16)
     caller = plain(config)

@@ -22,6 +22,17 @@ __device__ __forceinline__ uint32_t clock_wraps() {
 // the kernel to its registers at launch, whatever setmaxnreg grants, and spills the accumulators.
 __device__ __forceinline__ void fault() { asm volatile("st.global.u32 [%0], 0;" : : "l"(0ull)); }
 
+template <class Condition>
+__device__ __forceinline__ void spin_until(Condition is_met) {
+  if (!is_met()) {
+    const uint32_t start = clock_wraps();
+    while (!is_met()) {
+      if (clock_wraps() - start > kWaitLimitClockWraps) fault();
+    }
+  }
+  asm volatile("" ::: "memory");
+}
+
 // One mbarrier in shared memory.
 struct Barrier {
   using Atom = cutlass::arch::ClusterTransactionBarrier;
@@ -33,13 +44,7 @@ struct Barrier {
   __device__ void arrive_at(uint32_t cta_rank) { Atom::arrive(&word, cta_rank, true); }
 
   __device__ __forceinline__ void wait(uint32_t phase) {
-    if (!Atom::try_wait(&word, phase)) {
-      const uint32_t start = clock_wraps();
-      while (!Atom::try_wait(&word, phase)) {
-        if (clock_wraps() - start > kWaitLimitClockWraps) fault();
-      }
-    }
-    asm volatile("" ::: "memory");
+    spin_until([&] { return Atom::try_wait(&word, phase); });
   }
 };
 

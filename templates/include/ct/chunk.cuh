@@ -80,13 +80,14 @@ struct Pair<cutlass::half_t> {
   __device__ static float2 unpack(uint32_t bits) { return __half22float2(reinterpret_cast<__half2&>(bits)); }
 };
 
-// One chunk in shared memory, in TMA's swizzled layout. A tensor has `Slots` of them for each
-// warp, starting `Offset` bytes into the scratch area.
-template <class G, class T, int Offset, int Slots>
+// One chunk in shared memory. A tensor has `Slots` of them for each warp, starting `Offset` bytes
+// into the scratch area. It has TMA's swizzled layout, or else `Margin` spare bytes before each row.
+template <class G, class T, int Offset, int Slots, int Margin = 0>
 struct ChunkBuffer {
   using Values = Fragment<G>;
   static constexpr int kRowBytes = G::kChunkCols * sizeof(T);
-  static constexpr int kBytes = kChunkRows * kRowBytes;
+  static constexpr int kPitch = Margin + kRowBytes;
+  static constexpr int kBytes = kChunkRows * kPitch;
   static constexpr bool kPacked = cute::is_same_v<T, cutlass::bfloat16_t> || cute::is_same_v<T, cutlass::half_t>;
 
   char* base;
@@ -96,8 +97,8 @@ struct ChunkBuffer {
       : base(at.scratch + Offset + (at.warp * Slots + slot) * kBytes), lane(at.lane) {}
 
   __device__ T& operator()(int row, int col) const {
-    const int swizzle = (row * kRowBytes >> 3) & (kRowBytes - 16);
-    return *reinterpret_cast<T*>(base + row * kRowBytes + (col * static_cast<int>(sizeof(T)) ^ swizzle));
+    const int swizzle = Margin ? 0 : (row * kRowBytes >> 3) & (kRowBytes - 16);
+    return *reinterpret_cast<T*>(base + row * kPitch + Margin + (col * static_cast<int>(sizeof(T)) ^ swizzle));
   }
 
   __device__ void put(const Values& from) const {

@@ -81,11 +81,7 @@ __device__ __forceinline__ void gemm(const typename G::Params* members) {
   if (warp >= kProducerWarp) {
     if constexpr (G::kConsumerRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<G::kProducerRegisters>();
     if (warp == kProducerWarp && cute::elect_one_sync()) produce<G>(members, smem);
-    if constexpr (G::kSplitK > 1) {
-      __syncwarp();
-      cluster_barrier();
-      cluster_barrier();
-    }
+    if constexpr (G::kSplitK > 1) Exchange<G>::stand_by();
   } else {
     if constexpr (G::kConsumerRegisters > 0) cutlass::arch::warpgroup_reg_alloc<G::kConsumerRegisters>();
     consume<G, Fusion>(members, smem, warp, lane);

@@ -96,7 +96,7 @@ struct MainLoop {
 
   __device__ __forceinline__ void release(uint32_t stage) {
     if constexpr (G::kSharers > 1) {
-      if (lane < G::kSharers) smem.empty[stage].arrive_at(Scheduler<G>::split() * G::kSharers + lane);
+      if (lane < G::kSharers) smem.empty[stage].arrive_at(Scheduler<G>::first_sharer() + lane);
     } else {
       if (lane == 0) smem.empty[stage].arrive();
     }

@@ -14,20 +14,23 @@ struct Tile {
 };
 
 // Clusters take units of work in turn: unit = cluster, cluster + clusters, and so on. A unit is
-// one tile for each of the CTAs that share an operand, and under split-K several CTAs sum each.
+// one tile for each of the CTAs that share an operand. Under split-K several CTAs sum each tile,
+// and the unit's team may be more than one cluster.
 // Siblings lie side by side in one grid of units, and each starts on a whole unit.
 template <class G>
 struct Scheduler {
   static constexpr uint32_t kUnitRows = G::kTileM * G::kClusterM;
   static constexpr uint32_t kUnitCols = G::kTileN * G::kClusterN;
+  static constexpr uint32_t kTeamSize = G::kSharers * G::kSplitK;
 
   const typename G::Params* members;
 
   __device__ static uint32_t rank() { return blockIdx.x % G::kClusterSize; }
-  __device__ static uint32_t sharer() { return rank() % G::kSharers; }
-  __device__ static uint32_t split() { return rank() / G::kSharers; }
-  __device__ static uint32_t first_unit() { return blockIdx.x / G::kClusterSize; }
-  __device__ static uint32_t unit_step() { return gridDim.x / G::kClusterSize; }
+  __device__ static uint32_t sharer() { return blockIdx.x % G::kSharers; }
+  __device__ static uint32_t first_sharer() { return rank() / G::kSharers * G::kSharers; }
+  __device__ static uint32_t split() { return blockIdx.x % kTeamSize / G::kSharers; }
+  __device__ static uint32_t first_unit() { return blockIdx.x / kTeamSize; }
+  __device__ static uint32_t unit_step() { return gridDim.x / kTeamSize; }
 
   __device__ static const typename G::Params& owner(const typename G::Params* members, const Tile& tile) {
     return members[G::kMembers > 1 ? tile.member : 0];

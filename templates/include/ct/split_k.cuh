@@ -1,63 +1,147 @@
-// Split-K within a cluster. Each CTA sums a slice of K for the same tile, and the partial sums
-// meet in distributed shared memory. They are added in rank order, so the result does not depend
-// on timing, and there is no workspace to size, clear or share between streams.
+// Split-K. Each CTA sums a slice of K for the same tile. The CTAs then deal each warp's chunks out
+// among themselves, and add the partial sums in a fixed order, so timing cannot change the result.
 #pragma once
+
+#include <type_traits>
 
 #include "ct/epilogue.cuh"
 
 namespace ct {
 
-// Every thread of the cluster passes two of these, and the producer's warps do nothing else:
-// first all partial sums are written, then all have been read.
-__device__ __forceinline__ void cluster_barrier() {
-  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
-}
+// Where one thread's partial sums lie within a CTA's, in units of four values.
+template <class G>
+struct Partials {
+  static constexpr int kThreads = G::kConsumers * kGroupThreads;
+  static constexpr int kQuads = Fragment<G>::kSize / 4;
+  static constexpr int kBytes = sizeof(Accumulators<G>) * kThreads;
+  static_assert(kBytes <= sizeof(Storage<G>::stages));  // a CTA has one tile, so the stages are free
 
-__device__ __forceinline__ float4 load_from_cta(const float4* local, uint32_t rank) {
-  float4 value;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-               : "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), rank)));
-  return value;
-}
+  __device__ static int index(int chunk, int product, int quad) {
+    return ((chunk * G::kProducts + product) * kQuads + quad) * kThreads + threadIdx.x;
+  }
+};
 
-// A CTA has one tile, so the stages are free to hold the partial sums.
+// The sums meet in distributed shared memory. That is quick, but the team must be one cluster.
+template <class G>
+struct ClusterExchange {
+  float4* local;
+
+  __device__ ClusterExchange(Storage<G>& smem, const Place<G>&) : local(reinterpret_cast<float4*>(smem.stages)) {}
+  __device__ void store(bool, int index, const float4& sums) const { local[index] = sums; }
+  __device__ static void wait_for_stores() { barrier(); }
+  __device__ static void wait_for_loads() { barrier(); }
+
+  __device__ float4 load(uint32_t split, int index) const {
+    const uint32_t rank = split * G::kSharers + Scheduler<G>::sharer();
+    float4 sums;
+    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(sums.x), "=f"(sums.y), "=f"(sums.z), "=f"(sums.w)
+                 : "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(local + index), rank)));
+    return sums;
+  }
+
+  // The barriers count every thread of the cluster.
+  __device__ static void stand_by() {
+    __syncwarp();
+    wait_for_stores();
+    wait_for_loads();
+  }
+
+ private:
+  __device__ static void barrier() {
+    asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+  }
+};
+
+// The sums meet in a workspace, which stays in L2. Large clusters leave SMs unused, and this does
+// not. A team's CTAs are neighbours in the grid, so those that one waits for start next.
+//
+// Nobody clears the workspace, which would take a second launch. A flag is raised when it holds
+// one 64-bit pattern, which its reader then erases. Chance leaves that there once in 2^64 times.
+template <class G>
+struct WorkspaceExchange {
+  struct Share {
+    float4 sums[Partials<G>::kBytes / sizeof(float4)];
+    uint64_t flags[Storage<G>::kConsumerWarps][kWarpThreads];  // by warp, then by the split that reads it
+  };
+  static_assert(sizeof(Share) == G::kWorkspaceBytes && G::kSplitK <= kWarpThreads);
+
+  float4* local;
+  Share* own;
+  const Place<G>& at;
+
+  __device__ WorkspaceExchange(Storage<G>& smem, const Place<G>& at)
+      : local(reinterpret_cast<float4*>(smem.stages)),
+        own(reinterpret_cast<Share*>(at.members->workspace) + blockIdx.x),
+        at(at) {}
+
+  __device__ void store(bool is_kept, int index, const float4& sums) const { (is_kept ? local : own->sums)[index] = sums; }
+  __device__ float4 load(uint32_t split, int index) const {
+    return (split == Scheduler<G>::split() ? local : share_of(split).sums)[index];
+  }
+
+  // Each lane speaks to the same warp of one other split.
+  __device__ void wait_for_stores() const {
+    __syncwarp();
+    if (at.lane < G::kSplitK && at.lane != Scheduler<G>::split()) {
+      uint64_t* ours = &own->flags[at.warp][at.lane];
+      uint64_t* theirs = &share_of(at.lane).flags[at.warp][Scheduler<G>::split()];
+      asm volatile("st.release.gpu.global.u64 [%0], %1;" : : "l"(ours), "l"(raised(ours)) : "memory");
+      spin_until([&] {
+        uint64_t flag;
+        asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(flag) : "l"(theirs) : "memory");
+        return flag == raised(theirs);
+      });
+      *theirs = 0;
+    }
+    __syncwarp();
+  }
+
+  __device__ static void wait_for_loads() {}
+  __device__ static void stand_by() {}
+
+ private:
+  __device__ static uint64_t raised(const uint64_t* flag) { return 0x9e3779b97f4a7c15ull ^ reinterpret_cast<uint64_t>(flag); }
+  __device__ Share& share_of(int split) const {
+    return own[(split - static_cast<int>(Scheduler<G>::split())) * G::kSharers];
+  }
+};
+
+template <class G>
+using Exchange = std::conditional_t<(G::kWorkspaceBytes > 0), WorkspaceExchange<G>, ClusterExchange<G>>;
+
 template <class G, class Fusion>
 __device__ __forceinline__ void reduce_and_finish(Accumulators<G>& acc, Epilogue<G, Fusion>& epilogue, Storage<G>& smem) {
-  constexpr int kThreads = G::kConsumers * kGroupThreads;
+  using Sums = Partials<G>;
   constexpr int kChunks = Place<G>::kChunks;
-  constexpr int kQuads = Fragment<G>::kSize / 4;
-  static_assert(sizeof(acc) * kThreads <= sizeof(smem.stages));
-  const auto quad = [&](int chunk, int product, int q) {
-    return reinterpret_cast<float4*>(smem.stages) + ((chunk * G::kProducts + product) * kQuads + q) * kThreads + threadIdx.x;
-  };
+  const Exchange<G> exchange(smem, epilogue.at);
+  const int first_chunk = (Scheduler<G>::split() + epilogue.at.warp) % G::kSplitK;
 
-  named_wait(kConsumers, kThreads);
+  named_wait(kConsumers, Sums::kThreads);
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk) {
 #pragma unroll
     for (int product = 0; product < G::kProducts; ++product) {
 #pragma unroll
-      for (int q = 0; q < kQuads; ++q) {
+      for (int q = 0; q < Sums::kQuads; ++q) {
         const float* sums = &acc.at(product, Place<G>::row_block(chunk), Place<G>::col_in_tile(chunk) / 2 + 4 * q);
-        *quad(chunk, product, q) = {sums[0], sums[1], sums[2], sums[3]};
+        exchange.store(chunk % G::kSplitK == first_chunk, Sums::index(chunk, product, q), {sums[0], sums[1], sums[2], sums[3]});
       }
     }
   }
   epilogue.publish();
-  cluster_barrier();
+  exchange.wait_for_stores();
 
-  // The CTAs deal each warp's chunks out among themselves.
 #pragma unroll 1
-  for (int chunk = (Scheduler<G>::split() + epilogue.at.warp) % G::kSplitK; chunk < kChunks; chunk += G::kSplitK) {
+  for (int chunk = first_chunk; chunk < kChunks; chunk += G::kSplitK) {
     Fragment<G> sums[G::kProducts] = {};
 #pragma unroll
     for (int split = 0; split < G::kSplitK; ++split) {
 #pragma unroll
       for (int product = 0; product < G::kProducts; ++product) {
 #pragma unroll
-        for (int q = 0; q < kQuads; ++q) {
-          const float4 part = load_from_cta(quad(chunk, product, q), split * G::kSharers + Scheduler<G>::sharer());
+        for (int q = 0; q < Sums::kQuads; ++q) {
+          const float4 part = exchange.load(split, Sums::index(chunk, product, q));
           float* total = &sums[product][4 * q];
           total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
         }
@@ -65,7 +149,7 @@ __device__ __forceinline__ void reduce_and_finish(Accumulators<G>& acc, Epilogue
     }
     epilogue.finish(chunk, sums);
   }
-  cluster_barrier();
+  exchange.wait_for_loads();
 }
 
 }  // namespace ct
