@@ -4,7 +4,8 @@
     python benchmarks/cost_model.py score FILE                  anywhere: the model's regret
     python benchmarks/cost_model.py fit FILE                    anywhere: new constants
 
-The fit sees two shapes in three. The score is taken on the third, and none is from the suite.
+The fit sees two shapes in three. The score is taken on the third, where every config is timed.
+None is from the suite.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import math
 import random
 import statistics
 import time
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +33,25 @@ from cutlass_templates.tune.judge import contender
 from cutlass_templates.tune.loop import CANDIDATES
 
 LIGHT = "acc * row[m] + col[n]"
-HEAVY = ("gelu(acc + bias[n])", "acc + bias[n] + residual[m,n]")
+HEAVY = ("gelu(acc + bias[n])", "acc + bias[n] + residual[m,n]", "silu(gate) * up")
 #: The heavy epilogues are there to fit the epilogue's terms, which a few tiles are enough for.
 HEAVY_CONFIGS = [
-    *(ct.GemmConfig(tile_m=128, tile_n=n, cluster_m=2) for n in (96, 128, 160, 192)),
-    *(ct.GemmConfig(tile_m=64, tile_n=n, cluster_m=2) for n in (128, 256)),
-    *(ct.GemmConfig(tile_n=n, schedule="cooperative", cluster_m=2) for n in (128, 256)),
+    ct.GemmConfig(tile_m=tile_m, tile_n=tile_n, schedule=schedule, cluster_m=2)
+    for schedule, tile_m, widths in (
+        ("pingpong", 128, (64, 96, 128, 160, 192)),
+        ("pingpong", 64, (128, 256)),
+        ("cooperative", 128, (128, 256)),
+    )
+    for tile_n in widths
 ]
-BEST_RANKED, OTHERS = 36, 20
-MAX_PRODUCTS = 1.5e11
+#: A shape for the fit times the best-ranked configs, and a sample of the rest.
+BEST_RANKED, OTHERS = 64, 24
+#: The fastest of a first round are timed again, with care.
+FINALISTS = 30
+MAX_PRODUCTS = 2.5e11
 
-#: The ranges of (batch, m, n, k), drawn in turn: decode, small, medium, large, deep and batched.
+#: The ranges of (batch, m, n, k), drawn in turn: decode, small, medium, large, deep, shallow,
+#: tall and batched.
 FAMILIES = [
     ((1, 1), (1, 64), (512, 16384), (512, 12000)),
     ((1, 1), (64, 512), (512, 16384), (512, 12000)),
@@ -50,11 +59,22 @@ FAMILIES = [
     ((1, 1), (2048, 20000), (512, 16384), (512, 6000)),
     ((1, 1), (256, 1536), (256, 1536), (2048, 32768)),
     ((1, 1), (1024, 16384), (512, 8192), (256, 3072)),
+    ((1, 1), (2048, 20000), (512, 4096), (512, 6000)),
     ((8, 256), (128, 1024), (64, 1024), (64, 512)),
 ]
 HEAVY_FAMILY = 5
 
-Shape = tuple[cost.Work, cost.Model, cost.Column]
+
+@dataclass(frozen=True)
+class Shape:
+    work: cost.Work
+    model: cost.Model
+    times_us: cost.Column
+    is_held_out: bool
+
+
+def is_held_out(index: int, problem: ct.GemmProblem) -> bool:
+    return index % 3 == 0 and problem.epilogue == LIGHT
 
 
 def random_problem(rng: random.Random, index: int) -> ct.GemmProblem:
@@ -62,38 +82,48 @@ def random_problem(rng: random.Random, index: int) -> ct.GemmProblem:
         step = 1 if low < 64 else min(low, 128)
         return round(math.exp(rng.uniform(math.log(low), math.log(high))) / step) * step
 
-    family = index % len(FAMILIES)
+    lap, family = divmod(index, len(FAMILIES))
     while math.prod(sizes := [draw(*each) for each in FAMILIES[family]]) > MAX_PRODUCTS:
         pass
-    epilogue = HEAVY[index % len(HEAVY)] if family == HEAVY_FAMILY else LIGHT
+    is_heavy = family == HEAVY_FAMILY and index % 3
+    epilogue = HEAVY[lap // 3 % len(HEAVY)] if is_heavy else LIGHT
     return ct.GemmProblem(*sizes[1:], epilogue=epilogue, batch=sizes[0])
 
 
-def sweep(seconds: float) -> dict[str, Any]:
-    callers: dict[str | None, dict[ct.GemmConfig, Any]] = {}
+def prebuild() -> None:
+    builds = []
     for epilogue in (LIGHT, *HEAVY):
-        template = ct.CuteGemmTemplate(
-            ct.GemmProblem(64, 64, 64, epilogue=epilogue).with_free_sizes()
-        )
-        configs = template.configs() if epilogue == LIGHT else HEAVY_CONFIGS
-        callers[epilogue] = {config: template.generate(config) for config in configs}
-    for build in [pool.submit(x.request._job) for each in callers.values() for x in each.values()]:
+        template = ct.CuteGemmTemplate(ct.GemmProblem(64, 64, 64, epilogue=epilogue), "h100")
+        configs = [x for x in template.configs() if epilogue == LIGHT or x in HEAVY_CONFIGS]
+        builds += [pool.submit(template.generate(x).request._job) for x in configs]
+    for build in builds:
         build.result()
 
+
+def time_configs(template: ct.CuteGemmTemplate, configs: list[Any]) -> dict[Any, float]:
+    sets = timing_sets(template.problem, torch.device("cuda", torch.cuda.current_device()))
+    runs = {config: contender(template.generate(config)) for config in configs}
+    first = measure(runs, sets, rounds=1, warmup_ms=0)
+    final = measure({x: runs[x] for x in sorted(first, key=first.get)[:FINALISTS]}, sets, rounds=7)
+    scale = statistics.median(us / first[config] for config, us in final.items())
+    return {config: final.get(config, us * scale) for config, us in first.items()}
+
+
+def sweep(seconds: float) -> dict[str, Any]:
+    prebuild()
     rng = random.Random(0)
     shapes: list[dict[str, Any]] = []
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         problem = random_problem(rng, len(shapes))
-        built = callers[problem.epilogue]
-        ranked = [config for config in ct.CuteGemmTemplate(problem).configs() if config in built]
-        rest = ranked[BEST_RANKED : 3 * BEST_RANKED]
-        chosen = ranked[:BEST_RANKED] + rng.sample(rest, min(OTHERS, len(rest)))
-        sets = timing_sets(problem, torch.device("cuda", torch.cuda.current_device()))
-        times = measure({x: contender(built[x]) for x in chosen}, sets, rounds=3, warmup_ms=60)
-        shapes.append(
-            {"problem": problem.to_json(), "us": [[asdict(x), us] for x, us in times.items()]}
-        )
+        template = ct.CuteGemmTemplate(problem)
+        configs = template.configs()
+        if problem.epilogue != LIGHT:
+            configs = [config for config in configs if config in HEAVY_CONFIGS]
+        elif not is_held_out(len(shapes), problem):
+            configs[BEST_RANKED:] = rng.sample(configs[BEST_RANKED : 2 * BEST_RANKED], OTHERS)
+        times = [[asdict(x), us] for x, us in time_configs(template, configs).items()]
+        shapes.append({"problem": problem.to_json(), "us": times})
     return {"device": asdict(template.device), "shapes": shapes}
 
 
@@ -101,11 +131,12 @@ def load(path: Path) -> tuple[Device, list[Shape]]:
     data = json.loads(path.read_text())
     device = Device(**data["device"])
     shapes = []
-    for each in data["shapes"]:
+    for index, each in enumerate(data["shapes"]):
         problem = ct.GemmProblem(**each["problem"])
         kernels = [sm90.derive(problem, ct.GemmConfig(**x), device) for x, _ in each["us"]]
         work = cost.Work.of(problem, instruction_count(problem))
-        shapes.append((work, cost.Model(kernels, device), np.array([us for _, us in each["us"]])))
+        times = np.array([us for _, us in each["us"]])
+        shapes.append(Shape(work, cost.Model(kernels, device), times, is_held_out(index, problem)))
     return device, shapes
 
 
@@ -118,9 +149,10 @@ def fit(shapes: list[Shape]) -> cost.Constants:
     def residuals(steps: Any) -> list[float]:
         trial = constants(steps)
         result = [0.03 * step for step in steps]  # holds what the data say little about
-        for work, model, times in shapes:
+        for shape in shapes:
+            times = shape.times_us
             weights = (times.min() / times) ** 3  # the order matters most at the top
-            errors = np.log(model.estimates_us(work, trial) / times)
+            errors = np.log(shape.model.estimates_us(shape.work, trial) / times)
             result += list(weights * (errors - 0.7 * np.average(errors, weights=weights)))
         return result
 
@@ -131,12 +163,12 @@ def fit(shapes: list[Shape]) -> cost.Constants:
 
 
 def score(device: Device, shapes: list[Shape], constants: cost.Constants) -> None:
-    print(f"{device.name}, {len(shapes)} shapes. The pick's time over the best that was timed:")
+    print(f"{device.name}, {len(shapes)} shapes. The pick's time over the best config's:")
     for effort, count in (CANDIDATES | {"none": 1}).items():
         regrets = []
-        for work, model, times in shapes:
-            order = np.argsort(model.estimates_us(work, constants))
-            regrets.append(times[order[:count]].min() / times.min())
+        for shape in shapes:
+            order = np.argsort(shape.model.estimates_us(shape.work, constants))
+            regrets.append(shape.times_us[order[:count]].min() / shape.times_us.min())
         mean = statistics.geometric_mean(regrets)
         print(f"  {effort:<8} geometric mean {mean:.3f}, worst {max(regrets):.3f}")
 
@@ -154,9 +186,9 @@ def main() -> None:
     device, shapes = load(args.file)
     constants = cost.FITTED
     if args.action == "fit":
-        constants = fit([shape for i, shape in enumerate(shapes) if i % 3])
+        constants = fit([shape for shape in shapes if not shape.is_held_out])
         print(*(f"{name}: float = {x:.3g}" for name, x in asdict(constants).items()), sep="\n")
-    score(device, shapes[::3], constants)
+    score(device, [shape for shape in shapes if shape.is_held_out], constants)
 
 
 if __name__ == "__main__":

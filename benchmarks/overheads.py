@@ -1,55 +1,37 @@
 """Measures what we cost apart from the kernels themselves.
 
-    python benchmarks/overheads.py [nvcc] [tuning] [start] [host] [--json FILE]
+    python benchmarks/overheads.py [nvcc] [tuning] [host] [--json FILE]
 
 nvcc    CPU-seconds to build one kernel. It needs no GPU.
 tuning  seconds to tune one GEMM, with an empty cache.
-start   seconds from torch.compile to the first result, cold and warm, beside stock max-autotune.
 host    microseconds of host time for a warm call, beside eager and stock.
 """
 
 import argparse
 import json
-import multiprocessing
 import os
 import resource
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 
 import cutlass_templates as ct
-from cutlass_templates import log
 from cutlass_templates.bench.profile import kernel_counts, ours_among
 from cutlass_templates.build.nvcc import compile_cubin
 from cutlass_templates.build.toolchain import find_toolchain
-from cutlass_templates.cli import demo
 
 PROBLEMS = [
     ct.GemmProblem(4096, 5120, 2048),
     ct.GemmProblem(4096, 5120, 2048, epilogue="gelu(acc + bias[n]) + residual[m,n]"),
     ct.GemmProblem(24, 5120, 2048, epilogue="silu(gate) * up"),
+    ct.GemmProblem(4096, 32001, 1024),
 ]
 HOST_CALLS, HOST_ROUNDS = 200, 25
-
-
-def in_a_new_process(cache: str, function: Callable[..., Any], *args: Any) -> Any:
-    """Every cache of ours, of Inductor's and of Triton's is below `cache`."""
-    before = os.environ.copy()
-    for owner in ("CUTLASS_TEMPLATES", "TORCHINDUCTOR", "TRITON"):
-        os.environ[f"{owner}_CACHE_DIR"] = f"{cache}/{owner.lower()}"
-    try:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(function, *args).result()
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
 
 
 def nvcc() -> dict[str, float]:
@@ -66,39 +48,18 @@ def nvcc() -> dict[str, float]:
     return {"median_cpu_s": statistics.median(seconds), "worst_cpu_s": max(seconds)}
 
 
-def tune_each() -> dict[str, float]:
-    torch.ones(8, 8, device="cuda").double().square().sum().item()
-    seconds = {}
-    for problem in PROBLEMS:
-        start = time.perf_counter()
-        ct.autotune(problem, verbose=False)
-        seconds[str(problem)] = time.perf_counter() - start
-    return seconds
-
-
 def tuning() -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as cache:
-        return {"cores": len(os.sched_getaffinity(0)), **in_a_new_process(cache, tune_each)}
-
-
-@torch.no_grad()
-def first_call(backend: str) -> tuple[float, int]:
-    model = demo.Model().to("cuda", torch.bfloat16)
-    x = torch.randn(demo.TOKENS, demo.WIDTH, device="cuda", dtype=torch.bfloat16)
-    start = time.perf_counter()
-    torch.compile(model, backend=backend, mode="max-autotune")(x).sum().item()
-    return time.perf_counter() - start, log.counters.total()
-
-
-def start() -> dict[str, float]:
-    result: dict[str, float] = {}
-    for backend in ("inductor", "cutlass"):
-        with tempfile.TemporaryDirectory() as cache:
-            for state in ("cold", "warm"):
-                result[f"{backend}_{state}_s"], work = in_a_new_process(cache, first_call, backend)
-    for state in ("cold", "warm"):
-        result[f"{state}_ratio"] = result[f"cutlass_{state}_s"] / result[f"inductor_{state}_s"]
-    return result | {"builds_and_timings_when_warm": work}
+    torch.ones(8, 8, device="cuda").double().square().sum().item()
+    result: dict[str, float] = {"cores": len(os.sched_getaffinity(0))}
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, CUTLASS_TEMPLATES_CACHE_DIR=cache),
+    ):
+        for problem in PROBLEMS:
+            start = time.perf_counter()
+            ct.autotune(problem, verbose=False)
+            result[str(problem)] = time.perf_counter() - start
+    return result
 
 
 @torch.no_grad()
@@ -126,7 +87,7 @@ def host() -> dict[str, float]:
     return {k: statistics.median(v) for k, v in samples.items()} | {"our launches": launches}
 
 
-PARTS = {"nvcc": nvcc, "tuning": tuning, "start": start, "host": host}
+PARTS = {"nvcc": nvcc, "tuning": tuning, "host": host}
 
 
 def main() -> None:
