@@ -23,11 +23,25 @@ from cutlass_templates.spec.siblings import Siblings
 
 _FOLDER = TEMPLATES / "dsl"
 _PTX_TYPES = {"bf16": "bf16", "fp16": "f16"}
+_OUTPUT_TYPES = (*_PTX_TYPES, "fp32", "bool")
+_TYPES = {
+    "operand": tuple(_PTX_TYPES),
+    "input": (*_OUTPUT_TYPES, "e4m3", "e5m2", "int32", "int16", "int8", "uint8"),
+    "output": _OUTPUT_TYPES,
+}
 #: Past this many instructions a thread, the chunks stay a loop, to bound the time to compile.
 _MAX_UNROLLED_INSTRUCTIONS = 3500
 _STRIDED_ACCESS_INSTRUCTIONS = 10
 #: Beside the C++ kernel, whose design it shares, its best configs are tried at effort `max`.
 _GUEST_PLACES = (20, 21, 22, 23)
+
+
+def _check_types(problem: GemmProblem) -> None:
+    for each in (*problem.inputs, *problem.outputs):
+        if each.dtype and each.dtype.name not in (known := _TYPES[each.role]):
+            raise CantImplementError(
+                f"the DSL kernel takes {', '.join(known)} for {each.name}, not {each.dtype.name}"
+            )
 
 
 def _kind(kernel: sm90.Kernel, argument: Argument) -> str:
@@ -62,6 +76,7 @@ class CuteDSLGemmTemplate(CUTLASSTemplate):
         input_reorder: Sequence[int] | None = None,
     ) -> None:
         super().__init__(problem, gpu, input_reorder=input_reorder)
+        _check_types(problem)
         sm90.check_problem(problem, self.device)
 
     @classmethod

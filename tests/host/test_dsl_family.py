@@ -49,7 +49,10 @@ def test_the_source_is_python_that_opens_with_its_config_and_holds_no_size():
     ("problem", "gpu", "config", "error"),
     [
         (PROBLEM, "a100", None, ct.CantImplementError),
-        (replace(PROBLEM, dtype="fp32"), "h100", None, ct.CantImplementError),
+        *(
+            (replace(PROBLEM, **change), "h100", None, ct.CantImplementError)
+            for change in ({"dtype": "e4m3"}, {"out_dtype": "e4m3"}, {"grouped": True, "batch": 4})
+        ),
         (PROBLEM, "h100", ct.CuteDSLGemmConfig(tile_n=256), ct.CantImplementError),
         (PROBLEM, "h100", ct.GemmConfig(), ct.InvalidInputError),
     ],
