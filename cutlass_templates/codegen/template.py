@@ -24,6 +24,8 @@ from cutlass_templates.codegen.params import print_params
 from cutlass_templates.codegen.printer import print_epilogue
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.runtime import driver
+from cutlass_templates.runtime.launch import Launcher
+from cutlass_templates.runtime.program import LauncherType
 from cutlass_templates.spec import launch as spec
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.dtypes import to_dtype
@@ -57,6 +59,10 @@ class CUTLASSTemplate(ABC):
     code_cache: ClassVar[dict[str, str]] = {}
 
     _siblings: Siblings = ALONE
+    #: How a family's source is built, and how its binary is called.
+    _job_type: ClassVar[type[CompileJob]] = CompileJob
+    _launcher_type: ClassVar[LauncherType] = Launcher
+    _takes_sparse: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -75,6 +81,8 @@ class CUTLASSTemplate(ABC):
             raise InvalidInputError(f"input_reorder must be an ordering of {places}")
         if not problem.graph.is_identity and not self.supports_epilogue_fusion():
             raise CantImplementError(f"{type(self).__name__} cannot fuse an epilogue")
+        if problem.sparse and not self._takes_sparse:
+            raise CantImplementError(f"{type(self).__name__} cannot multiply a sparse B")
 
     @abstractmethod
     def configs(self) -> Sequence[Any]:
@@ -161,9 +169,14 @@ class CUTLASSTemplate(ABC):
                 f"`{unknown[0]}` is no run-time argument; there are: {', '.join(names) or 'none'}"
             )
         values = dict(zip(names, self.get_runtime_arg_values(**runtime_args), strict=True))
-        job = CompileJob(*self._named_source(config), self._headers, self.device.arch)
+        job = self._job_type(*self._named_source(config), self._headers, self.device.arch)
         request = CUTLASSBenchmarkRequest(
-            self.problem, job, self._full_launch(config), tuple(values.items()), self._siblings
+            self.problem,
+            job,
+            self._full_launch(config),
+            tuple(values.items()),
+            self._siblings,
+            type(self)._launcher_type,
         )
         return CUTLASSTemplateCaller(request, config, values, self.input_reorder)
 
@@ -176,6 +189,27 @@ class CUTLASSTemplate(ABC):
         other = copy.copy(self)
         other.device = device
         return other
+
+    @property
+    def _number_type(self) -> str:
+        """The C++ type in which a Python number reaches the epilogue."""
+        return "float"
+
+    def _guest_places(self) -> Sequence[int]:
+        """Where its best configs stand among those of a family that leads. See `Lineup`."""
+        return ()
+
+    @property
+    def _stored_name(self) -> str:
+        return type(self).__qualname__
+
+    def _search_identity(self, configs: Sequence[Any]) -> Sequence[Any]:
+        """What names the record of a search: any flags, then these configs."""
+        return configs
+
+    def _loadable_configs(self) -> Sequence[Any]:
+        """Those that a stored winner may have."""
+        return self.configs()
 
     def _resolve(self, attribute: str, path: str | Path) -> Path:
         if Path(path).is_absolute():
@@ -226,7 +260,7 @@ class CUTLASSTemplate(ABC):
             is_number = isinstance(arg, ArgInfo)
             wanted = arg.name if isinstance(arg, ArgInfo) else arg.source
             fields = [x.field for x in arguments if (x.dtype is None) == is_number]
-            if wanted not in fields or (isinstance(arg, ArgInfo) and arg.ty != "float"):
+            if wanted not in fields or (isinstance(arg, ArgInfo) and arg.ty != self._number_type):
                 raise InvalidInputError(
                     f"{arg} is none of the problem's {'float numbers' if is_number else 'tensors'}"
                     f": {', '.join(fields) or 'it has none'}"
@@ -234,12 +268,14 @@ class CUTLASSTemplate(ABC):
         return replace(launch, args=(*launch.args, *knobs))
 
     def _variables(self, config: Any) -> dict[str, Any]:
+        problem = self.problem
+        narrow = replace(problem, dtype="fp32") if problem.graph.is_wide else problem
         return {
             "config": config,
             "kernel_name": _NAME_PLACEHOLDER,
             "header": self.header(),
             "globals": self.globals(),
             "params": print_params(self.problem, self._full_launch(config).args),
-            "epilogue_function": print_epilogue(self.problem),
+            "epilogue_function": print_epilogue(narrow),
             **self.context(config),
         }
