@@ -9,7 +9,8 @@ import sympy
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.codegen.printer import instruction_count
 from cutlass_templates.codegen.template import CUTLASSTemplate
-from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.codegen.wgmma import describe_wgmma
+from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.space import cost, sm90
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
@@ -36,7 +37,6 @@ MAX_SWIZZLE = 2**16
 #: Past this many instructions a thread, the chunks stay a loop, to bound the time in nvcc.
 _MAX_UNROLLED_INSTRUCTIONS = 3500
 _STRIDED_ACCESS_INSTRUCTIONS = 10
-_PTX_TYPES = {"bf16": "bf16", "fp16": "f16"}
 
 
 @lru_cache(maxsize=256)
@@ -52,7 +52,7 @@ def _ranked(problem: GemmProblem, siblings: Siblings, device: Device) -> list[Ge
 
 
 class CuteGemmTemplate(CUTLASSTemplate):
-    """bf16 and fp16 GEMMs of any layout and size, with any pointwise epilogue.
+    """GEMMs of any size with any pointwise epilogue: 16-bit in any layout, 8-bit and TF32 in rc.
 
     Its configs are `GemmConfig`s. Its run-time knobs set the order of the tiles: they are walked
     in bands `swizzle` tiles wide, of rows or, with `band_cols`, of columns.
@@ -86,7 +86,8 @@ class CuteGemmTemplate(CUTLASSTemplate):
             raise InvalidInputError(f"swizzle must be from 1 to {MAX_SWIZZLE}, not {swizzle!r}")
         # Each band reads all of the other operand again, so that one should be the smaller.
         sizes = self.problem.sizes()
-        wide = sizes["n"] * len(self.problem.graph.products) > sizes["m"]
+        rows = sizes["m"] / max(1, sizes["batch"]) if self.problem.grouped else sizes["m"]
+        wide = sizes["n"] * len(self.problem.graph.products) > rows
         return [swizzle, bool(given.get("band_cols", wide))]
 
     def runtime_variants(self, config: GemmConfig) -> list[dict[str, Any]]:
@@ -110,6 +111,14 @@ class CuteGemmTemplate(CUTLASSTemplate):
                 args.append(TensorMapArg(f"{name}{part}", field, transposed, side.box))
         fused = [self._fused(kernel, each)[1] for each in self._epilogue_arguments]
         args += sorted(fused, key=lambda arg: not isinstance(arg, TensorMapArg))
+        if kernel.is_scaled:
+            lhs, rhs = ("b_blocks", "a_blocks") if config.swap_ab else ("a_blocks", "b_blocks")
+            args += [TensorArg("lhs_scales", lhs, config.swap_ab)]
+            args += [TensorArg("rhs_scales", rhs, not config.swap_ab)]
+        if self.problem.grouped:
+            args += [TensorArg("offsets", "offsets")]
+        if self._clips(kernel):
+            args += [TensorArg(f"{x.field}_rows", x.field) for x in self.problem.outputs]
 
         rows, cols = (N, M) if config.swap_ab else (M, N)
         sizes = {"rows": rows, "cols": cols, "depth": K, "batches": BATCH}
@@ -119,6 +128,8 @@ class CuteGemmTemplate(CUTLASSTemplate):
         down = sympy.ceiling(rows / (config.tile_m * config.cluster_m), evaluate=False)
         across = sympy.ceiling(cols / (config.tile_n * config.cluster_n), evaluate=False)
         teams = BATCH * down * across
+        if self.problem.grouped:  # at most, each group adds one tile along M
+            teams = (across + BATCH) * down if config.swap_ab else (down + BATCH) * across
         if config.split_k == 1:
             teams = sympy.Min(teams, RESIDENT_CLUSTERS, evaluate=False)
         return Launch(
@@ -135,9 +146,15 @@ class CuteGemmTemplate(CUTLASSTemplate):
         products = len(problem.graph.products)
         strided = len(problem.matrices) * (not kernel.tma_outputs)
         per_value = 1 + instruction_count(problem) + _STRIDED_ACCESS_INSTRUCTIONS * strided
+        b_block = sm90.SCALE_BLOCK if problem.block_scales == "128x128" else 1
+        rhs_block = 1 if config.swap_ab else b_block
         fused = {
             role: [
-                {"field": each.field, "type": self._fused(kernel, each)[0]}
+                {
+                    "field": each.field,
+                    "type": self._fused(kernel, each)[0],
+                    "members": f"params.{each.field}_rows" if self._clips(kernel) else "",
+                }
                 for each in self._epilogue_arguments
                 if each.role == role
             ]
@@ -156,12 +173,19 @@ class CuteGemmTemplate(CUTLASSTemplate):
             "constants": {
                 "kTileM": config.tile_m,
                 "kTileN": config.tile_n,
-                "kTileK": sm90.TILE_K,
+                "kTileK": kernel.lhs.depth,
                 "kStages": kernel.stages,
                 "kProducts": products,
                 "kMembers": self._siblings.count,
                 "kSwapped": config.swap_ab,
                 "kJoinRows": (self._siblings.axis == "m") != config.swap_ab,
+                "kGrouped": problem.grouped,
+                "kPromotes": kernel.promotes,
+                "kScaled": kernel.is_scaled,
+                "kLhsBlock": b_block if config.swap_ab else 1,
+                "kRhsBlock": rhs_block,
+                "kSameColumnScales": rhs_block % config.tile_n == 0,
+                "kStoresSums": sm90.stores_sums(problem),
                 "kPingPong": config.schedule == "pingpong",
                 "kConsumers": kernel.consumers,
                 "kRowBlocks": kernel.row_blocks,
@@ -183,11 +207,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
                 "kScratchBytes": kernel.scratch_bytes,
                 "kSmemBytes": kernel.smem_bytes,
             },
-            "mma": {
-                "n": kernel.rhs.rows * len(kernel.rhs.tensors),
-                "type": _PTX_TYPES[problem.dtype],
-                "transposed": [bool(kernel.lhs.panel), bool(kernel.rhs.panel)],
-            },
+            "mma": describe_wgmma(problem, kernel),
             "inputs": fused["input"],
             "outputs": fused["output"],
             "threads": kernel.threads,
@@ -201,7 +221,12 @@ class CuteGemmTemplate(CUTLASSTemplate):
 
     @property
     def _epilogue_arguments(self) -> list[Argument]:
-        return [x for x in (*self.problem.inputs, *self.problem.outputs) if x.role != "operand"]
+        roles = ("input", "output")
+        return [x for x in (*self.problem.inputs, *self.problem.outputs) if x.role in roles]
+
+    def _clips(self, kernel: sm90.Kernel) -> bool:
+        """Whether plain stores must stand in for TMA at the end of a group."""
+        return self.problem.grouped and kernel.tma_outputs
 
     def _fused(self, kernel: sm90.Kernel, argument: Argument) -> tuple[str, KernelArg]:
         """The C++ class that moves an epilogue's input or output, and its field of `Params`."""
@@ -212,9 +237,10 @@ class CuteGemmTemplate(CUTLASSTemplate):
         uses_tma = False
         if argument.role == "output":
             uses_tma = kernel.tma_outputs
-            name = (
-                "TmaOutput" if uses_tma else "DirectOutput" if offset is None else "StridedOutput"
-            )
+            if uses_tma:
+                name = "GroupOutput" if self._clips(kernel) else "TmaOutput"
+            else:
+                name = "DirectOutput" if offset is None else "StridedOutput"
         elif all(argument.dims):
             uses_tma = kernel.tma_inputs
             name = "StagedMatrix" if uses_tma else "StridedMatrix"
@@ -234,6 +260,8 @@ class SiblingTemplate(CuteGemmTemplate):
 
     def __init__(self, problem: GemmProblem, gpu: str | Device, siblings: Siblings) -> None:
         super().__init__(problem, gpu)
+        if problem.grouped or problem.block_scales:
+            raise CantImplementError("siblings can have neither groups nor block scales")
         self._siblings = siblings
 
 

@@ -24,8 +24,14 @@ from cutlass_templates.spec.problem import Argument, GemmProblem
 
 _PACK_POINTER = struct.Struct("Q").pack_into
 _PACK_FLOAT = struct.Struct("f").pack_into
-#: TMA only moves bytes, so the width is all that matters.
-_TMA_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+
+
+def _tma_type(problem: GemmProblem, arg: spec.TensorMapArg, tensor: torch.Tensor) -> Any:
+    """TMA only moves bytes, but it can round to TF32, where the tensor cores would truncate."""
+    is_operand = any(x.field == arg.source and x.role == "operand" for x in problem.inputs)
+    rounds = is_operand and problem.dtype == "tf32"
+    name = "TFLOAT32" if rounds else f"UINT{8 * tensor.element_size()}"
+    return getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{name}")
 
 
 def _launch_config(launch: spec.Launch, grid: Sequence[int], dependent: bool) -> Any:
@@ -171,7 +177,8 @@ class Launcher:
                 at = start - base + member * size + offset
                 if isinstance(arg, spec.TensorMapArg):
                     tensor = values[position := positions[member, arg.source]]
-                    tensor_map = self._encode(arg, tma_view(arg, binding), tensor, base + at)
+                    kind = _tma_type(problem, arg, tensor)
+                    tensor_map = self._encode(arg, kind, tma_view(arg, binding), tensor, base + at)
                     self._maps.append([position, tensor_map, tensor.data_ptr()])
                 elif isinstance(arg, spec.TensorArg):
                     strides = tma_view(arg, binding).strides
@@ -195,15 +202,15 @@ class Launcher:
         except (struct.error, OverflowError) as error:
             raise InvalidInputError(f"{arg.name} is {value!r}, which is no {arg.ty}") from error
 
-    def _encode(self, arg: spec.TensorMapArg, view: View, tensor: torch.Tensor, at: int) -> Any:
+    def _encode(
+        self, arg: spec.TensorMapArg, kind: Any, view: View, tensor: torch.Tensor, at: int
+    ) -> Any:
         size_bytes = tensor.element_size()
         span = arg.box[0] * size_bytes
         swizzle = f"{span}B" if span in (32, 64, 128) else "NONE"
         with driver.pushed_context(self._index):
             result = cu.cuTensorMapEncodeTiled(
-                getattr(
-                    cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TMA_TYPES[size_bytes]}"
-                ),
+                kind,
                 3,
                 tensor.data_ptr(),
                 [cu.cuuint64_t(size) for size in reversed(view.shape)],

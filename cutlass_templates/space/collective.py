@@ -251,7 +251,9 @@ def candidates(problem: GemmProblem, device: Device) -> list[CollectiveConfig]:
         m, n = config.tile_m, config.tile_n
         m //= config.cluster_m if config.kernel == "tcgen05" else 1  # a pair of SMs shares it
         tiles = sizes["batch"] * ceil_div(rows, m) * ceil_div(cols, n)
-        return config.is_multistage, ceil_div(tiles, device.sm_count) * (m * n + _EDGE_COST * (m + n))
+        return config.is_multistage, ceil_div(tiles, device.sm_count) * (
+            m * n + _EDGE_COST * (m + n)
+        )
 
     every = (*_builders(problem, device), *_multistage(problem))
     return sorted((each for each in every if _is_legal(problem, each, device)), key=rank)

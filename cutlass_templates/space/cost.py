@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cutlass_templates.space.sm90 import ROW_BYTES, TILE_K, WGMMA_ROWS, Kernel
+from cutlass_templates.space.sm90 import ROW_BYTES, WGMMA_ROWS, Kernel
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
 
-_FMA_PER_CYCLE = 2048
+#: How many of a tile's sums the tensor cores take through one stage, whatever the type.
+_SUMS_PER_CYCLE = 32
 #: A cluster must fit within one GPC. Clusters of more than two see about this many SMs in each, and
 #: this share of all the SMs.
 _GPC_SMS, _USABLE_BY_LARGE_CLUSTERS = 16, 0.91
@@ -139,9 +140,9 @@ class Model:
         tile_m, tile_n, splits = (self[f"config.{x}"] for x in ("tile_m", "tile_n", "split_k"))
         lhs_bytes, rhs_bytes = self["lhs.stage_bytes"], self["rhs.stage_bytes"]
         tiles, sms = self.cta_tiles(work), self._usable_sms()
-        blocks = _ceil_div(work.k, TILE_K * splits)
+        blocks = _ceil_div(work.k, self["lhs.depth"] * splits)
 
-        mma = tile_m * tile_n * work.products * TILE_K / _FMA_PER_CYCLE
+        mma = tile_m * tile_n * work.products / _SUMS_PER_CYCLE
         # Each 64 rows of the left operand read all of the right one.
         smem_bytes = lhs_bytes + lhs_bytes // (WGMMA_ROWS * ROW_BYTES) * rhs_bytes
         l2_bytes = lhs_bytes / self["lhs.sharers"] + rhs_bytes / self["rhs.sharers"]

@@ -1,30 +1,30 @@
 """The Hopper kernel's constraints, and all that is derived from a config."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 from cutlass_templates.errors import CantImplementError
+from cutlass_templates.space.sm90_configs import SEARCH_SPACE
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
+from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.launch import round_up
 from cutlass_templates.spec.problem import MAX_SIZE, GemmProblem
 
-TILE_K = 64
-ROW_BYTES = 2 * TILE_K
+#: What a stage holds of each row of an operand, along K.
+ROW_BYTES = 128
+SCALE_BLOCK = 128
 WGMMA_ROWS = 64
 MAX_WGMMA_COLS = 256
 CHUNK_ROWS = 16
 INPUT_SLOTS = 2
 MAX_CLUSTER = 8
 MAX_SPLITS = 16
-OPERAND_DTYPES = ("bf16", "fp16")
-OUTPUT_DTYPES = ("bf16", "fp16", "fp32", "bool")
+OPERAND_DTYPES = ("bf16", "fp16", "e4m3", "e5m2", "int8", "tf32")
+OUTPUT_DTYPES = ("bf16", "fp16", "fp32", "e4m3", "e5m2", "bool")
 
 _MIN_STAGES = 3
 _MAX_STAGES = 16
-_SPLITS = (2, 3, 4, 6, 8)
 _AMPLE_STAGES = 5  # beyond this, shared memory is better spent on wider stores
 _BARRIER_BYTES = 512
 _ROW_MARGIN_BYTES = 16  # before each buffered row of an output that TMA does not store
@@ -33,6 +33,8 @@ _SMEM_RESERVED_BYTES = 1024  # the driver's share of each CTA
 #: them as launched), and the most accumulators that still leave the epilogue room. With
 #: three, the limit is that ptxas wants one WGMMA to fit the 128 registers of the launch.
 _REGISTERS = {1: (0, 0, 128), 2: (240, 24, 208), 3: (160, 32, 96)}
+#: The warp that copies block scales needs more than the one that feeds TMA.
+_SCALED_REGISTERS = {2: (232, 40)}
 
 
 #: The columns of a chunk, and the slots of each output.
@@ -49,6 +51,8 @@ class Side:
     panel: int
     #: How many CTAs share it through multicast.
     sharers: int
+    #: The values along K in one stage.
+    depth: int
 
     @property
     def stage_bytes(self) -> int:
@@ -57,8 +61,8 @@ class Side:
     @property
     def box(self) -> tuple[int, int]:
         if self.panel:
-            return self.panel, TILE_K // self.sharers
-        return TILE_K, self.rows // self.sharers
+            return self.panel, self.depth // self.sharers
+        return self.depth, self.rows // self.sharers
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,9 @@ class Kernel:
     ctas_per_sm: int
     tma_inputs: bool
     tma_outputs: bool
+    #: Whether each stage's sum is added in fp32, and whether it is scaled first.
+    promotes: bool
+    is_scaled: bool
 
     @property
     def team(self) -> int:
@@ -103,7 +110,8 @@ class Kernel:
 
     @property
     def stage_bytes(self) -> int:
-        return self.lhs.stage_bytes + self.rhs.stage_bytes
+        scales = self.is_scaled * (self.config.tile_m + self.config.tile_n)
+        return self.lhs.stage_bytes + self.rhs.stage_bytes + 4 * scales
 
     @property
     def smem_bytes(self) -> int:
@@ -111,12 +119,13 @@ class Kernel:
 
     @property
     def threads(self) -> int:
-        """Registers move between whole warpgroups. Where none move, one warp can produce."""
-        return 128 * self.consumers + (128 if self.registers[0] else 32)
+        """Registers move between whole warpgroups. Where none move, warps can produce."""
+        return 128 * self.consumers + (128 if self.registers[0] else 32 + 32 * self.is_scaled)
 
     @property
     def registers(self) -> tuple[int, int]:
-        return _REGISTERS[self.consumers][:2]
+        usual = _REGISTERS[self.consumers][:2]
+        return _SCALED_REGISTERS.get(self.consumers, usual) if self.is_scaled else usual
 
 
 def _needs_workspace(config: GemmConfig) -> bool:
@@ -139,14 +148,27 @@ def check_problem(problem: GemmProblem, device: Device) -> None:
     _require(max(problem.sizes().values()) <= MAX_SIZE, f"a size is more than {MAX_SIZE}")
 
 
+def stores_sums(problem: GemmProblem) -> bool:
+    """Whether the output is the int32 sums as they are."""
+    is_int32 = [each.dtype for each in problem.outputs] == [DTYPES["int32"]]
+    return problem.dtype == "int8" and problem.graph.is_identity and is_int32
+
+
 def check_types(problem: GemmProblem) -> None:
     _require(
         problem.dtype in OPERAND_DTYPES,
-        f"the CuTe kernel multiplies {' and '.join(OPERAND_DTYPES)}, not {problem.dtype}",
+        f"the CuTe kernel multiplies {', '.join(OPERAND_DTYPES)}, not {problem.dtype}",
     )
+    _require(
+        problem.layout == "rc" or DTYPES[problem.dtype].size_bytes == 2,
+        f"Hopper multiplies {problem.dtype} only in layout rc, with A and B contiguous along K",
+    )
+    if problem.block_scales:
+        _require(len(problem.graph.products) == 1, "a gated pair cannot have block scales")
+        _require(not problem.grouped, "a grouped GEMM cannot have block scales")
     for output in problem.outputs:
         _require(
-            output.dtype and output.dtype.name in OUTPUT_DTYPES,
+            stores_sums(problem) or (output.dtype and output.dtype.name in OUTPUT_DTYPES),
             f"the CuTe kernel stores {', '.join(OUTPUT_DTYPES)}, "
             f"not {output.dtype and output.dtype.name}",
         )
@@ -157,12 +179,12 @@ def check_types(problem: GemmProblem) -> None:
         )
 
 
-def _side(tensors: tuple[str, ...], rows: int, k_major: bool, sharers: int) -> Side:
+def _side(tensors: tuple[str, ...], rows: int, k_major: bool, sharers: int, depth: int) -> Side:
     if k_major:
         _require(rows % (8 * sharers) == 0, "multicast needs a tile side that is a multiple of 16")
-        return Side(tensors, rows, 0, sharers)
+        return Side(tensors, rows, 0, sharers, depth)
     _require(rows % 32 == 0, "an operand that is not K-major needs a tile side that 32 divides")
-    return Side(tensors, rows, 32 if rows % 64 else 64, sharers)
+    return Side(tensors, rows, 32 if rows % 64 else 64, sharers, depth)
 
 
 def _check_config(config: GemmConfig) -> None:
@@ -217,11 +239,24 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
     a = (("a",), problem.layout[0] == "r")
     b = (weights, problem.layout[1] == "c")
     left, right = (b, a) if config.swap_ab else (a, b)
-    lhs = _side(left[0], config.tile_m, left[1], config.cluster_n)
-    rhs = _side(right[0], config.tile_n, right[1], config.cluster_m)
+    depth = ROW_BYTES // DTYPES[problem.dtype].size_bytes
+    lhs = _side(left[0], config.tile_m, left[1], config.cluster_n, depth)
+    rhs = _side(right[0], config.tile_n, right[1], config.cluster_m, depth)
     _require(
         len(rhs.tensors) * rhs.rows <= MAX_WGMMA_COLS,
         f"tile_n must be {MAX_WGMMA_COLS // len(rhs.tensors)} or less",
+    )
+
+    _require(
+        problem.dtype != "int8" or config.tile_n < 32 or config.tile_n % 16 == 0,
+        "past 32, int8 needs a tile_n that is a multiple of 16",
+    )
+    _require(not problem.grouped or config.split_k == 1, "a grouped GEMM cannot split K")
+    is_scaled = bool(problem.block_scales)
+    promotes = is_scaled or (problem.dtype in ("e4m3", "e5m2") and not problem.fast_accum)
+    _require(
+        not promotes or config.schedule == "cooperative",
+        "promoted accumulation needs the cooperative schedule",
     )
 
     blocks = config.tile_m // WGMMA_ROWS
@@ -230,7 +265,8 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
     else:
         consumers, row_blocks = (2, 2) if blocks == 4 else (blocks, 1)
     accumulators = row_blocks * config.tile_n // 2 * len(weights)
-    _require(accumulators <= _REGISTERS[consumers][2], "the tile does not fit the registers")
+    held = accumulators + promotes * len(rhs.tensors) * rhs.rows // 2 + 16 * is_scaled
+    _require(held <= _REGISTERS[consumers][2], "the tile does not fit the registers")
 
     tma_outputs = problem.is_aligned and not config.swap_ab
     tma_inputs = tma_outputs and config.split_k == 1
@@ -240,52 +276,22 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
 
     def with_staging(staging: _Staging) -> Kernel:
         scratch, scratch_bytes = _scratch(problem, config, consumers, staging, tma_inputs)
-        room = (budget - scratch_bytes - _BARRIER_BYTES) // (lhs.stage_bytes + rhs.stage_bytes)
-        return Kernel(
+        kernel = Kernel(
             config, lhs, rhs, consumers, row_blocks, accumulators, *staging, scratch, scratch_bytes,
-            min(room, _MAX_STAGES), ctas_per_sm, tma_inputs, tma_outputs,
+            0, ctas_per_sm, tma_inputs, tma_outputs, promotes, is_scaled,
         )  # fmt: skip
+        room = (budget - kernel.smem_bytes) // kernel.stage_bytes
+        return replace(kernel, stages=min(room, _MAX_STAGES))
 
     options = map(with_staging, _stagings(problem, config))
     kernel = max(options, key=lambda each: min(each.stages, _AMPLE_STAGES))
     _require(kernel.stages >= _MIN_STAGES, f"shared memory holds fewer than {_MIN_STAGES} stages")
     _require(
-        config.split_k == 1 or kernel.partial_bytes <= kernel.stages * kernel.stage_bytes,
+        config.split_k == 1
+        or kernel.partial_bytes <= kernel.stages * (lhs.stage_bytes + rhs.stage_bytes),
         "shared memory cannot hold the partial sums of split-K",
     )
     return kernel
-
-
-def _search_space() -> Iterator[GemmConfig]:
-    widths = {
-        ("pingpong", 64): (64, 128, 192, 256),
-        ("pingpong", 128): range(64, 209, 16),
-        ("pingpong", 192): (96, 128),
-        ("cooperative", 64): range(16, 129, 16),
-        ("cooperative", 128): range(32, 257, 16),
-        ("cooperative", 192): (128, 160, 192),
-        ("cooperative", 256): (96, 128, 160, 192, 208),
-    }
-    for (schedule, tile_m), choices in widths.items():
-        for tile_n, (down, across) in itertools.product(choices, ((1, 1), (2, 1), (1, 2))):
-            yield GemmConfig(
-                tile_m=tile_m, tile_n=tile_n, schedule=schedule, cluster_m=down, cluster_n=across
-            )
-    cooperative = partial(GemmConfig, schedule="cooperative")
-    split_tiles = ((64, 64), (64, 128), (128, 64), (128, 128), (128, 192), (128, 256), (192, 192))
-    for (tile_m, tile_n), split_k in itertools.product(split_tiles, _SPLITS):
-        yield cooperative(tile_m=tile_m, tile_n=tile_n, split_k=split_k)
-    for (tile_m, tile_n), split_k in itertools.product(split_tiles[3:6], (2, 3, 4, 5, 7, 10)):
-        yield cooperative(tile_m=tile_m, tile_n=tile_n, split_k=split_k, cluster_m=2)
-    for split_k in (2, 3, 4, 6, 8):
-        yield cooperative(tile_m=128, tile_n=128, split_k=split_k, cluster_n=2)
-    for (tile_m, tile_n), split_k in itertools.product(split_tiles[1:4], (11, MAX_SPLITS)):
-        yield cooperative(tile_m=tile_m, tile_n=tile_n, split_k=split_k)
-    for tile_n, split_k in itertools.product((8, 16, 32, 64), (1, *_SPLITS)):
-        yield cooperative(tile_m=64, tile_n=tile_n, swap_ab=True, split_k=split_k)
-
-
-_SEARCH_SPACE = tuple(_search_space())
 
 
 def candidates(problem: GemmProblem, device: Device) -> list[Kernel]:
@@ -293,7 +299,7 @@ def candidates(problem: GemmProblem, device: Device) -> list[Kernel]:
     check_problem(problem, device)
     legal = []
     reason = None
-    for config in _SEARCH_SPACE:
+    for config in SEARCH_SPACE:
         try:
             legal.append(derive(problem, config, device))
         except CantImplementError as error:

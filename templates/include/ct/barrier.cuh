@@ -41,6 +41,7 @@ struct Barrier {
   __device__ void init(uint32_t arrivals) { Atom::init(&word, arrivals); }
   __device__ void expect_bytes(uint32_t bytes) { Atom::arrive_and_expect_tx(&word, bytes); }
   __device__ void arrive() { Atom::arrive(&word); }
+  __device__ void arrive_after_copies() { cutlass::arch::cpasync_barrier_arrive_noinc(&word); }
   __device__ void arrive_at(uint32_t cta_rank) { Atom::arrive(&word, cta_rank, true); }
 
   __device__ __forceinline__ void wait(uint32_t phase) {

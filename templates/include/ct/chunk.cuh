@@ -46,12 +46,21 @@ struct Place {
   __device__ static int col_in_tile(int chunk) { return chunk % kChunksAcross * G::kChunkCols; }
   __device__ int row(int chunk) const { return tile.row + first_row + row_block(chunk) * 64; }
   __device__ int col(int chunk) const { return tile.col + col_in_tile(chunk); }
-  __device__ bool inside(int row, int col) const { return row < params().rows && col < params().cols; }
+  // Where the tile's output ends: with the matrix, or with its group.
+  __device__ int rows() const { return G::kGrouped && !G::kSwapped ? tile.end : params().rows; }
+  __device__ int cols() const { return G::kGrouped && G::kSwapped ? tile.end : params().cols; }
+  __device__ bool inside(int row, int col) const { return row < rows() && col < cols(); }
 };
 
 template <class T>
 __device__ __forceinline__ T from_float(float value) {
   return static_cast<T>(value);
+}
+
+// The only integers that are stored are the sums themselves, which pass the epilogue as bits.
+template <>
+__device__ __forceinline__ int32_t from_float(float value) {
+  return __float_as_int(value);
 }
 
 // Two 16-bit values in one register.

@@ -114,7 +114,7 @@ struct Epilogue {
       for (int product = 0; product < G::kProducts; ++product) {
 #pragma unroll
         for (int i = 0; i < Fragment<G>::kSize; ++i) {
-          sums[product][i] = acc.at(product, Place<G>::row_block(First), Place<G>::col_in_tile(First) / 2 + i);
+          sums[product][i] = acc.to_float(acc.at(product, Place<G>::row_block(First), Place<G>::col_in_tile(First) / 2 + i));
         }
       }
       if constexpr (!G::kUnrollChunks) asm volatile("");  // keeps the branches from becoming selects

@@ -9,14 +9,14 @@
 
 #include "ct/epilogue.cuh"
 #include "ct/producer.cuh"
+#include "ct/scales.cuh"
 #include "ct/split_k.cuh"
 
 namespace ct {
 
 template <class G, class Fusion>
 __device__ __forceinline__ void consume(const typename G::Params* members, Storage<G>& smem, int warp, int lane) {
-  const Scheduler<G> scheduler{members};
-  const uint32_t units = scheduler.units();
+  Scheduler<G> scheduler{members};
   const uint32_t k_blocks = scheduler.k_blocks();
   const uint32_t step = scheduler.unit_step();
   const int group = warp / kGroupWarps;
@@ -32,13 +32,14 @@ __device__ __forceinline__ void consume(const typename G::Params* members, Stora
   wait_for_previous_kernel();
 
 #pragma unroll 1
-  for (; unit < units; unit += (G::kPingPong ? 2 : 1) * step) {
+  for (; scheduler.seek(unit); unit += (G::kPingPong ? 2 : 1) * step) {
     Accumulators<G> acc;
     epilogue.begin(scheduler.tile(unit));
+    const bool is_followed = G::kPingPong && scheduler.seek(unit + step);
     // Taking turns also keeps a group from running a lap ahead in the ring.
     if (G::kPingPong && unit >= step) named_wait(kTurn + group, 2 * kGroupThreads);
     mainloop.run(acc, k_blocks, [&] {
-      if (G::kPingPong && unit + step < units) named_arrive(kTurn + (group ^ 1), 2 * kGroupThreads);
+      if (is_followed) named_arrive(kTurn + (group ^ 1), 2 * kGroupThreads);
     });
     if constexpr (G::kPingPong) mainloop.cursor.skip(k_blocks);
 
@@ -81,6 +82,9 @@ __device__ __forceinline__ void gemm(const typename G::Params* members) {
   if (warp >= kProducerWarp) {
     if constexpr (G::kConsumerRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<G::kProducerRegisters>();
     if (warp == kProducerWarp && cute::elect_one_sync()) produce<G>(members, smem);
+    if constexpr (G::kScaled) {
+      if (warp == kProducerWarp + 1) produce_scales<G>(members, smem, lane);
+    }
     if constexpr (G::kSplitK > 1) Exchange<G>::stand_by();
   } else {
     if constexpr (G::kConsumerRegisters > 0) cutlass::arch::warpgroup_reg_alloc<G::kConsumerRegisters>();

@@ -10,19 +10,21 @@ namespace ct {
 
 constexpr uint64_t kEvictNormal = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
-// `Parts` tensors (two for a gated pair) each give `Rows` rows of 64 16-bit values along K.
-// With Panel = 0 they are K-major. Otherwise they are cut into panels of `Panel` contiguous rows.
+// One WGMMA takes 32 bytes of each row, whatever their type.
+constexpr int kStepsPerStage = 4;
+
+// `Parts` tensors (two for a gated pair) each give `Rows` rows of 128 bytes along K. With Panel = 0
+// they are K-major. Otherwise they have 16 bits, and are cut into panels of `Panel` contiguous rows.
 // `Sharers` CTAs need the same rows: each loads a slice and multicasts it.
 template <int Rows, int Parts, int Panel, int Sharers>
 struct Operand {
   static constexpr bool kKMajor = Panel == 0;
-  static constexpr int kDepth = 64;
-  static constexpr int kValueBytes = 2;
-  static constexpr int kRowBytes = kDepth * kValueBytes;
+  static constexpr int kRowBytes = 128;
+  static constexpr int kPanelDepth = 64;
   static constexpr int kPartBytes = Rows * kRowBytes;
   static constexpr int kBytes = Parts * kPartBytes;
   // The contiguous run in shared memory, which is also the span of the swizzle.
-  static constexpr int kLineBytes = kKMajor ? kRowBytes : Panel * kValueBytes;
+  static constexpr int kLineBytes = kKMajor ? kRowBytes : Panel * kRowBytes / kPanelDepth;
 
   // Issues this CTA's share of the boxes that make up one stage. Sharers have adjacent ranks.
   __device__ static void load(const CUtensorMap* maps, Barrier& full, char* stage, int batch, int row, int k, int rank) {
@@ -36,7 +38,7 @@ struct Operand {
         cute::SM90_TMA_LOAD_3D::copy(maps + part, &full.word, kEvictNormal, to, inner, outer, batch);
       }
     };
-    const int first_line = sharer * ((kKMajor ? Rows : kDepth) / Sharers);
+    const int first_line = sharer * ((kKMajor ? Rows : kPanelDepth) / Sharers);
 #pragma unroll
     for (int part = 0; part < Parts; ++part) {
       if constexpr (kKMajor) {
@@ -64,9 +66,9 @@ struct Operand {
     return result;
   }
 
-  // A descriptor moved on by whole bytes, then to the `step`-th 16 values of K.
+  // A descriptor moved on by whole bytes, then along K to a stage's `step`-th WGMMA.
   __device__ static uint64_t advance(uint64_t descriptor, uint32_t bytes, int step = 0) {
-    bytes += step * 16 * (kKMajor ? kValueBytes : kLineBytes);
+    bytes += step * (kKMajor ? kRowBytes : kPanelDepth * kLineBytes) / kStepsPerStage;
     // Only the low word changes, and saying so saves a carry chain for each instruction.
     return (descriptor & 0xffffffff00000000ull) | (static_cast<uint32_t>(descriptor) + (bytes >> 4));
   }

@@ -22,6 +22,32 @@ struct TmaOutput {
   }
 };
 
+// The same for a grouped GEMM. TMA cannot clip at the end of a group, so plain stores take that chunk.
+template <class G, class T, int Offset>
+struct GroupOutput {
+  using Whole = TmaOutput<G, T, Offset>;
+  static constexpr int kSegmentCols = sizeof(uint4) / sizeof(T);
+  static constexpr int kSegments = G::kChunkCols / kSegmentCols;
+
+  const Tensor<T>& target;
+
+  __device__ static void write(const CUtensorMap& map, const Place<G>& at, int chunk, const Fragment<G>& values) {
+    Whole::write(map, at, chunk, values);
+  }
+
+  __device__ void flush(const CUtensorMap& map, const Place<G>& at, int chunk) const {
+    const int rows = at.rows() - at.row(chunk);
+    if (rows >= kChunkRows) return Whole::flush(map, at, chunk);
+    const int col = at.lane % kSegments * kSegmentCols;
+    if (at.col(chunk) + col >= at.cols()) return;
+#pragma unroll 1
+    for (int row = at.lane / kSegments; row < rows; row += kWarpThreads / kSegments) {
+      reinterpret_cast<uint4&>(target.row(0, at.row(chunk) + row)[at.col(chunk) + col]) =
+          reinterpret_cast<uint4&>(typename Whole::Buffer(at, at.output_slot)(row, col));
+    }
+  }
+};
+
 // For rows that TMA cannot address. Each row is cut where its own address is a multiple of 16
 // bytes, and stored in such segments. A segment may begin in the chunk before, whose last values
 // wait in the buffer's margin. The ends of the warp's span of columns go a value at a time.
@@ -47,7 +73,7 @@ struct StridedOutput {
   __device__ static void flush(const Tensor<T>& target, const Place<G>& at, int chunk) {
     // Under split-K a warp's chunks are not neighbours, so each is a span of its own.
     const int begin = G::kSplitK > 1 ? 0 : -at.col_in_tile(chunk);
-    const int end = ::min(begin + (G::kSplitK > 1 ? G::kChunkCols : G::kTileN), at.params().cols - at.col(chunk));
+    const int end = ::min(begin + (G::kSplitK > 1 ? G::kChunkCols : G::kTileN), at.cols() - at.col(chunk));
     const bool is_dense = target.col_stride == 1;
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
@@ -83,7 +109,7 @@ struct StridedOutput {
       // Five words hold a segment. Those that end with its last byte are all within the buffer's row.
       const uint32_t* words = reinterpret_cast<const uint32_t*>(&Buffer(at, 0)(row, 0)) + ((byte - 1) >> 2);
       const auto word = [&](int i) { return __funnelshift_rc(words[i], words[i + 1], 8 * ((byte - 1) & 3) + 8); };
-      const bool is_whole = at.row(chunk) + row < at.params().rows && col >= begin && col + kSegmentCols <= end;
+      const bool is_whole = at.row(chunk) + row < at.rows() && col >= begin && col + kSegmentCols <= end;
       store_if(is_whole, start + byte + offset * sizeof(T), {word(0), word(1), word(2), word(3)});
     }
   }
@@ -100,7 +126,7 @@ struct StridedOutput {
     constexpr int kRowsAtOnce = kWarpThreads / kSegmentCols;
     const int row = at.lane / kSegmentCols;
     const int col = first_col + at.lane % kSegmentCols;
-    const int rows_left = col < end ? at.params().rows - at.row(chunk) - row : 0;
+    const int rows_left = col < end ? at.rows() - at.row(chunk) - row : 0;
     T* to = target.row(at.tile.batch, at.row(chunk) + row) + (at.col(chunk) + col) * col_stride;
 #pragma unroll
     for (int r = 0; r < kChunkRows; r += kRowsAtOnce, to += kRowsAtOnce * target.row_stride) {

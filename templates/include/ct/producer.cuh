@@ -9,12 +9,16 @@ namespace ct {
 
 template <class G>
 __device__ __forceinline__ void produce(const typename G::Params* members, Storage<G>& smem) {
-  const Scheduler<G> scheduler{members};
-  const uint32_t units = scheduler.units();
+  Scheduler<G> scheduler{members};
   const uint32_t k_blocks = scheduler.k_blocks();
   const int first_k = scheduler.first_k();
   const int rank = scheduler.rank();
   uint32_t unit = scheduler.first_unit();
+  if constexpr (G::kGrouped) {
+    wait_for_previous_kernel();
+    // The grid is sized for the most units that any offsets could give.
+    if (!scheduler.seek(unit)) return;
+  }
   Tile tile = scheduler.tile(unit);
 
   wait_for_previous_kernel();
@@ -33,7 +37,7 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
       G::Rhs::load(&params.rhs0, full, smem.rhs(cursor.stage), tile.batch, tile.col, k, rank);
     }
     unit += scheduler.unit_step();
-    if (unit >= units) break;
+    if (!scheduler.seek(unit)) break;
     tile = scheduler.tile(unit);
   }
 

@@ -11,12 +11,14 @@ struct Tile {
   int batch;
   int row;
   int col;
+  int end;  // where its group ends along M, in a grouped GEMM
 };
 
 // Clusters take units of work in turn: unit = cluster, cluster + clusters, and so on. A unit is
 // one tile for each of the CTAs that share an operand. Under split-K several CTAs sum each tile,
 // and the unit's team may be more than one cluster.
-// Siblings lie side by side in one grid of units, and each starts on a whole unit.
+// Siblings lie side by side in one grid of units, and each starts on a whole unit. Groups follow
+// one another as batches do, but their sizes are in device memory.
 template <class G>
 struct Scheduler {
   static constexpr uint32_t kUnitRows = G::kTileM * G::kClusterM;
@@ -24,6 +26,12 @@ struct Scheduler {
   static constexpr uint32_t kTeamSize = G::kSharers * G::kSplitK;
 
   const typename G::Params* members;
+  // The group that `seek` has reached: its span along M, and its span of units.
+  int group = -1;
+  int begin = 0;
+  int end = 0;
+  uint32_t units_before = 0;
+  uint32_t units_seen = G::kGrouped ? 0 : units_down() * units_across() * members->batches;
 
   __device__ static uint32_t rank() { return blockIdx.x % G::kClusterSize; }
   __device__ static uint32_t sharer() { return blockIdx.x % G::kSharers; }
@@ -36,8 +44,10 @@ struct Scheduler {
     return members[G::kMembers > 1 ? tile.member : 0];
   }
 
-  __device__ uint32_t down_in(int member) const { return (members[member].rows + kUnitRows - 1) / kUnitRows; }
-  __device__ uint32_t across_in(int member) const { return (members[member].cols + kUnitCols - 1) / kUnitCols; }
+  __device__ uint32_t rows_in(int member) const { return G::kGrouped && !G::kSwapped ? end - begin : members[member].rows; }
+  __device__ uint32_t cols_in(int member) const { return G::kGrouped && G::kSwapped ? end - begin : members[member].cols; }
+  __device__ uint32_t down_in(int member) const { return (rows_in(member) + kUnitRows - 1) / kUnitRows; }
+  __device__ uint32_t across_in(int member) const { return (cols_in(member) + kUnitCols - 1) / kUnitCols; }
   __device__ uint32_t joined_in(int member) const { return G::kJoinRows ? down_in(member) : across_in(member); }
 
   __device__ uint32_t units_joined() const {
@@ -49,7 +59,20 @@ struct Scheduler {
 
   __device__ uint32_t units_down() const { return G::kJoinRows ? units_joined() : down_in(0); }
   __device__ uint32_t units_across() const { return G::kJoinRows ? across_in(0) : units_joined(); }
-  __device__ uint32_t units() const { return units_down() * units_across() * members->batches; }
+
+  // Whether there is such a unit. The units that are sought never fall.
+  __device__ bool seek(uint32_t unit) {
+    if constexpr (G::kGrouped) {
+      while (unit >= units_seen && group + 1 < members->batches) {
+        // Offsets that fall, or lie outside A, cannot lead a tile out of bounds.
+        begin = end;
+        end = ::max(begin, ::min(members->offsets(++group, 0, 0), G::kSwapped ? members->cols : members->rows));
+        units_before = units_seen;
+        units_seen += units_down() * units_across();
+      }
+    }
+    return unit < units_seen;
+  }
 
   // Every split runs the same count. Blocks past the end of K load as zeros.
   __device__ uint32_t k_blocks() const {
@@ -59,14 +82,15 @@ struct Scheduler {
 
   __device__ int first_k() const { return G::kSplitK > 1 ? split() * k_blocks() * G::kTileK : 0; }
 
+  // The tile of the unit that was last sought.
   // Units are walked in bands `swizzle` wide, so that one wave's tiles form a near-square block
   // and share their operands in L2. A band of rows sweeps the columns, or the reverse.
   __device__ Tile tile(uint32_t unit) const {
     const auto& params = members[0];
     const uint32_t banded = params.band_cols ? units_across() : units_down();
     const uint32_t swept = params.band_cols ? units_down() : units_across();
-    const uint32_t batch = unit / (banded * swept);
-    unit -= batch * banded * swept;
+    const uint32_t batch = G::kGrouped ? group : unit / (banded * swept);
+    unit -= G::kGrouped ? units_before : batch * banded * swept;
 
     const uint32_t full_width = ::min(static_cast<uint32_t>(params.swizzle), banded);
     const uint32_t band = unit / (full_width * swept);
@@ -87,9 +111,10 @@ struct Scheduler {
         ++member;
       }
     }
-    return {member, static_cast<int>(batch),
-            static_cast<int>(down * kUnitRows + (G::kClusterM > 1 ? sharer() * G::kTileM : 0)),
-            static_cast<int>(across * kUnitCols + (G::kClusterN > 1 ? sharer() * G::kTileN : 0))};
+    const uint32_t row = down * kUnitRows + (G::kClusterM > 1 ? sharer() * G::kTileM : 0);
+    const uint32_t col = across * kUnitCols + (G::kClusterN > 1 ? sharer() * G::kTileN : 0);
+    return {member, static_cast<int>(batch), static_cast<int>(row) + (G::kSwapped ? 0 : begin),
+            static_cast<int>(col) + (G::kSwapped ? begin : 0), end};
   }
 };
 

@@ -8,7 +8,12 @@
 
 namespace ct {
 
-// Where one thread's partial sums lie within a CTA's, in units of four values.
+template <class G>
+struct alignas(16) Quad {
+  typename G::Sum sums[4];
+};
+
+// Where one thread's partial sums lie within a CTA's, in quads.
 template <class G>
 struct Partials {
   static constexpr int kThreads = G::kConsumers * kGroupThreads;
@@ -24,20 +29,22 @@ struct Partials {
 // The sums meet in distributed shared memory. That is quick, but the team must be one cluster.
 template <class G>
 struct ClusterExchange {
-  float4* local;
+  Quad<G>* local;
 
-  __device__ ClusterExchange(Storage<G>& smem, const Place<G>&) : local(reinterpret_cast<float4*>(smem.stages)) {}
-  __device__ void store(bool, int index, const float4& sums) const { local[index] = sums; }
+  __device__ ClusterExchange(Storage<G>& smem, const Place<G>&) : local(reinterpret_cast<Quad<G>*>(smem.stages)) {}
+  __device__ void store(bool, int index, const Quad<G>& sums) const { local[index] = sums; }
   __device__ static void wait_for_stores() { barrier(); }
   __device__ static void wait_for_loads() { barrier(); }
 
-  __device__ float4 load(uint32_t split, int index) const {
+  __device__ Quad<G> load(uint32_t split, int index) const {
     const uint32_t rank = split * G::kSharers + Scheduler<G>::sharer();
-    float4 sums;
-    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-                 : "=f"(sums.x), "=f"(sums.y), "=f"(sums.z), "=f"(sums.w)
+    alignas(16) uint32_t bits[4];
+    asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(bits[0]), "=r"(bits[1]), "=r"(bits[2]), "=r"(bits[3])
                  : "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(local + index), rank)));
-    return sums;
+    Quad<G> quad;
+    memcpy(&quad, bits, sizeof quad);
+    return quad;
   }
 
   // The barriers count every thread of the cluster.
@@ -61,22 +68,22 @@ struct ClusterExchange {
 template <class G>
 struct WorkspaceExchange {
   struct Share {
-    float4 sums[Partials<G>::kBytes / sizeof(float4)];
+    Quad<G> sums[Partials<G>::kBytes / sizeof(Quad<G>)];
     uint64_t flags[Storage<G>::kConsumerWarps][kWarpThreads];  // by warp, then by the split that reads it
   };
   static_assert(sizeof(Share) == G::kWorkspaceBytes && G::kSplitK <= kWarpThreads);
 
-  float4* local;
+  Quad<G>* local;
   Share* own;
   const Place<G>& at;
 
   __device__ WorkspaceExchange(Storage<G>& smem, const Place<G>& at)
-      : local(reinterpret_cast<float4*>(smem.stages)),
+      : local(reinterpret_cast<Quad<G>*>(smem.stages)),
         own(reinterpret_cast<Share*>(at.members->workspace) + blockIdx.x),
         at(at) {}
 
-  __device__ void store(bool is_kept, int index, const float4& sums) const { (is_kept ? local : own->sums)[index] = sums; }
-  __device__ float4 load(uint32_t split, int index) const {
+  __device__ void store(bool is_kept, int index, const Quad<G>& sums) const { (is_kept ? local : own->sums)[index] = sums; }
+  __device__ Quad<G> load(uint32_t split, int index) const {
     return (split == Scheduler<G>::split() ? local : share_of(split).sums)[index];
   }
 
@@ -124,7 +131,7 @@ __device__ __forceinline__ void reduce_and_finish(Accumulators<G>& acc, Epilogue
     for (int product = 0; product < G::kProducts; ++product) {
 #pragma unroll
       for (int q = 0; q < Sums::kQuads; ++q) {
-        const float* sums = &acc.at(product, Place<G>::row_block(chunk), Place<G>::col_in_tile(chunk) / 2 + 4 * q);
+        const auto* sums = &acc.at(product, Place<G>::row_block(chunk), Place<G>::col_in_tile(chunk) / 2 + 4 * q);
         exchange.store(chunk % G::kSplitK == first_chunk, Sums::index(chunk, product, q), {sums[0], sums[1], sums[2], sums[3]});
       }
     }
@@ -134,18 +141,24 @@ __device__ __forceinline__ void reduce_and_finish(Accumulators<G>& acc, Epilogue
 
 #pragma unroll 1
   for (int chunk = first_chunk; chunk < kChunks; chunk += G::kSplitK) {
-    Fragment<G> sums[G::kProducts] = {};
+    typename G::Sum totals[G::kProducts][Fragment<G>::kSize] = {};
 #pragma unroll
     for (int split = 0; split < G::kSplitK; ++split) {
 #pragma unroll
       for (int product = 0; product < G::kProducts; ++product) {
 #pragma unroll
         for (int q = 0; q < Sums::kQuads; ++q) {
-          const float4 part = exchange.load(split, Sums::index(chunk, product, q));
-          float* total = &sums[product][4 * q];
-          total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+          const Quad<G> part = exchange.load(split, Sums::index(chunk, product, q));
+#pragma unroll
+          for (int i = 0; i < 4; ++i) totals[product][4 * q + i] += part.sums[i];
         }
       }
+    }
+    Fragment<G> sums[G::kProducts];
+#pragma unroll
+    for (int product = 0; product < G::kProducts; ++product) {
+#pragma unroll
+      for (int i = 0; i < Fragment<G>::kSize; ++i) sums[product][i] = acc.to_float(totals[product][i]);
     }
     epilogue.finish(chunk, sums);
   }

@@ -11,7 +11,9 @@ struct Storage {
   static constexpr int kConsumerWarps = G::kConsumers * kGroupWarps;
 
   char stages[G::kStages][kStageBytes];
-  char scratch[G::kScratchBytes + 16];  // the epilogue's; padded, since it may need none
+  // Padded, since a kernel may need neither. The scales are those of each row, then of each column.
+  char scratch[G::kScratchBytes + 16];
+  float scales[G::kScaled ? G::kStages : 1][G::kScaled ? G::kTileM + G::kTileN : 2];
 
   Barrier full[G::kStages];                       // TMA has filled the stage
   Barrier empty[G::kStages];                      // every warp that reads it, in the cluster, is done
@@ -25,7 +27,7 @@ struct Storage {
     constexpr int kReaders = (G::kPingPong ? 1 : G::kConsumers) * kGroupWarps * G::kSharers;
     static_assert(G::kStages <= kWarpThreads && kConsumerWarps * G::kInputSlots <= kWarpThreads);
     if (lane < G::kStages) {
-      full[lane].init(1);
+      full[lane].init(1 + G::kScaled * kWarpThreads);
       empty[lane].init(kReaders);
     }
     if (lane < kConsumerWarps * G::kInputSlots) loaded[lane / G::kInputSlots][lane % G::kInputSlots].init(1);
