@@ -6,15 +6,18 @@ from functools import cached_property
 from typing import Any
 
 from cutlass_templates import settings
+from cutlass_templates.build.dsl import find_dsl
 from cutlass_templates.build.toolchain import Compiler, find_toolchain
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.codegen.collective_gemm import collective_template
 from cutlass_templates.codegen.cute_gemm import cute_template
+from cutlass_templates.codegen.dsl_gemm import dsl_template
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import BuildError, CantImplementError, InvalidInputError
 from cutlass_templates.spec.collective import CollectiveConfig
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import CAPABILITIES, Device
+from cutlass_templates.spec.dsl_config import CuteDSLGemmConfig
 from cutlass_templates.spec.launch import Launch
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
@@ -45,6 +48,7 @@ FAMILIES = {
     for family in (
         Family("cute", cute_template, GemmConfig, find_toolchain, (90,)),
         Family("collective", collective_template, CollectiveConfig, find_toolchain, CAPABILITIES),
+        Family("dsl", dsl_template, CuteDSLGemmConfig, find_dsl, (90,)),
     )
 }  # fmt: skip
 

@@ -1,9 +1,11 @@
 """Loads a binary on one GPU, and packs and launches its parameters."""
 
 import ctypes
+import math
 import struct
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import sympy
@@ -22,8 +24,14 @@ from cutlass_templates.spec.problem import Argument, GemmProblem
 
 _PACK_POINTER = struct.Struct("Q").pack_into
 _PACK_FLOAT = struct.Struct("f").pack_into
-#: TMA only moves bytes, so the width is all that matters.
-_TMA_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+
+
+def _tma_type(problem: GemmProblem, arg: spec.TensorMapArg, tensor: torch.Tensor) -> Any:
+    """TMA only moves bytes, but it can round to TF32, where the tensor cores would truncate."""
+    is_operand = any(x.field == arg.source and x.role == "operand" for x in problem.inputs)
+    rounds = is_operand and problem.dtype == "tf32"
+    name = "TFLOAT32" if rounds else f"UINT{8 * tensor.element_size()}"
+    return getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{name}")
 
 
 def _launch_config(launch: spec.Launch, grid: Sequence[int], dependent: bool) -> Any:
@@ -148,7 +156,8 @@ class Launcher:
         self._lock = threading.Lock()
         kernel = load_kernel(job, launch, self._index)
         self._function = kernel.function
-        self._config = _launch_config(launch, _grid(launch, bindings, kernel), launch.dependent)
+        grid = _grid(launch, bindings, kernel)
+        self._config = _launch_config(launch, grid, launch.dependent)
         self._stream = 0
 
         offsets, size = spec.field_offsets(launch.args)
@@ -160,6 +169,7 @@ class Launcher:
         self._maps: list[list[Any]] = []  # [position, map, the address that it holds]
         self._pointers: list[tuple[int, int]] = []
         self._numbers: list[tuple[int, int]] = []
+        self._workspaces: list[tuple[Callable[[], torch.Tensor], int]] = []
 
         positions = {(i, x.field): at for at, (i, x) in enumerate(slots(problem, len(bindings)))}
         for member, binding in enumerate(bindings):
@@ -167,12 +177,18 @@ class Launcher:
                 at = start - base + member * size + offset
                 if isinstance(arg, spec.TensorMapArg):
                     tensor = values[position := positions[member, arg.source]]
-                    tensor_map = self._encode(arg, tma_view(arg, binding), tensor, base + at)
+                    kind = _tma_type(problem, arg, tensor)
+                    tensor_map = self._encode(arg, kind, tma_view(arg, binding), tensor, base + at)
                     self._maps.append([position, tensor_map, tensor.data_ptr()])
                 elif isinstance(arg, spec.TensorArg):
                     strides = tma_view(arg, binding).strides
                     struct.pack_into(spec.TENSOR_FORMAT, self._buffer, at, 0, *strides)
                     self._pointers.append((positions[member, arg.source], at))
+                elif isinstance(arg, spec.WorkspaceArg):
+                    if member == 0:  # siblings share it
+                        shape = (math.prod(grid) * arg.value,)
+                        options = {"dtype": torch.uint8, "device": binding.device}
+                        self._workspaces.append((partial(torch.empty, shape, **options), at))
                 elif isinstance(arg, spec.SizeArg):
                     self._pack(arg, at, _evaluate(arg.value, binding, kernel))
                 elif arg.name in runtime_values:
@@ -186,15 +202,15 @@ class Launcher:
         except (struct.error, OverflowError) as error:
             raise InvalidInputError(f"{arg.name} is {value!r}, which is no {arg.ty}") from error
 
-    def _encode(self, arg: spec.TensorMapArg, view: View, tensor: torch.Tensor, at: int) -> Any:
+    def _encode(
+        self, arg: spec.TensorMapArg, kind: Any, view: View, tensor: torch.Tensor, at: int
+    ) -> Any:
         size_bytes = tensor.element_size()
         span = arg.box[0] * size_bytes
         swizzle = f"{span}B" if span in (32, 64, 128) else "NONE"
         with driver.pushed_context(self._index):
             result = cu.cuTensorMapEncodeTiled(
-                getattr(
-                    cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TMA_TYPES[size_bytes]}"
-                ),
+                kind,
                 3,
                 tensor.data_ptr(),
                 [cu.cuuint64_t(size) for size in reversed(view.shape)],
@@ -228,6 +244,9 @@ class Launcher:
                 _PACK_POINTER(buffer, at, values[position].data_ptr())
             for position, at in self._numbers:
                 _PACK_FLOAT(buffer, at, to_fp32(values[position]))
+            for allocate, at in self._workspaces:
+                workspace = allocate()  # torch gives it out again only to later work on this stream
+                _PACK_POINTER(buffer, at, workspace.data_ptr())
             if stream != self._stream:
                 self._config.hStream = self._stream = stream
             result = cu.cuLaunchKernelEx(self._config, self._function, self._params_address, 0)

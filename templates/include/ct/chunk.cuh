@@ -46,12 +46,21 @@ struct Place {
   __device__ static int col_in_tile(int chunk) { return chunk % kChunksAcross * G::kChunkCols; }
   __device__ int row(int chunk) const { return tile.row + first_row + row_block(chunk) * 64; }
   __device__ int col(int chunk) const { return tile.col + col_in_tile(chunk); }
-  __device__ bool inside(int row, int col) const { return row < params().rows && col < params().cols; }
+  // Where the tile's output ends: with the matrix, or with its group.
+  __device__ int rows() const { return G::kGrouped && !G::kSwapped ? tile.end : params().rows; }
+  __device__ int cols() const { return G::kGrouped && G::kSwapped ? tile.end : params().cols; }
+  __device__ bool inside(int row, int col) const { return row < rows() && col < cols(); }
 };
 
 template <class T>
 __device__ __forceinline__ T from_float(float value) {
   return static_cast<T>(value);
+}
+
+// The only integers that are stored are the sums themselves, which pass the epilogue as bits.
+template <>
+__device__ __forceinline__ int32_t from_float(float value) {
+  return __float_as_int(value);
 }
 
 // Two 16-bit values in one register.
@@ -80,13 +89,14 @@ struct Pair<cutlass::half_t> {
   __device__ static float2 unpack(uint32_t bits) { return __half22float2(reinterpret_cast<__half2&>(bits)); }
 };
 
-// One chunk in shared memory, in TMA's swizzled layout. A tensor has `Slots` of them for each
-// warp, starting `Offset` bytes into the scratch area.
-template <class G, class T, int Offset, int Slots>
+// One chunk in shared memory. A tensor has `Slots` of them for each warp, starting `Offset` bytes
+// into the scratch area. It has TMA's swizzled layout, or else `Margin` spare bytes before each row.
+template <class G, class T, int Offset, int Slots, int Margin = 0>
 struct ChunkBuffer {
   using Values = Fragment<G>;
   static constexpr int kRowBytes = G::kChunkCols * sizeof(T);
-  static constexpr int kBytes = kChunkRows * kRowBytes;
+  static constexpr int kPitch = Margin + kRowBytes;
+  static constexpr int kBytes = kChunkRows * kPitch;
   static constexpr bool kPacked = cute::is_same_v<T, cutlass::bfloat16_t> || cute::is_same_v<T, cutlass::half_t>;
 
   char* base;
@@ -96,8 +106,8 @@ struct ChunkBuffer {
       : base(at.scratch + Offset + (at.warp * Slots + slot) * kBytes), lane(at.lane) {}
 
   __device__ T& operator()(int row, int col) const {
-    const int swizzle = (row * kRowBytes >> 3) & (kRowBytes - 16);
-    return *reinterpret_cast<T*>(base + row * kRowBytes + (col * static_cast<int>(sizeof(T)) ^ swizzle));
+    const int swizzle = Margin ? 0 : (row * kRowBytes >> 3) & (kRowBytes - 16);
+    return *reinterpret_cast<T*>(base + row * kPitch + Margin + (col * static_cast<int>(sizeof(T)) ^ swizzle));
   }
 
   __device__ void put(const Values& from) const {
