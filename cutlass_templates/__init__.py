@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cutlass_templates.codegen.dsl_gemm import CuteDSLGemmTemplate
     from cutlass_templates.codegen.template import CUTLASSTemplate
     from cutlass_templates.direct.call import gemm
+    from cutlass_templates.direct.variants import fp8_gemm, grouped_gemm
     from cutlass_templates.errors import (
         BuildError,
         CantImplementError,
@@ -60,7 +61,9 @@ __all__ = [
     "TensorArg",
     "TensorMapArg",
     "autotune",
+    "fp8_gemm",
     "gemm",
+    "grouped_gemm",
     "inductor_options",
     "record",
     "register_ops",
@@ -71,6 +74,7 @@ _HOMES = {
     "bench.request": ["CUTLASSBenchmarkRequest"],
     "codegen.caller": ["CUTLASSTemplateCaller"],
     "direct.call": ["gemm"],
+    "direct.variants": ["fp8_gemm", "grouped_gemm"],
     "errors": [name for name in __all__ if name.endswith("Error")],
     "inductor.backend": ["inductor_options"],
     "inductor.decisions": ["report"],

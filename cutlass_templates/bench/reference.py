@@ -10,7 +10,7 @@ from cutlass_templates.bench.inputs import make_inputs
 from cutlass_templates.runtime import tensors
 from cutlass_templates.runtime.sparse import SparseWeight
 from cutlass_templates.spec.epilogue import OPS, Epilogue, to_fp32
-from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.problem import SCALE_BLOCK, GemmProblem
 
 #: The error that fp32 arithmetic and the hardware's approximations may add up to in an epilogue.
 SLACK = 2.0**-14
@@ -59,6 +59,37 @@ def _blocks(batch: int, m: int, width: int) -> Iterator[tuple[slice, slice]]:
             yield slice(first, first + batches), slice(row, row + rows)
 
 
+def _groups(offsets: torch.Tensor, m: int, width: int) -> Iterator[tuple[slice, slice]]:
+    start, rows = 0, max(1, _BLOCK_VALUES // width)
+    for group, offset in enumerate(offsets.tolist()):
+        end = min(max(offset, start), m)
+        for row in range(start, end, rows):
+            yield slice(group, group + 1), slice(row, min(row + rows, end))
+        start = end
+
+
+def _scaled(
+    operand: torch.Tensor, scales: torch.Tensor | None, block: tuple[int, int]
+) -> torch.Tensor:
+    """In fp64, with each block of so many rows and columns multiplied by its scale."""
+    if scales is None:
+        return operand.double()
+    spread = scales.repeat_interleave(block[0], 1).repeat_interleave(block[1], 2)
+    return operand.double() * spread[:, : operand.shape[1], : operand.shape[2]]
+
+
+def _stored(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """fp8 saturates. Other types are rounded as they are assigned."""
+    if dtype.itemsize > 1 or not dtype.is_floating_point:
+        return values
+    return values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype).float()
+
+
+#: A range of bools is kept as bytes, so that a byte that was never written shows.
+#: torch cannot order fp8.
+_KEPT_AS = {torch.bool: torch.uint8, torch.float8_e4m3fn: torch.half, torch.float8_e5m2: torch.half}
+
+
 class Reference:
     """The range that each output value must lie in, for inputs whose sums are exact in fp32.
 
@@ -81,12 +112,16 @@ class Reference:
         sizes = tensors.product_sizes(*self.inputs[:2])
         shape = (sizes["batch"], sizes["m"], sizes["n"])
         self._shape = shape if 3 in (self.inputs[0].dim(), self.inputs[1].dim()) else shape[1:]
+        width = max(sizes["n"], sizes["k"], 1)
+        parts = _blocks(*shape[:2], width)
+        if problem.grouped:
+            self._shape, shape = shape[1:], (1, *shape[1:])
+            parts = _groups(self.inputs[-1], sizes["m"], width)
         self._dtypes = [tensors.torch_dtype(x.dtype) for x in problem.outputs if x.dtype]
-        # A range of bools is kept as bytes, so that a byte that was never written shows.
-        kept = [torch.uint8 if dtype == torch.bool else dtype for dtype in self._dtypes]
-        self._low = [torch.empty(shape, dtype=dtype, device=device) for dtype in kept]
-        self._high = [torch.empty_like(low) for low in self._low]
-        self._may_be_nan = [torch.empty_like(low, dtype=torch.bool) for low in self._low]
+        # Rows that belong to no group must keep their poison.
+        self._low = [self._as_kept(each).view(shape) for each in self._poisoned(device)]
+        self._high = [low.clone() for low in self._low]
+        self._may_be_nan = [low.isnan() for low in self._low]
 
         views = {}
         for argument, value in zip(problem.inputs, self.inputs, strict=True):
@@ -96,7 +131,7 @@ class Reference:
                 value = value.as_strided(view.shape, view.strides)
             views[argument.field] = value
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            for batches, rows in _blocks(*shape[:2], max(sizes["n"], sizes["k"], 1)):
+            for batches, rows in parts:
                 self._fill(views, batches, rows)
 
     def _fill(self, views: dict[str, Any], batches: slice, rows: slice) -> None:
@@ -107,10 +142,14 @@ class Reference:
                 value = views[each.field]
                 own_rows = rows if each.dims[0] else slice(None)
                 leaves[each.name] = value[batches, own_rows] if each.dtype else value
-        a = views["a"][batches, rows].double()
+        a_blocks = views["a_blocks"][batches, rows] if self.problem.block_scales else None
+        a = _scaled(views["a"][batches, rows], a_blocks, (1, SCALE_BLOCK))
         products = {}
         for name, weight in zip(graph.products, self.problem.inputs[1:], strict=False):
             b = views[weight.field][batches]
+            if self.problem.block_scales:
+                across = 1 if self.problem.block_scales == "1x128" else SCALE_BLOCK
+                b = _scaled(b, views["b_blocks"][batches], (SCALE_BLOCK, across))
             columns = max(1, _BLOCK_VALUES // max(1, b.shape[0] * b.shape[1]))
             products[name] = torch.cat([a @ part.double() for part in b.split(columns, -1)], -1)
 
@@ -119,6 +158,7 @@ class Reference:
             evaluate(graph, leaves | {k: v * scale for k, v in products.items()}, torch.float64)
             for scale in {1.0, 1.0 - slack, 1.0 + slack}
         ]
+        place = (slice(None) if self.problem.grouped else batches, rows)
         for i, dtype in enumerate(self._dtypes):
             results = torch.stack([trial[i] for trial in trials]).double()
             if dtype == torch.bool:
@@ -129,13 +169,21 @@ class Reference:
             if slack and dtype.is_floating_point:
                 low = low - (slack * (1 + low.abs())).nan_to_num(posinf=0)
                 high = high + (slack * (1 + high.abs())).nan_to_num(posinf=0)
-            self._low[i][batches, rows] = low
-            self._high[i][batches, rows] = high
-            self._may_be_nan[i][batches, rows] = nan.any(0)
+            self._low[i][place] = _stored(low, dtype)
+            self._high[i][place] = _stored(high, dtype)
+            self._may_be_nan[i][place] = nan.any(0)
+
+    @staticmethod
+    def _as_kept(out: torch.Tensor) -> torch.Tensor:
+        kept = _KEPT_AS.get(out.dtype, out.dtype)
+        return out.to(kept) if kept.is_floating_point else out.view(kept)
 
     def poisoned_outputs(self) -> list[torch.Tensor]:
         """Every byte is 0xff: a NaN in each float format, and no bool."""
-        outs = [torch.empty(self._shape, dtype=t, device=self._low[0].device) for t in self._dtypes]
+        return self._poisoned(self._low[0].device)
+
+    def _poisoned(self, device: torch.device) -> list[torch.Tensor]:
+        outs = [torch.empty(self._shape, dtype=dtype, device=device) for dtype in self._dtypes]
         for out in outs:
             out.view(torch.uint8).fill_(0xFF)
         return outs
@@ -145,7 +193,7 @@ class Reference:
         for argument, out, low, high, may_be_nan in zip(
             self.problem.outputs, outs, self._low, self._high, self._may_be_nan, strict=True
         ):
-            found = out.view(low.dtype).reshape(low.shape)
+            found = self._as_kept(out).reshape(low.shape)
             right = (found >= low).logical_and_(found <= high)
             if not right.all() and not right.logical_or_(found.isnan() & may_be_nan).all():
                 wrong = ~right

@@ -1,49 +1,118 @@
 """A problem written in plain torch: the rival in a race."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from cutlass_templates.bench.reference import evaluate
-from cutlass_templates.runtime.tensors import torch_dtype
+from cutlass_templates.runtime.tensors import allows_tf32, torch_dtype
+from cutlass_templates.spec.dtypes import DTYPES, FP8, stored_dtype
 from cutlass_templates.spec.epilogue import Epilogue, Node
 from cutlass_templates.spec.problem import GemmProblem
 
+#: An input that stock would hand to its GEMM: by operation, the dimensions that it may span.
+_Step = tuple[str, tuple[tuple[str, str], ...]]
+_BIAS: _Step = ("add", (("", "n"),))
+_SCALES: tuple[_Step, ...] = (("mul", (("m", ""), ("", ""))), ("mul", (("", "n"), ("", ""))))
 
-def _without_bias(problem: GemmProblem) -> tuple[Epilogue, str | None]:
-    """Takes out the `acc + bias[n]` that torch would leave to addmm, and names that bias."""
-    graph = problem.graph
-    biases = {
-        x.name for x in problem.inputs if x.dims == ("", "n") and x.dtype == problem.inputs[0].dtype
+
+def _take(
+    problem: GemmProblem, graph: Epilogue, product: str, step: _Step, dtypes: Sequence[str]
+) -> tuple[Epilogue, str | None]:
+    """Takes out that step if it is the only reader of the product, and names its input."""
+    fitting = {
+        x.name for x in problem.inputs if x.dims in step[1] and x.dtype and x.dtype.name in dtypes
     }
+    leaf = Node("product", text=product)
     for index, node in enumerate(graph.nodes):
-        if node.op == "add" and problem.batch == 1:
-            product, bias = (graph.nodes[arg] for arg in node.args)
-            is_only_use = product == Node("product", text="acc") and graph.uses[node.args[0]] == 1
-            if is_only_use and bias.op == "input" and bias.text in biases:
-                nodes = (*graph.nodes[:index], product, *graph.nodes[index + 1 :])
-                return replace(graph, nodes=nodes), bias.text
+        if node.op == step[0] and graph.nodes[node.args[0]] == leaf:
+            other = graph.nodes[node.args[1]]
+            if graph.uses[node.args[0]] == 1 and other.op == "input" and other.text in fitting:
+                nodes = (*graph.nodes[:index], leaf, *graph.nodes[index + 1 :])
+                return replace(graph, nodes=nodes), other.text
     return graph, None
 
 
+@contextlib.contextmanager
+def precision_of(problem: GemmProblem) -> Iterator[None]:
+    """Lets torch round to TF32 if the problem does, as it may not in a process that only warms."""
+    if problem.dtype != "tf32" or allows_tf32():
+        yield
+        return
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 class Stages:
-    """A function of the problem's inputs, in two stages: cuBLAS calls, then pointwise work."""
+    """A function of the problem's inputs, in two stages: library calls, then pointwise work."""
 
     def __init__(self, problem: GemmProblem) -> None:
-        self._graph, self._bias = _without_bias(problem)
+        self._problem, self._graph = problem, problem.graph
         self._count = len(self._graph.products)
-        self._names = [each.name for each in problem.inputs if each.role == "input"]
+        self._names = [each.name for each in problem.inputs[1 + self._count :]]
         self._dtypes = [torch_dtype(each.dtype) for each in problem.outputs if each.dtype]
+        #: For each product, the names of its two scales and of its bias.
+        self._taken = [self._take_from(product) for product in self._graph.products]
         is_product = [self._graph.nodes[index].op for index in self._graph.outputs] == ["product"]
+        self._product_dtype = self._dtype_of_products(is_product)
         #: Whether the first stage gives the result.
-        self.is_one_call = is_product and problem.outputs[0].dtype == problem.inputs[0].dtype
+        self.is_one_call = is_product and self._dtypes[0] == self._product_dtype
+
+    def _dtype_of_products(self, is_result: bool) -> torch.dtype:
+        problem, (*scales, bias) = self._problem, self._taken[0]
+        if problem.dtype not in FP8:
+            return torch.int32 if problem.dtype == "int8" else torch_dtype(DTYPES[problem.dtype])
+        named = {each.name: each for each in problem.inputs}
+        if bias:
+            return torch_dtype(named[bias].dtype or DTYPES["bf16"])
+        is_by_tensor = not any(any(named[name].dims) for name in scales if name)
+        allowed = (torch.float16, *[torch.float32] * is_by_tensor)
+        return self._dtypes[0] if is_result and self._dtypes[0] in allowed else torch.bfloat16
+
+    def _take_from(self, product: str) -> list[str | None]:
+        problem = self._problem
+        is_single = problem.batch == 1 and not problem.grouped
+        scales = ["fp32"] * (problem.dtype in FP8 and not problem.extras)
+        biases = ["bf16", "fp16"] if problem.dtype in FP8 else [stored_dtype(problem.dtype).name]
+        takes_bias = is_single and problem.dtype != "int8" and not problem.extras
+        takes_bias = takes_bias and (product == "acc" or problem.dtype in FP8)
+        names = []
+        for step, dtypes in (*((each, scales) for each in _SCALES), (_BIAS, biases * takes_bias)):
+            self._graph, name = _take(problem, self._graph, product, step, dtypes)
+            names.append(name)
+        return names
 
     def multiply(self, a: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
-        if self._bias:
-            return [torch.addmm(rest[self._count + self._names.index(self._bias)], a, rest[0])]
-        return [a @ weight for weight in rest[: self._count]]
+        named = dict(zip(self._names, rest[self._count :], strict=True))
+        return [
+            self._product(a, b, named, *(named[name] if name else None for name in taken))
+            for b, taken in zip(rest, self._taken, strict=False)
+        ]
+
+    def _product(self, a: torch.Tensor, b: torch.Tensor, named: dict[str, Any], *taken: Any) -> Any:
+        problem, (*scales, bias) = self._problem, taken
+        if problem.grouped:
+            return torch._grouped_mm(a, b, named["offsets"])
+        if problem.dtype == "int8":
+            return torch._int_mm(a, b)
+        if problem.dtype not in FP8:
+            return a @ b if bias is None else torch.addmm(bias, a, b)
+        if problem.block_scales:
+            scales = [named["a_blocks"], named["b_blocks"]]
+        else:
+            scales = [a.new_ones((), dtype=torch.float32) if x is None else x for x in scales]
+            if any(each.numel() > 1 for each in scales):  # torch takes no mixture of the two kinds
+                shapes = ((a.shape[0], 1), (1, b.shape[1]))
+                scales = [x.expand(to).contiguous() for x, to in zip(scales, shapes, strict=True)]
+        return torch._scaled_mm(
+            a, b, scales[0], scales[1], bias, None, self._product_dtype, problem.fast_accum
+        )
 
     def finish(self, products: Sequence[torch.Tensor], inputs: Sequence[Any]) -> list[torch.Tensor]:
         if self.is_one_call:

@@ -61,7 +61,7 @@ def render(
     if not (sizes := re.fullmatch(r"(\d{1,18})x(\d{1,18})x(\d{1,18})", shape.strip().lower())):
         raise InvalidInputError(f"the shape must be MxNxK, as in 4096x4096x1024, not {shape!r}")
     m, n, k = map(int, sizes.groups())
-    problem = GemmProblem(m, n, k, dtype, layout, epilogue)
+    problem = GemmProblem(m, n, k, dtype, layout, epilogue).with_usual_types()
 
     from cutlass_templates.codegen.families import lineup
 

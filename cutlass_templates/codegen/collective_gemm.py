@@ -1,10 +1,12 @@
 """`CollectiveGemmTemplate`: CUTLASS's own main loops, each in a library with one C interface."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from cutlass_templates.build.library import LibraryJob
 from cutlass_templates.build.package import TEMPLATES
+from cutlass_templates.codegen import sources
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.codegen.wide_printer import print_wide_epilogue
 from cutlass_templates.errors import CantImplementError, InvalidInputError
@@ -35,6 +37,7 @@ _PLACES_AT_MAX_EFFORT = (16, 17, 18, 19)
 _PLACES_AGAINST_COPIES = (2, 7)
 #: The row and the column at which an input is read.
 _PLACES = {("", ""): "0, 0", ("m", ""): "row, 0", ("", "n"): "0, col", ("m", "n"): "row, col"}
+_SHARED_HEADERS = ("ct/math.cuh", "ct/tensor.cuh")
 _LAYOUTS = {"r": "cutlass::layout::RowMajor", "c": "cutlass::layout::ColumnMajor"}
 
 
@@ -132,6 +135,12 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
     @property
     def _number_type(self) -> str:
         return "double" if self.problem.graph.is_wide else "float"
+
+    @cached_property
+    def _headers(self) -> sources.Files:
+        """Without those of the CuTe kernel, so that a change there builds nothing here again."""
+        every = super()._headers
+        return tuple(x for x in every if x[0] in _SHARED_HEADERS or not x[0].startswith("ct/"))
 
     def _guest_places(self) -> Sequence[int]:
         if self.problem.operand_alignment < TMA_ALIGNMENT_BYTES:

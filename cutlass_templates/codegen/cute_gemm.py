@@ -59,6 +59,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
     """
 
     template_file = TEMPLATES / "cute" / "gemm.cu.jinja"
+    _takes_extras = True
 
     def __init__(
         self,

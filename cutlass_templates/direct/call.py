@@ -1,7 +1,8 @@
 """`ct.gemm`. A warm call is one lookup and one launch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,19 +10,21 @@ from torch.sparse import SparseSemiStructuredTensor
 
 from cutlass_templates import settings
 from cutlass_templates.codegen.caller import as_outputs
-from cutlass_templates.direct import folding, foreign, tracing
+from cutlass_templates.direct import folding, foreign, posing, tracing
+from cutlass_templates.direct.posing import Variant
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.runtime import driver, tensors
 from cutlass_templates.runtime.program import Outputs, Plan, Program, remember
-from cutlass_templates.runtime.sparse import SparseWeight, from_semi_structured
-from cutlass_templates.spec.epilogue import GATED, PLAIN, Epilogue
-from cutlass_templates.spec.expression import parse
+from cutlass_templates.runtime.sparse import from_semi_structured
+from cutlass_templates.spec.epilogue import GATED, PLAIN
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 from cutlass_templates.tune import api, loop, winners
 from cutlass_templates.workload import recorder
 from cutlass_templates.workload.row import Row
 
 _SEQUENCES = (list, tuple)  # a union would be built anew in each call
+_FP32 = torch.float32
+_NO_EXTRAS: Mapping[str, Any] = {}
 #: By the signature of a call: its plan, and the order in which the plan takes its named inputs.
 _plans: dict[Any, tuple[Plan, tuple[str, ...]]] = {}
 #: By the problem that was tuned, and the GPU.
@@ -42,14 +45,16 @@ def gemm(
     """`epilogue(a @ b)` on one of our kernels, which is tuned on first use.
 
     Args:
-        a: (..., m, k), in bf16, fp16, fp32 or fp64. If it is a CuPy or other DLPack array, the
-            other arguments may be too, and so is the result.
+        a: (..., m, k), in fp8, int8, bf16, fp16, fp32 or fp64. fp32 is rounded to TF32 only where
+            torch is set to allow it. If it is a CuPy or other DLPack array, the other arguments
+            may be too, and so is the result.
         b: (..., k, n), or a pair of weights whose products the epilogue calls `gate` and `up`.
             A `SparseWeight`, or one of torch's semi-structured tensors, takes the 2:4 kernel.
         epilogue: An expression such as "gelu(acc + bias[n])", or a function of the product and
             the named inputs that uses torch's pointwise operations.
         out: Where to write the result, or a tuple for several.
-        out_dtype: The result's type, or a tuple for several. The default is that of `a`.
+        out_dtype: The result's type, or a tuple for several. The default is that of `a`; with
+            8-bit operands it is bf16, or int32 for int8 with no epilogue.
         stream: A stream of torch or of another library, or a raw handle. The default is the
             current stream of `a`'s library.
         inputs: The epilogue's tensors and numbers.
@@ -57,17 +62,35 @@ def gemm(
     Returns:
         The result, or a tuple when the epilogue has several. It has no gradient.
     """
+    return run_call(a, b, epilogue, out, out_dtype, stream, inputs, _NO_EXTRAS, ())
+
+
+def run_call(
+    a: Any,
+    b: Any,
+    epilogue: Any,
+    out: Any,
+    out_dtype: Any,
+    stream: Any,
+    inputs: Mapping[str, Any],
+    extras: Mapping[str, Any],
+    variant: Variant,
+) -> Any:
+    """`extras` are the problem's, by name."""
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(gemm)(
-            a, b, epilogue, out=out, out_dtype=out_dtype, stream=stream, **inputs
+        return torch.compiler.disable(run_call)(
+            a, b, epilogue, out, out_dtype, stream, inputs, extras, variant
         )
     if not isinstance(a, torch.Tensor):
-        named = {"a": a, "b": b, "epilogue": epilogue, "out": out, "out_dtype": out_dtype}
-        return foreign.call(gemm, named | inputs, stream)
+        arrays = {"a": a, "b": b, "out": out, "inputs": inputs, "extras": extras}
+        rest = {"epilogue": epilogue, "out_dtype": out_dtype, "stream": None, "variant": variant}
+        return foreign.call(partial(run_call, **rest), arrays, stream)
     if stream is not None:
         tensors.require_on_gpu("a", a, a.device)
         with driver.on_stream(foreign.stream_handle(stream), a.device):
-            return gemm(a, b, epilogue, out=out, out_dtype=out_dtype, **inputs)
+            return run_call(a, b, epilogue, out, out_dtype, None, inputs, extras, variant)
+    if a.dtype is _FP32 and tensors.allows_tf32():
+        variant += posing.TF32
     weights = b if isinstance(b, _SEQUENCES) else (b,)
     if callable(epilogue):
         products = PLAIN if len(weights) == 1 else GATED
@@ -77,7 +100,9 @@ def gemm(
     if isinstance(out_dtype, list):
         out_dtype = tuple(out_dtype)
 
-    results = _run(a, weights, epilogue, inputs, as_outputs(out), out_dtype)
+    if extras:
+        inputs = {**inputs, **extras}
+    results = _run(a, weights, epilogue, inputs, as_outputs(out), out_dtype, variant, extras)
     if out is None and torch.is_grad_enabled():
         values = (a, *weights, *inputs.values())
         if torch._C._any_requires_grad(*values):
@@ -107,17 +132,21 @@ def _run(
     inputs: Mapping[str, Any],
     outs: Outputs,
     out_dtype: Any,
+    variant: Variant,
+    extras: Collection[str] = (),
 ) -> Sequence[torch.Tensor]:
+    """`inputs` holds the extras too."""
     values = (a, *weights, *inputs.values(), *(outs or ()))
-    key = (epilogue, out_dtype, len(weights), tuple(inputs), tensors.signature(values))
+    key = (epilogue, out_dtype, len(weights), variant, tuple(inputs), tensors.signature(values))
     if (entry := _plans.get(key)) is None:
+        rest = (outs, out_dtype, variant, extras)
         if len(weights) == 1 and isinstance(weights[0], SparseSemiStructuredTensor):
-            return _run(a, [from_semi_structured(weights[0])], epilogue, inputs, outs, out_dtype)
-        _check_operands(a, weights, epilogue)
-        if folding.needs_folding(a, weights[0]):
-            return _run_folded(a, weights, epilogue, inputs, outs, out_dtype)
-        problem = describe(a, weights, epilogue, inputs, outs, out_dtype)
-        order = tuple(each.name for each in problem.graph.inputs)
+            return _run(a, [from_semi_structured(weights[0])], epilogue, inputs, *rest)
+        posing.check_operands(a, weights, epilogue)
+        if not extras and folding.needs_folding(a, weights[0]):
+            return _run_folded(a, weights, epilogue, inputs, outs, out_dtype, variant)
+        problem = posing.describe(a, weights, epilogue, inputs, *rest)
+        order = tuple(each.name for each in problem.inputs[1 + len(weights) :])
         ordered = (a, *weights, *[inputs[name] for name in order])
         tensors.bind(problem, ordered, outs)  # bad input is refused before anything is tuned
         program, is_final = _program(problem, a.device)
@@ -135,85 +164,19 @@ def _run_folded(
     inputs: Mapping[str, Any],
     outs: Outputs,
     out_dtype: Any,
+    variant: Variant,
 ) -> Sequence[torch.Tensor]:
-    a, weights, inputs, shape = folding.fold(a, weights, _graph(epilogue), inputs)
+    a, weights, inputs, shape = folding.fold(a, weights, posing.graph_of(epilogue), inputs)
     for out in outs or ():
         tensors.check_output("out", tensors.require_tensor("out", out), shape)
     flat = outs and [out.detach().reshape(*a.shape[:-1], shape[-1]) for out in outs]
-    results = _run(a, weights, epilogue, inputs, flat, out_dtype)
+    results = _run(a, weights, epilogue, inputs, flat, out_dtype, variant)
     if outs is None:
         return [result.view(shape) for result in results]
     for out, result in zip(outs, results, strict=True):
         if out.data_ptr() != result.data_ptr():  # its strides allowed no view
             out.detach().copy_(result.view(shape))
     return outs
-
-
-def _graph(epilogue: str | None) -> Epilogue:
-    return parse((epilogue or "").strip() or "acc")
-
-
-def _check_operands(a: object, weights: Sequence[object], epilogue: str | None) -> None:
-    if len(weights) != len(_graph(epilogue).products):
-        raise InvalidInputError(
-            "b must be one tensor for an epilogue of `acc`, and a pair for one of `gate` and `up`"
-        )
-    dtype = tensors.require_tensor("a", a).dtype
-    for weight in weights:
-        if isinstance(weight, SparseWeight | SparseSemiStructuredTensor):
-            if len(weights) > 1:
-                raise CantImplementError("the sparse kernel cannot multiply a gated pair")
-            other = weight.dtype
-        else:
-            other = tensors.require_tensor("b", weight).dtype
-        if other != dtype:
-            raise InvalidInputError(
-                f"a and b must have one dtype, but a is {dtype} and b is {other}"
-            )
-
-
-def _operand_form(a: torch.Tensor, b: Any) -> dict[str, Any]:
-    """Wider types are loaded a value at a time, and what is not contiguous is copied anyway."""
-    if isinstance(b, SparseWeight):
-        return {"layout": tensors.layout_of(a.stride(), (1, 0)), "sparse": True}
-    layout = tensors.layout_of(a.stride(), b.stride())
-    found = tensors.operand_alignments(layout, a.itemsize, *((x.shape, x.stride()) for x in (a, b)))
-    if a.itemsize != 2 or None in found:
-        return {"layout": layout}
-    return {"layout": layout, "operand_alignment": min(filter(None, found))}
-
-
-def describe(
-    a: torch.Tensor,
-    weights: Sequence[torch.Tensor],
-    epilogue: str | None,
-    inputs: Mapping[str, Any],
-    outs: Outputs,
-    out_dtype: Any,
-) -> GemmProblem:
-    """The problem that a call poses."""
-    names = [each.name for each in _graph(epilogue).inputs]
-    if missing := [name for name in names if name not in inputs]:
-        raise InvalidInputError(f"the epilogue uses `{missing[0]}`, but no value is given for it")
-    if unused := [name for name in inputs if name not in names]:
-        raise InvalidInputError(f"`{unused[0]}` is given, but the epilogue does not use it")
-    if outs is not None and out_dtype is None:
-        if len(outs) != len(_graph(epilogue).outputs):
-            raise InvalidInputError(f"out has {len(outs)} tensor(s), not one for each result")
-        out_dtype = [tensors.dtype_of("out", tensors.require_tensor("out", x)).name for x in outs]
-    sizes: dict[str, Any] = tensors.product_sizes(a, weights[0])
-    return GemmProblem(
-        **sizes,
-        dtype=tensors.dtype_of("a", a).name,
-        **_operand_form(a, weights[0]),
-        epilogue=epilogue,
-        out_dtype=out_dtype,
-        input_dtypes={
-            name: tensors.dtype_of(name, value).name
-            for name, value in inputs.items()
-            if isinstance(value, torch.Tensor)
-        },
-    )
 
 
 def _program(problem: GemmProblem, device: torch.device) -> tuple[Program, bool]:

@@ -38,6 +38,8 @@ def _imported(name: str, value: Any) -> Any:
     """DLPack makes the current stream wait for the work that its library has queued."""
     if isinstance(value, list | tuple):
         return [_imported(name, each) for each in value]
+    if isinstance(value, Mapping):
+        return {key: _imported(key, each) for key, each in value.items()}
     if not _is_array(value):
         return value
     _device_of(name, value)
@@ -74,7 +76,7 @@ def call(gemm: Callable[..., Any], arguments: Mapping[str, Any], stream: Any) ->
     stream = _own_stream(a) if stream is None else stream_handle(stream)
     with contextlib.nullcontext() if stream is None else driver.on_stream(stream, device):
         with torch.no_grad():
-            results = gemm(**{name: _imported(name, value) for name, value in arguments.items()})
+            results = gemm(**_imported("", arguments))
         if (out := arguments["out"]) is not None:
             listed = out if isinstance(out, list | tuple) else [out]
             return tuple(listed) if len(listed) > 1 else listed[0]

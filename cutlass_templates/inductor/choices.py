@@ -19,14 +19,13 @@ from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import decisions, dispatch, race, recording, shapes, verdict
 from cutlass_templates.inductor.decisions import Decision
 from cutlass_templates.inductor.fallback import leaving_to_stock, require_usable
+from cutlass_templates.inductor.sites import TABLE_OPS
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.inductor.verdict import Route
 from cutlass_templates.spec.epilogue import Builder, Kind
 from cutlass_templates.spec.expression import unparse
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.workload import recorder
-
-OPS = ("mm", "addmm", "bmm")
 
 
 def _hint(size: Any) -> int:
@@ -135,7 +134,7 @@ class Choices:
         stock = list(
             self._inner.get_template_configs(kernel_inputs, templates, op_name, *args, **kwargs)
         )
-        if op_name not in OPS or not self._is_active():
+        if op_name not in TABLE_OPS or not self._is_active():
             return stock
         if recorder.targets():
             return _record(kernel_inputs, stock)

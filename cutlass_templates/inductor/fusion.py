@@ -10,7 +10,16 @@ from torch.fx import Graph, Node
 
 from cutlass_templates import log
 from cutlass_templates.errors import CutlassTemplatesError
-from cutlass_templates.inductor import decisions, dispatch, nodes, rewrite, sites, stacking, verdict
+from cutlass_templates.inductor import (
+    decisions,
+    dispatch,
+    nodes,
+    products,
+    rewrite,
+    sites,
+    stacking,
+    verdict,
+)
 from cutlass_templates.inductor.decisions import Decision
 from cutlass_templates.inductor.fallback import leaving_to_stock, require_usable
 from cutlass_templates.inductor.sites import Site
@@ -33,7 +42,7 @@ def _likely_tasks(graph: Graph, stacked: dict[Node, Site]) -> Iterator[tuple[Tas
                 yield site.task, device
             elif len(gemm.args) == 2 or nodes.value(gemm.all_input_nodes[0]).dim() == 1:
                 epilogue = None if len(gemm.args) == 2 else "acc + x0[n]"
-                yield Task(replace(nodes.plain_problem(gemm), epilogue=epilogue)), device
+                yield Task(replace(products.plain_problem(gemm), epilogue=epilogue)), device
 
 
 def _prebuild(graph: Graph, stacked: dict[Node, Site]) -> None:

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 from torch.fx import Node
 
 from cutlass_templates.errors import CantImplementError, InvalidInputError
-from cutlass_templates.inductor import broadcast, nodes, shapes
+from cutlass_templates.inductor import broadcast, nodes, products, shapes
 from cutlass_templates.inductor.region import Absorb, Region, build_region
 
-#: For each value of the result, across its matrix inputs and outputs, as so many of an operand's.
-#: All need shared memory.
+#: For each value of the result, across its matrix inputs and outputs: so many of 2 bytes, which all
+#: need shared memory, or of 4 for fp32 and 8 for fp64.
 MAX_TRAFFIC_VALUES = 6
 MAX_MEMBERS = 96
 
@@ -53,18 +53,18 @@ def alone(gemm: Node, emulate_casts: bool) -> Region:
     """The GEMM with no epilogue but its own bias."""
     if not gemm.users:
         raise CantImplementError("nothing reads it")
-    return build_region(nodes.plain_problem(gemm), [gemm], [gemm], Absorb.CASTS, emulate_casts)
+    return build_region(products.plain_problem(gemm), [gemm], [gemm], Absorb.CASTS, emulate_casts)
 
 
 def _cheapest(gemms: Sequence[Node], members: Sequence[Node], emulate_casts: bool) -> Region | None:
     """Of the ways to take in the producers of the inputs, the one that moves the fewest bytes."""
-    plain = nodes.plain_problem(gemms[0])
+    plain = products.plain_problem(gemms[0])
     options = []
     for absorb in Absorb:
         with contextlib.suppress(CantImplementError, InvalidInputError):
             options.append(build_region(plain, gemms, members, absorb, emulate_casts))
     best = min(options, key=lambda region: region.traffic_bytes, default=None)
-    most_bytes = MAX_TRAFFIC_VALUES * nodes.value(gemms[0]).dtype.itemsize
+    most_bytes = MAX_TRAFFIC_VALUES * {"fp32": 4, "fp64": 8}.get(plain.dtype, 2)
     return best if best and best.traffic_bytes <= most_bytes else None
 
 
@@ -76,6 +76,7 @@ def _pairs(gemm: Node) -> Iterator[tuple[Node, Node]]:
         if (
             shapes.same_shape(nodes.value(weight).shape, nodes.value(b).shape)
             and nodes.layout(weight)[1] == nodes.layout(b)[1]
+            and products.can_pair(gemm, other)
         ):
             yield (gemm, other) if gemm < other else (other, gemm)
 
@@ -106,7 +107,7 @@ def _grow(gemms: Sequence[Node]) -> list[Node]:
 def _fits(node: Node, members: dict[Node, None], gemms: Sequence[Node]) -> bool:
     if nodes.is_reshape(node):
         return node.args[0] in members
-    if not nodes.is_pointwise(node) or not shapes.is_contiguous(nodes.value(node)):
+    if not nodes.is_pointwise(node, members) or not shapes.is_contiguous(nodes.value(node)):
         return False
     if nodes.touches_fp64(node) and not nodes.touches_fp64(gemms[0]):
         return False

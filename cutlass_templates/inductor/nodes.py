@@ -1,6 +1,6 @@
 """What the matcher needs to know about single nodes of a post-grad FX graph."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -9,23 +9,29 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from cutlass_templates.codegen.torch_ops import TORCH_OPS
 from cutlass_templates.inductor import shapes
-from cutlass_templates.runtime.tensors import layout_of
+from cutlass_templates.runtime.tensors import is_fp8, layout_of
 from cutlass_templates.spec.dtypes import find_dtype
-from cutlass_templates.spec.problem import GemmProblem
 
 aten = torch.ops.aten
 
-GEMMS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+#: Their operands are their last two arguments. Those of the others are their first two.
+DENSE_GEMMS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+GEMMS = (
+    *DENSE_GEMMS,
+    aten._scaled_mm.default,
+    aten._scaled_mm_v2.default,
+    aten._int_mm.default,
+    aten._grouped_mm.default,
+)
 _OTHER_GEMMS = (
-    "_int_mm",
-    "_scaled_mm",
-    "_scaled_mm_v2",
-    "_grouped_mm",
     "_scaled_grouped_mm",
+    "_scaled_grouped_mm_v2",
     "_cslt_sparse_mm",
     "_sparse_semi_structured_mm",
     "_sparse_semi_structured_addmm",
 )
+#: What may follow an integer product. In torch too, they convert it to floating point.
+_DEQUANTISERS = ("convert_element_type", "mul", "div", "add", "sub")
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 #: The types that an epilogue can compute and store. fp64 needs an fp64 product.
 VALUE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool)
@@ -63,14 +69,25 @@ def is_reshape(node: Node) -> bool:
     return node.target in RESHAPES
 
 
-def is_pointwise(node: Node) -> bool:
-    """Whether the node is an operation of the epilogue language, on types that it has."""
+def is_pointwise(node: Node, products: Collection[Node] = ()) -> bool:
+    """Whether the node is an operation of the epilogue language, on types that it has.
+
+    The nodes in `products` may be int32. A cast to fp8 passes, and nothing that reads one does.
+    """
     if op_name(node) not in TORCH_OPS or (result := value(node)) is None:
         return False
-    sources = [value(each) for each in node.all_input_nodes]
-    return result.dtype in VALUE_DTYPES and all(
-        x is not None and x.dtype in INPUT_DTYPES and x.device == result.device for x in sources
+    name = op_name(node)
+
+    def is_readable(source: Node) -> bool:
+        if (found := value(source)) is None or found.device != result.device:
+            return False
+        is_sum = found.dtype == torch.int32 and source in products and name in _DEQUANTISERS
+        return is_sum or found.dtype in INPUT_DTYPES
+
+    is_storable = result.dtype in VALUE_DTYPES or (
+        is_fp8(result) and name == "convert_element_type"
     )
+    return is_storable and all(map(is_readable, node.all_input_nodes))
 
 
 def is_widening(node: Node) -> bool:
@@ -128,7 +145,7 @@ def is_fusible_by_inductor(node: Node) -> bool:
 
 
 def operands(gemm: Node) -> tuple[Node, Node]:
-    a, b = gemm.args[-2:]
+    a, b = gemm.args[-2:] if gemm.target in DENSE_GEMMS else gemm.args[:2]
     assert isinstance(a, Node) and isinstance(b, Node)
     return a, b
 
@@ -174,8 +191,3 @@ def other_gemm(node: Node) -> str | None:
     if name not in (*_OTHER_GEMMS, "mm_plus_mm") or value(node) is None:
         return None
     return f"{'x'.join(map(shapes.text, value(node).shape))} {name}"
-
-
-def plain_problem(gemm: Node) -> GemmProblem:
-    a, b = operands(gemm)
-    return shapes.plain_problem(layout(a), layout(b), value(a).dtype)

@@ -11,6 +11,7 @@ from torch._inductor import config
 
 from cutlass_templates import settings
 from cutlass_templates.bench.inputs import timing_sets
+from cutlass_templates.bench.stock import precision_of
 from cutlass_templates.bench.timer import measure
 from cutlass_templates.build import files
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
@@ -75,7 +76,8 @@ def run(task: Task, ours: CUTLASSTemplateCaller, against: Against, device: torch
         )
     with files.locked(files.digest(folder.name, key)):
         if (outcome := _stored(path, contest)) is None:
-            outcome = _measure(task, ours, against, device)
+            with precision_of(task.problem):
+                outcome = _measure(task, ours, against, device)
             winners.write(path, {**subject, **asdict(outcome)})
     return outcome
 

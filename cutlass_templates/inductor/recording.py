@@ -5,17 +5,25 @@ import contextlib
 from torch.fx import Graph
 
 from cutlass_templates.errors import CantImplementError
-from cutlass_templates.inductor import decisions, dispatch, nodes, race, rewrite, sites, stacking
+from cutlass_templates.inductor import (
+    decisions,
+    dispatch,
+    nodes,
+    race,
+    rewrite,
+    shapes,
+    sites,
+    stacking,
+)
 from cutlass_templates.inductor.decisions import Decision
 from cutlass_templates.inductor.sites import Site
 from cutlass_templates.inductor.task import Task
-from cutlass_templates.space import collective
 from cutlass_templates.workload import recorder
 from cutlass_templates.workload.row import Row
 
 
 def note_plain(task: Task) -> None:
-    collective.check_types(task.problem)
+    shapes.check_types(task.problem)
     recorder.note(Row.of(task.problem, race="cublas"))
 
 

@@ -11,7 +11,8 @@ from torch.fx import Node
 
 from cutlass_templates.codegen import torch_ops
 from cutlass_templates.errors import CantImplementError
-from cutlass_templates.inductor import broadcast, nodes, shapes
+from cutlass_templates.inductor import broadcast, nodes, products, shapes
+from cutlass_templates.runtime.tensors import is_fp8
 from cutlass_templates.spec.epilogue import GATED, PLAIN, Builder, Operand
 from cutlass_templates.spec.expression import unparse
 from cutlass_templates.spec.problem import GemmProblem
@@ -84,6 +85,10 @@ class _Lowering:
             return inner
         if node in self._gemms:
             result = self._gemm(node)
+            if nodes.value(node).dtype not in nodes.VALUE_DTYPES:
+                return result
+        elif is_fp8(nodes.value(node)):  # storing it does the rounding
+            return self.builder.to_float(self._operand(node.args[0], seen, depth))
         else:
             name = nodes.op_name(node)
             args = [self._operand(x, seen, depth) for x in self._in_order(node)]
@@ -107,13 +112,15 @@ class _Lowering:
 
     def _gemm(self, node: Node) -> Operand:
         names = PLAIN if len(self._gemms) == 1 else GATED
-        alpha: Any = node.kwargs.get("alpha", 1)
-        beta: Any = node.kwargs.get("beta", 1)
-        result = torch_ops.scaled_product(self.builder, names[self._gemms.index(node)], alpha, beta)
-        if len(node.args) == 2 or beta == 0:  # with beta = 0, even a NaN in the bias is ignored
+        product = products.product_of(node)
+        name = names[self._gemms.index(node)]
+        result = torch_ops.scaled_product(self.builder, name, product.alpha, product.beta)
+        for scale in product.scales:
+            result = self.builder.op("mul", result, self._input(scale, self._result))
+        if product.bias is None or product.beta == 0:  # even a NaN in the bias is then ignored
             return result
-        bias = self._operand(node.args[0], self._result, 0)
-        return self.builder.op("add", result, torch_ops.scaled(self.builder, bias, beta))
+        bias = self._operand(product.bias, self._result, 0)
+        return self.builder.op("add", result, torch_ops.scaled(self.builder, bias, product.beta))
 
     def _operand(self, node: Any, seen: Sequence[Any], depth: int) -> Any:
         if not isinstance(node, Node):
@@ -129,13 +136,18 @@ class _Lowering:
                 return self.builder.op("fp32", self._operand(inner, seen, depth))
         if depth < _MAX_ABSORBED_DEPTH and self._absorbs(node):
             return self.member(node, depth + 1)
+        result = self._input(node, seen)
+        return self.builder.to_bool(result) if is_bool else result
+
+    def _input(self, node: Node, seen: Sequence[Any]) -> Operand:
         if (source := broadcast.classify(node, seen, self._result)) is None:
             raise CantImplementError(f"{node} is neither a scalar, a vector nor a whole matrix")
+        if "m" in source.kind and nodes.op_name(self._gemms[0]) == "_grouped_mm":
+            raise CantImplementError(f"{node} may mask the rows past the last group, which we skip")
         known = (name for name, each in self.sources.items() if each == source)
         name = next(known, f"x{len(self.sources)}")
         self.sources[name] = source
-        result = self.builder.input(name, source.kind)
-        return self.builder.to_bool(result) if is_bool else result
+        return self.builder.input(name, source.kind)
 
     def _absorbs(self, node: Node) -> bool:
         if nodes.touches_fp64(nodes.without_reshapes(node)) and not self.builder.is_wide:
@@ -184,6 +196,7 @@ def build_region(
         out_dtype=tuple(shapes.dtype_name(dtype) for _, dtype in outputs),
         input_dtypes={k: shapes.dtype_name(nodes.value(x.node).dtype) for k, x in sources.items()},
     )
+    shapes.check_types(problem)
     return Region(
         problem,
         tuple(gemms),

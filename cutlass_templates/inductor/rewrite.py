@@ -8,7 +8,7 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from cutlass_templates.inductor import nodes
+from cutlass_templates.inductor import nodes, products
 from cutlass_templates.inductor.dispatch import FUSED_ONE_OP, FUSED_OP
 from cutlass_templates.inductor.region import Region
 from cutlass_templates.inductor.sites import Site
@@ -57,6 +57,13 @@ def replace(graph: Graph, site: Site, spec: str) -> None:
     def shaped(node: Node, shape: Any) -> Node:
         return node if shape is None else add_node(graph, gemm, _RESHAPE, node, list(shape))
 
+    def extra_input(extra: products.Extra) -> Node:
+        if extra.is_transposed:
+            return add_node(graph, gemm, nodes.aten.permute.default, extra.node, [1, 0])
+        if extra.rows is not None:
+            return add_node(graph, gemm, nodes.aten.slice.Tensor, extra.node, 0, 0, extra.rows)
+        return extra.node
+
     replacements: dict[Node, Node] = {}
     with graph.inserting_before(max(members).next):
         inputs = []
@@ -64,6 +71,7 @@ def replace(graph: Graph, site: Site, spec: str) -> None:
             inputs.append(nodes.operands(region.gemms[0])[0])
             inputs += [nodes.operands(each)[1] for each in region.gemms]
             inputs += [shaped(source.node, source.shape) for source in region.sources]
+            inputs += map(extra_input, products.product_of(region.gemms[0]).extras)
         results = _readers(site)
         is_one = len(results) == 1
         call = add_node(graph, gemm, FUSED_ONE_OP if is_one else FUSED_OP, spec, inputs)

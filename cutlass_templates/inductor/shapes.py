@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from cutlass_templates.errors import CantImplementError
-from cutlass_templates.runtime.tensors import layout_of, operand_alignments
-from cutlass_templates.space import collective
-from cutlass_templates.spec.dtypes import find_dtype
-from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.runtime.tensors import allows_tf32, layout_of, operand_alignments
+from cutlass_templates.space import collective, sm90
+from cutlass_templates.spec.dtypes import FP8, find_dtype
+from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 
 
 def hint(size: Any) -> int:
@@ -65,25 +64,42 @@ def dtype_name(dtype: Any) -> str:
 Operand = tuple[Sequence[int], Sequence[int], int]
 
 
-def plain_problem(a: Operand, b: Operand, dtype: Any) -> GemmProblem:
+def check_types(problem: GemmProblem) -> None:
+    """Raises CantImplementError for types that no family takes."""
+    is_hoppers = problem.dtype in sm90.OPERAND_DTYPES or problem.grouped
+    (sm90 if is_hoppers else collective).check_types(problem)
+
+
+def plain_problem(
+    a: Operand, b: Operand, dtype: Any, b_dtype: Any = None, **fields: Any
+) -> GemmProblem:
     """The product of two operands. Raises CantImplementError unless both can be read in place."""
-    *batch, m, k = a[0]
+    *batch, m, k = (*b[0][:-2], *a[0][-2:])
+    name, other = dtype_name(dtype), dtype_name(b_dtype or dtype)
+    if name != other and {name, other} != set(FP8):
+        raise CantImplementError(f"no kernel multiplies {name} by {other}")
+    if name == "fp32" and allows_tf32():
+        name = other = "tf32"
+    layout = layout_of(a[1], b[1])
     problem = GemmProblem(
-        m, b[0][-1], k, dtype_name(dtype), layout_of(a[1], b[1]), batch=math.prod(batch)
+        m, b[0][-1], k, name, layout, batch=math.prod(batch), b_dtype=other, **fields
     )
     if not all(problem.sizes().values()):
         raise CantImplementError("it is empty")
-    collective.check_types(problem)
-    if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        raise CantImplementError("TF32 is allowed, and our fp32 kernels are exact")
+    check_types(problem.with_usual_types())
     found = operand_alignments(problem.layout, dtype.itemsize, a[:2], b[:2])
     if None in found:
-        name, strides = ("A", a[1]) if found[0] is None else ("B", b[1])
+        side, strides = ("A", a[1]) if found[0] is None else ("B", b[1])
         raise CantImplementError(
-            f"neither the rows nor the columns of {name} are contiguous and apart: "
+            f"neither the rows nor the columns of {side} are contiguous and apart: "
             f"its strides are {tuple(strides)}"
         )
-    if dtype.itemsize > 2:  # such kernels load one value at a time
+    if name in ("fp32", "fp64"):  # their kernels load one value at a time
         return problem
     starts = (offset * dtype.itemsize for _, _, offset in (a, b))
-    return replace(problem, operand_alignment=math.gcd(*filter(None, found), *starts))
+    alignment = math.gcd(*filter(None, found), *starts)
+    if alignment < TMA_ALIGNMENT_BYTES and (dtype.itemsize != 2 or problem.grouped):
+        raise CantImplementError(
+            f"TMA cannot address operands whose rows start on {alignment} bytes"
+        )
+    return replace(problem, operand_alignment=alignment)

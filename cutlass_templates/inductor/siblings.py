@@ -49,7 +49,7 @@ def _can_join(region: Region) -> bool:
         or device.type != "cuda"
         or driver.describe(device.index).capability == 90
     )
-    return is_hopper and region.problem.dtype in sm90.OPERAND_DTYPES
+    return is_hopper and region.problem.dtype in sm90.OPERAND_DTYPES and not region.problem.extras
 
 
 def _form(region: Region, axis: Axis) -> object:

@@ -12,6 +12,8 @@ from cutlass_templates.inductor import matcher, nodes, shapes, siblings
 from cutlass_templates.inductor.region import Region
 from cutlass_templates.inductor.task import Task
 
+TABLE_OPS = ("mm", "addmm", "bmm")
+
 
 @dataclass(frozen=True)
 class Site:
@@ -75,7 +77,7 @@ def around(gemm: Node, unjoinable: Collection[Node] = ()) -> Iterator[Site]:
     """The best first. Raises CantImplementError for a GEMM that we cannot take at all.
 
     A plain GEMM has none, as it belongs in Inductor's own table. But that table is for one M,
-    has no place for baddbmm, and cannot call Python from under cpp_wrapper.
+    has a place only for TABLE_OPS, and cannot call Python from under cpp_wrapper.
     """
 
     def sibling(other: Node) -> Region | None:
@@ -87,6 +89,6 @@ def around(gemm: Node, unjoinable: Collection[Node] = ()) -> Iterator[Site]:
     if gemm not in unjoinable and (found := siblings.find(region, sibling)):
         yield Site(found[0], tuple(found[1]))
     site = _site(region)
-    is_plain = region.members == (gemm,) and gemm.target is not nodes.aten.baddbmm.default
+    is_plain = region.members == (gemm,) and nodes.op_name(gemm) in TABLE_OPS
     if not is_plain or "m" in site.symbolic or config.cpp_wrapper:
         yield site

@@ -57,6 +57,8 @@ def _which_half(node: Node, parent: Node, width: int) -> int | None:
 def find(gemm: Node) -> Stacked | None:
     """Only pointwise operations may read a half, since it will no longer be a view of the whole."""
     n = nodes.value(gemm).shape[-1]
+    if gemm.target not in nodes.DENSE_GEMMS:
+        return None
     if nodes.value(gemm).dim() != 2 or not isinstance(n, int) or n % 2:
         return None
     if (biased := _biased(gemm)) is None or not nodes.can_move(gemm, biased[0]):

@@ -79,7 +79,7 @@ class Task:
             sizes[self.siblings.axis] = f"({'+'.join(map(str, self.siblings.sizes))})"
         if sizes["batch"] == "1":
             del sizes["batch"]
-        return f"{'x'.join(sizes.values())} {self.problem.dtype} {self.problem.layout}"
+        return f"{'x'.join(sizes.values())} {self.problem.form}"
 
     def __str__(self) -> str:
         is_plain = self.problem.graph.is_identity

@@ -70,8 +70,9 @@ def bucket_tasks(task: Task, symbolic: frozenset[str]) -> list[tuple[Task, str |
 
 
 def _can_switch(task: Task, symbolic: frozenset[str]) -> bool:
-    """Whether a bucket could run stock."""
-    return "m" in symbolic and symbolic <= {"m", "k"} and task.problem.batch == 1
+    """Whether a bucket could run stock. Our copy of it is true only to the plain float GEMMs."""
+    is_plain = task.problem.batch == 1 and task.problem.is_plain_product
+    return "m" in symbolic and symbolic <= {"m", "k"} and is_plain
 
 
 def contest(

@@ -168,6 +168,9 @@ class Plan:
                 if each.role == "operand":
                     padding = (0, 0) * (each.dims[0] == "k") + (0, self._depth - k)
                     staged[position] = torch.nn.functional.pad(values[position], padding)
+                elif each.role == "scale" and not k:
+                    shape = [size or 1 for size in values[position].shape]
+                    staged[position] = values[position].new_zeros(shape)
 
         aliased = self._overwrites(values, first_output)
         for position, tensor in enumerate(staged):
@@ -178,7 +181,9 @@ class Plan:
             if not suits or (aliased and position >= first_output):
                 log.logger().debug("%s: copying argument %d", self._program.job.name, position)
                 copy = tensors.empty_aligned(tensor.shape, tensor.dtype, self._device, transposed)
-                staged[position] = copy if position >= first_output else copy.copy_(tensor)
+                # Rows past a grouped problem's last offset keep what they hold.
+                is_read = position < first_output or self._program.problem.grouped
+                staged[position] = copy.copy_(tensor) if is_read else copy
 
         inputs, outs = staged[:first_output], staged[first_output:]
         self._program.for_any_size.plan(inputs, outs)._launch(staged)

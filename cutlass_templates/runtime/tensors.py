@@ -11,9 +11,10 @@ import torch
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.runtime.sparse import SparseWeight
 from cutlass_templates.spec.dtypes import DType, find_dtype
-from cutlass_templates.spec.launch import round_up
+from cutlass_templates.spec.launch import ceil_div, round_up
 from cutlass_templates.spec.problem import (
     ALIGNMENTS,
+    SCALE_BLOCK,
     SIZE_NAMES,
     TMA_ALIGNMENT_BYTES,
     Argument,
@@ -74,6 +75,19 @@ def dtype_of(name: str, tensor: torch.Tensor) -> DType:
     if (dtype := find_dtype(tensor.dtype)) is None:
         raise CantImplementError(f"{name} is {tensor.dtype}, which no kernel supports")
     return dtype
+
+
+def is_fp8(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def allows_tf32() -> bool:
+    """torch's setting, by whichever of its interfaces that was made."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def with_block_counts(sizes: dict[str, int]) -> dict[str, int]:
+    return sizes | {f"{name}_blocks": ceil_div(sizes[name], SCALE_BLOCK) for name in "nk"}
 
 
 def signature(values: Sequence[Any]) -> tuple[Any, ...]:
@@ -138,6 +152,13 @@ def operand_alignments(
 
 
 def view_of(argument: Argument, tensor: torch.Tensor, sizes: dict[str, int]) -> View:
+    if argument.role == "offsets":
+        if tensor.shape != (groups := sizes["batch"],):
+            raise InvalidInputError(
+                f"offsets has shape {tuple(tensor.shape)}, but b has {groups} groups"
+            )
+        return View((groups, 1, 1), (tensor.stride(0), 0, 0))
+    sizes = with_block_counts(sizes)
     shape, strides = list(tensor.shape), list(tensor.stride())
     if argument.dims == ("m", "") and len(shape) == 1:
         shape, strides = [*shape, 1], [*strides, 0]
@@ -191,6 +212,20 @@ def _check_type(argument: Argument, value: object) -> None:
         )
 
 
+def _check_grouped(pairs: Sequence[tuple[Argument, Any]]) -> None:
+    for argument, value in pairs:
+        if argument.dims == ("k", "n"):
+            if value.dim() != 3 or not len(value):
+                raise InvalidInputError(
+                    f"{argument.name} must be (groups, k, n), not {tuple(value.shape)}"
+                )
+        elif argument.dtype and argument.dims != ("", "n") and value.dim() > 2:
+            raise InvalidInputError(
+                f"{argument.name} has shape {tuple(value.shape)}, "
+                "but only b and an [n] input can have a dimension for the groups"
+            )
+
+
 def check_output(name: str, out: torch.Tensor, shape: tuple[int, ...]) -> None:
     if out.shape != shape:
         raise InvalidInputError(f"{name} has shape {tuple(out.shape)}, but the result is {shape}")
@@ -220,8 +255,11 @@ def bind(
     sizes = product_sizes(a, b)
     _check_declared_sizes(problem, sizes)
     batch, m, n = sizes["batch"], sizes["m"], sizes["n"]
-    out_shape = (batch, m, n) if 3 in (a.dim(), b.dim()) else (m, n)
-    views = {each.field: View((batch, m, n), (m * n, n, 1)) for each in problem.outputs}
+    if problem.grouped:
+        _check_grouped(pairs)
+    out_shape = (batch, m, n) if 3 in (a.dim(), b.dim()) and not problem.grouped else (m, n)
+    out_strides = (0 if problem.grouped else m * n, n, 1)
+    views = {each.field: View((batch, m, n), out_strides) for each in problem.outputs}
     if sparse:
         kept = sizes["k"] // 2
         views["b"] = View((1, kept, n), (0, 1, kept))

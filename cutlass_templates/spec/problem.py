@@ -221,6 +221,11 @@ class GemmProblem:
         )
 
     @property
+    def is_plain_product(self) -> bool:
+        """Whether `torch.matmul` could compute it."""
+        return self.dtype not in (*FP8, "int8") and not self.sparse and not self.grouped
+
+    @property
     def is_concrete(self) -> bool:
         return all(getattr(self, name).is_Integer for name in SIZE_NAMES)
 
@@ -235,6 +240,21 @@ class GemmProblem:
 
     def with_free_sizes(self, names: Sequence[str] = SIZE_NAMES) -> "GemmProblem":
         return self.with_sizes({name: sympy.Symbol(name) for name in names})
+
+    def with_usual_types(self) -> "GemmProblem":
+        """The types that were left open, as a model with 8-bit operands would have them.
+
+        Outputs and inputs are bf16, but plain int8 sums are int32, and a `...scale` is fp32.
+        """
+        if self.dtype not in (*FP8, "int8"):
+            return self
+        usual = "int32" if self.dtype == "int8" and self.graph.is_identity else "bf16"
+        outputs = ["bool" if self.graph.nodes[i].is_bool else usual for i in self.graph.outputs]
+        vectors = (each.name for each in self.graph.inputs if each.kind)
+        inputs = {name: "fp32" if name.endswith("scale") else "bf16" for name in vectors}
+        return replace(
+            self, out_dtype=self.out_dtype or outputs, input_dtypes=inputs | dict(self.input_dtypes)
+        )
 
     def to_json(self) -> dict[str, Any]:
         """The canonical form, with defaults resolved. `GemmProblem(**...)` reads it back."""

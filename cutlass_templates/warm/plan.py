@@ -58,7 +58,7 @@ def tune(row: Row, index: int, top: int | None) -> None:
         api.tuned(each.template, device, each.effort, len(each.configs))
         if not row.race:
             winners.speak_for_bucket(each.template)
-    is_plain = task.problem.graph.is_identity and not task.problem.sparse
+    is_plain = task.problem.graph.is_identity and task.problem.is_plain_product
     if row.race == "inductor":
         verdict.rehearse(task, row.symbolic, dict(row.options), device)
     elif row.race or is_plain:  # Inductor's table poses a plain row too

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from cutlass_templates.errors import CantImplementError, InvalidInputError
-from cutlass_templates.spec.dtypes import to_dtype
+from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.spec.dtypes import FP8, to_dtype
 from cutlass_templates.spec.expression import parse
 from cutlass_templates.spec.problem import (
     ALIGNMENTS,
+    BLOCK_SCALES,
     LAYOUTS,
     SIZE_NAMES,
     TMA_ALIGNMENT_BYTES,
@@ -20,6 +21,7 @@ from cutlass_templates.workload import cells
 #: A file with no `workload_format` column is of this format too.
 FORMAT = 1
 OPS = ("mm", "bmm", "grouped", "sparse")
+_FAST = "fast"
 RACES = ("cublas", "inductor")
 #: The options of Inductor that decide how fast stock is. A row may set these and no others.
 STOCK_OPTIONS = {
@@ -41,6 +43,10 @@ class Row:
     k: int
     batch: int = 1
     dtype: str = "bf16"
+    #: These three share the column of the dtype, as in "e4m3 e5m2 fast" or "e4m3 128x128".
+    b_dtype: str | None = None
+    fast_accum: bool = False
+    block_scales: str | None = None
     out_dtype: tuple[str, ...] = ()
     layout: str = "rc"
     #: It shares the column of the layout, as in "rc@2".
@@ -59,9 +65,8 @@ class Row:
     @classmethod
     def of(cls, problem: GemmProblem, **rest: Any) -> "Row":
         known = problem.to_json()
-        known["op"] = (
-            "sparse" if known.pop("sparse", False) else "mm" if problem.batch == 1 else "bmm"
-        )
+        kinds = [op for op in ("sparse", "grouped") if known.pop(op, False)]
+        known["op"] = kinds[0] if kinds else "mm" if problem.batch == 1 else "bmm"
         known["epilogue"] = problem.epilogue
         known["out_dtype"] = tuple(known["out_dtype"])
         known["input_dtypes"] = tuple(known["input_dtypes"].items())
@@ -73,10 +78,6 @@ class Row:
         return frozenset((*self.dynamic, *(["m"] if self.max_m else [])))
 
     def problem(self) -> GemmProblem:
-        """Raises CantImplementError for a row that is well formed, but no `GemmProblem`."""
-        if self.op == "grouped" or self.dtype == "tf32":
-            lacking = self.op if self.op == "grouped" else self.dtype
-            raise CantImplementError(f"there is no {lacking} kernel")
         return GemmProblem(
             *(self.m, self.n, self.k, self.dtype, self.layout, self.epilogue),
             batch=self.batch,
@@ -85,7 +86,11 @@ class Row:
             aligned=self.aligned,
             operand_alignment=self.operand_alignment,
             sparse=self.op == "sparse",
-        )
+            grouped=self.op == "grouped",
+            b_dtype=self.b_dtype,
+            fast_accum=self.fast_accum,
+            block_scales=self.block_scales,
+        ).with_usual_types()
 
     def to_fields(self) -> dict[str, Any]:
         """Numbers, flags and text that `from_fields` reads back. What is not set is None."""
@@ -95,6 +100,9 @@ class Row:
             "m": self.m if self.max_m is None else f"{self.m}..{self.max_m}",
             "layout": f"{self.layout}@{self.operand_alignment}".removesuffix(
                 f"@{TMA_ALIGNMENT_BYTES}"
+            ),
+            "dtype": " ".join(
+                filter(None, (self.dtype, self.b_dtype, _FAST * self.fast_accum, self.block_scales))
             ),
             "out_dtype": " ".join(self.out_dtype),
             "input_dtypes": cells.text(dict(self.input_dtypes)),
@@ -112,7 +120,22 @@ class Row:
 
 
 def _dtype(cell: str) -> str:
-    return "tf32" if cell.lower() == "tf32" else to_dtype(cell[:40]).name
+    return to_dtype(cell[:40]).name
+
+
+def _operands(cell: str) -> dict[str, Any]:
+    first, *words = cell.lower().split()
+    result: dict[str, Any] = {"dtype": _dtype(first)}
+    for word in words:
+        if result["dtype"] not in FP8:
+            raise InvalidInputError(f"only fp8 can be followed by {word[:40]!r}")
+        if word == _FAST:
+            result["fast_accum"] = True
+        elif word in BLOCK_SCALES:
+            result["block_scales"] = word
+        else:
+            result["b_dtype"] = _dtype(word)
+    return result
 
 
 def _layout(cell: str) -> tuple[str, int]:
@@ -154,7 +177,7 @@ COLUMNS: dict[str, Callable[[str], Any]] = {
     "n": cells.size,
     "k": cells.size,
     "batch": cells.size,
-    "dtype": _dtype,
+    "dtype": _operands,
     "out_dtype": lambda cell: tuple(map(_dtype, cell.split())),
     "layout": _layout,
     "epilogue": _epilogue,
@@ -187,6 +210,7 @@ def from_fields(given: Mapping[str, Any]) -> Row:
     values["m"], values["max_m"] = values["m"]
     if "layout" in values:
         values["layout"], values["operand_alignment"] = values["layout"]
+    values |= values.pop("dtype", {})
     row = Row(**values)
     _check(row)
     return row
@@ -208,6 +232,8 @@ def _check(row: Row) -> None:
         and (len(graph.products) < 2 or sizes),
         "a sparse row has no race, as torch.compile leaves it to stock": row.op == "sparse"
         and row.race,
+        "only a product of floats with no groups races cuBLAS": row.race == "cublas"
+        and (row.op == "grouped" or row.dtype in (*FP8, "int8")),
         "siblings cannot be packed": sizes and row.packed,
         "siblings, stacked, packed and dynamic need race=inductor": row.race != "inductor"
         and (sizes or row.stacked or row.packed or row.dynamic),

@@ -1,5 +1,6 @@
 """Lets the backend run on the CPU: torch stands in for each launch, and a table for each race."""
 
+import itertools
 from concurrent.futures import Future
 
 import torch
@@ -87,8 +88,13 @@ def _view(value, view):
     return value.as_strided(*view) if view else value
 
 
+def _spread(scales, like, rows, cols):
+    spread = scales.repeat_interleave(rows, -2).repeat_interleave(cols, -1)
+    return spread[..., : like.shape[-2], : like.shape[-1]]
+
+
 def _compute(plan, values):
-    graph = plan._program.problem.graph
+    problem = plan._program.problem
     for member, binding in enumerate(plan._bindings):
         own = {
             slot.argument: _view(value, binding.views.get(slot.argument.field))
@@ -97,11 +103,22 @@ def _compute(plan, values):
         }
         leaves = {argument.name: value for argument, value in own.items()}
         weights = [value for argument, value in own.items() if argument.dims == ("k", "n")]
-        for name, weight in zip(graph.products, weights, strict=True):
-            leaves[name] = leaves["a"].double() @ weight.double()
+        for name, weight in zip(problem.graph.products, weights, strict=True):
+            a, b = leaves["a"].double(), weight.double()
+            if problem.block_scales:
+                a = a * _spread(leaves["a_blocks"], a, 1, 128)
+                b = b * _spread(leaves["b_blocks"], b, 128, int(problem.block_scales[:-4]))
+            leaves[name] = a @ b
+        parts = [...]
+        if problem.grouped:
+            ends = leaves["offsets"].flatten().tolist()
+            parts = [(i, slice(*rows)) for i, rows in enumerate(itertools.pairwise([0, *ends]))]
         outs = [value for argument, value in own.items() if argument.role == "output"]
-        for out, result in zip(outs, evaluate(graph, leaves, torch.float64), strict=True):
-            out.copy_(result)
+        for out, result in zip(outs, evaluate(problem.graph, leaves, torch.float64), strict=True):
+            if tensors.is_fp8(out):
+                result = result.clamp(torch.finfo(out.dtype).min, torch.finfo(out.dtype).max)
+            for part in parts:
+                out[part].copy_(result.expand(out.shape)[part])
 
 
 def ints(*shape, dtype=torch.bfloat16, seed=0):

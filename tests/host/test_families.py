@@ -159,15 +159,3 @@ def test_fp64_work_behind_a_narrower_product_is_left_to_stock(gpu):
     assert all(
         x.dtype.name != "fp64" for x in (*gpu.problems[-1].inputs, *gpu.problems[-1].outputs)
     )
-
-
-def test_fp32_is_left_to_stock_where_tf32_is_allowed(gpu, logged):
-    inputs = [ints(16, 16, dtype=torch.float)] * 2
-    rewritten(lambda a, b: (a @ b).relu(), *inputs)
-    torch.set_float32_matmul_precision("high")
-    try:
-        rewritten(lambda a, b: (a @ b).relu(), *inputs)
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    assert [each.dtype for each in gpu.problems] == ["fp32"]
-    assert "TF32 is allowed" in logged.text
