@@ -2,9 +2,10 @@
 
     python benchmarks/gemm.py [GROUP_OR_CASE ...] [--json FILE]
 
-Stock is the fastest of eager, torch.compile and max-autotune. `backend` is torch.compile on our
-backend, and `direct` is ct.gemm. QuACK joins in when it is installed. Every result is checked
-before it is timed. `chart.py` draws the JSON.
+Stock is the fastest of eager, torch.compile, max-autotune and `other`, which is addmm for fp64 and
+the dense product for a sparse weight. `backend` is torch.compile on our backend, and `direct` is
+ct.gemm or its sibling. QuACK joins in when it is installed. Every result is checked before it is
+timed. `chart.py` draws the JSON.
 """
 
 import argparse
@@ -14,9 +15,11 @@ import math
 import statistics
 import types
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import formats
 import torch
 import torch.nn.functional as F
 from quack_rival import quack_contender
@@ -25,20 +28,24 @@ import cutlass_templates as ct
 from cutlass_templates.bench.inputs import timing_sets
 from cutlass_templates.bench.profile import kernel_counts, ours_among
 from cutlass_templates.bench.reference import evaluate
-from cutlass_templates.bench.stock import Stages
-from cutlass_templates.bench.timer import measure
+from cutlass_templates.bench.stock import Stages, precision_of
+from cutlass_templates.bench.timer import measure, tensor_bytes
 from cutlass_templates.runtime import driver
-from cutlass_templates.space.cost import Work
+from cutlass_templates.spec.dtypes import FP8
+from cutlass_templates.workload.row import from_fields
 
 #: The benchmarker captures its own CUDA graph, for every contender alike.
 MAX_AUTOTUNE = "max-autotune-no-cudagraphs"
-STOCK = ("eager", "compile", "max-autotune")
+STOCK = ("eager", "compile", "max-autotune", "other")
 #: The relative error that a few roundings to bf16 add up to.
 MAX_ERROR = 1e-2
+MAX_ERRORS = {"fp64": 1e-14, "tf32": 1e-3}
 ROUNDS = 15
 COLUMNS = (*STOCK, "quack", "backend", "direct")
 #: NVIDIA's figure for dense bf16 on an H100 SXM, 989 TFLOP/s, for each of its 132 SMs.
 FLOP_PER_SM_US = 989e6 / 132
+#: The peak rates of the other types, as multiples of that.
+RATES = {"e4m3": 2, "int8": 2, "tf32": 0.5, "fp64": 67 / 989}
 
 #: The suite's epilogues as a model would write them.
 AS_WRITTEN: dict[str, Callable[..., torch.Tensor]] = {
@@ -54,12 +61,7 @@ AS_WRITTEN: dict[str, Callable[..., torch.Tensor]] = {
 def contenders(problem: ct.GemmProblem) -> dict[str, Callable[..., torch.Tensor]]:
     general = Stages(problem)
     written = AS_WRITTEN.get(problem.epilogue or "", lambda *inputs: general(*inputs)[0])
-    names = [each.name for each in problem.graph.inputs]
-    operands = 1 + len(problem.graph.products)
-
-    def direct(*inputs: torch.Tensor) -> torch.Tensor:
-        named = dict(zip(names, inputs[operands:], strict=True))
-        return ct.gemm(inputs[0], inputs[1:operands], problem.epilogue, **named)
+    written = formats.AS_WRITTEN.get((problem.form, problem.epilogue), written)
 
     def compiled(**options: Any) -> Callable[..., torch.Tensor]:
         # Dynamo keeps its cache on the code object, so each contender gets its own.
@@ -73,50 +75,62 @@ def contenders(problem: ct.GemmProblem) -> dict[str, Callable[..., torch.Tensor]
         "compile": compiled(),
         "max-autotune": compiled(mode=MAX_AUTOTUNE),
         "backend": compiled(backend="cutlass", mode=MAX_AUTOTUNE),
-        "direct": direct,
+        "direct": formats.direct(problem),
     }
 
 
-def fp32_result(problem: ct.GemmProblem, inputs: list[torch.Tensor]) -> torch.Tensor:
+def precise_result(problem: ct.GemmProblem, inputs: list[Any]) -> torch.Tensor:
+    """In fp32, or in fp64 where that is the problem's type or fp32 is being rounded."""
+    dtype = torch.float64 if problem.dtype in ("fp64", "tf32") else torch.float32
     leaves = {each.name: x for each, x in zip(problem.inputs, inputs, strict=True)}
+    a = inputs[0].to(dtype)
     for name, weight in zip(problem.graph.products, inputs[1:], strict=False):
-        leaves[name] = inputs[0].float() @ weight.float()
-    return evaluate(problem.graph, leaves, torch.float32)[0]
+        weight = (weight.to_dense() if problem.sparse else weight).to(dtype)
+        if problem.grouped:
+            groups = a.tensor_split(leaves["offsets"].tolist()[:-1])
+            leaves[name] = torch.cat([x @ w for x, w in zip(groups, weight, strict=True)])
+        else:
+            leaves[name] = a @ weight
+    return evaluate(problem.graph, leaves, dtype)[0]
 
 
-def roofline_us(problem: ct.GemmProblem) -> float:
+def roofline_us(problem: ct.GemmProblem, tensors: list[Any]) -> float:
     """The arithmetic at its peak rate, or each tensor crossing DRAM once, whichever is longer."""
-    device, work = driver.resolve(None), Work.of(problem, 0)
-    flop = 2 * work.products * math.prod(problem.sizes().values())
-    return max(
-        flop / (FLOP_PER_SM_US * device.sm_count), work.dram_bytes / (1000 * device.dram_gb_per_s)
-    )
+    device, sizes = driver.resolve(None), problem.sizes()
+    flop = 2 * len(problem.graph.products) * math.prod(sizes.values())
+    flop /= sizes["batch"] if problem.grouped else 1
+    rate = FLOP_PER_SM_US * RATES.get(problem.dtype, 1) * (2 if problem.sparse else 1)
+    dram_us = tensor_bytes(tensors) / (1000 * device.dram_gb_per_s)
+    return max(flop / (rate * device.sm_count), dram_us)
+
+
+def problem_of(row: dict[str, str]) -> ct.GemmProblem:
+    """The fp8 cases use fast accumulation, on both sides."""
+    return replace(from_fields(row).problem(), fast_accum=row["dtype"] in FP8)
 
 
 def run_case(row: dict[str, str]) -> dict[str, Any]:
-    if row["op"] not in ("mm", "bmm"):
-        raise ct.CantImplementError(f"there is no {row['op']} kernel")
-    if row["dtype"] not in ("bf16", "fp16"):
-        raise ct.CantImplementError(f"there is no {row['dtype']} kernel")
-    sizes = {name: int(row[name]) for name in ("m", "n", "k", "batch")}
-    problem = ct.GemmProblem(
-        **sizes, **{k: row[k] for k in ("dtype", "layout", "epilogue", "out_dtype")}
-    )
+    problem = problem_of(row)
+    with precision_of(problem):
+        return _run_case(row, problem)
+
+
+def _run_case(row: dict[str, str], problem: ct.GemmProblem) -> dict[str, Any]:
     torch.compiler.reset()
     sets = timing_sets(problem, torch.device("cuda", torch.cuda.current_device()))
-    runs = contenders(problem)
+    runs = formats.with_others(problem, contenders(problem), sets)
     if quack := quack_contender(problem, sets):
         runs["quack"] = quack
-    expected = fp32_result(problem, list(sets[0]))
+    expected = precise_result(problem, list(sets[0]))
     for name, run in runs.items():
         error = float((run(*sets[0]) - expected).norm() / expected.norm())
-        if not error < MAX_ERROR:
+        if not error < MAX_ERRORS.get(problem.dtype, MAX_ERROR):
             raise SystemExit(f"{row['name']}: {name} is wrong, with a relative error of {error}")
     del expected
     ours = ours_among(kernel_counts(lambda: runs["backend"](*sets[0])))
 
     times = measure(runs, sets, rounds=ROUNDS)
-    stock = min(times[name] for name in STOCK)
+    stock = min(times[name] for name in STOCK if name in times)
     return {
         "group": row["group"],
         "name": row["name"],
@@ -125,7 +139,8 @@ def run_case(row: dict[str, str]) -> dict[str, Any]:
         "backend_ratio": stock / times["backend"],
         "direct_ratio": stock / times["direct"],
         "quack_ratio": stock / times["quack"] if quack else None,
-        "roofline_share": roofline_us(problem) / times["backend"],
+        "roofline_share": roofline_us(problem, [*sets[0], runs["direct"](*sets[0])])
+        / times["backend"],
         "backend_ran": ", ".join(ours) or "stock",
     }
 

@@ -13,7 +13,8 @@ Contender = Callable[..., torch.Tensor]
 def quack_contender(
     problem: ct.GemmProblem, sets: Sequence[Sequence[torch.Tensor]]
 ) -> Contender | None:
-    if not importlib.util.find_spec("quack") or not problem.is_aligned:
+    is_dense = problem.dtype in ("bf16", "fp16") and problem.is_plain_product
+    if not importlib.util.find_spec("quack") or not problem.is_aligned or not is_dense:
         return None
     from quack.gemm_interface import gemm, gemm_act, gemm_add
 
