@@ -17,11 +17,13 @@ import cutlass_templates as ct
 from cutlass_templates import testing
 from cutlass_templates.bench.inputs import timing_sets
 from cutlass_templates.bench.timer import measure
+from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
+from cutlass_templates.codegen.dsl_gemm import CuteDSLGemmTemplate
 from cutlass_templates.runtime import driver
 from cutlass_templates.tune.judge import contender
 
 CASES = ("gpt2_up", "llama8b_qkv_8k")
-FAMILIES = {"C++": ct.CuteGemmTemplate, "DSL": ct.CuteDSLGemmTemplate}
+FAMILIES = {"C++": CuteGemmTemplate, "DSL": CuteDSLGemmTemplate}
 ROUNDS = 21
 SPINS_US = (20, 100, 1000)
 
@@ -87,9 +89,9 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--effort", default="fast")
     options = parser.parse_args()
+    time_spins()
     for name in options.cases:
         compare_families(name, options.effort)
-    time_spins()
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The DSL kernels that the tests build: those of the C++ kernel's cases that it has, and more."""
 
+import random
+
 import cutlass_templates as ct
 from cutlass_templates.spec.dsl_config import from_cute
 from cutlass_templates.spec.epilogue import OPS
@@ -48,3 +50,9 @@ def template_for_any_size(options):
     return ct.CuteDSLGemmTemplate(
         ct.GemmProblem(256, 256, 256, **options).with_free_sizes(), "h100"
     )
+
+
+def candidate_configs(every):
+    """All that the tuner could try, or a seeded sample."""
+    configs = sorted(template_for_any_size({"epilogue": cute_cases.VECTORS}).configs(), key=str)
+    return configs if every else random.Random(0).sample(configs, 6)

@@ -10,7 +10,7 @@ from cutlass_templates.bench.reference import Reference, evaluate
 from cutlass_templates.build import pool
 from tests import dsl_cases as cases
 from tests.gpu.helpers import assert_exact, exact, ints, our_launches
-from tests.kernel_cases import case_id
+from tests.kernel_cases import VECTORS, case_id
 
 CUDA = torch.device("cuda", 0)
 #: (batch, m, n, k): one value, edges on every side, a batch, and several tiles for each CTA.
@@ -35,6 +35,20 @@ def test_kernel_matches_fp64(case, callers):
         outs = reference.poisoned_outputs()
         callers[case_id(case)](*reference.inputs, out=outs)
         assert reference.mismatch(outs) is None, (batch, m, n, k)
+
+
+def test_every_candidate_is_exact(request):
+    template = cases.template_for_any_size({"epilogue": VECTORS})
+    configs = cases.candidate_configs(request.config.getoption("--every-config"))
+    callers = [template.generate(config) for config in configs]
+    for build in [pool.submit(each.request._job) for each in callers]:
+        build.result()
+    for m, n, k in ((1, 264, 200), (65, 264, 200), (2100, 4104, 1160)):
+        a, b, row, col = ints(m, k), ints(n, k).T, ints(m), ints(n)
+        expected = (exact(a, b) * row[:, None] + col).bfloat16()
+        for caller in callers:
+            out = torch.full_like(expected, torch.nan)
+            assert torch.equal(caller(a, b, row=row, col=col, out=out), expected), caller.config
 
 
 def plain(config=cases.PINGPONG, **knobs):
