@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import random
 import statistics
 import threading
 import warnings
@@ -14,6 +15,7 @@ import torch
 from cuda.bindings import driver as cu
 
 from cutlass_templates import log
+from cutlass_templates.bench.drift import levelled
 from cutlass_templates.bench.gate import held_back
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import driver
@@ -141,8 +143,8 @@ def measure(
     """Times `contender(*inputs)` for each contender, on the same sets of inputs.
 
     Each is captured in a graph that cycles through the sets, so no host time is counted. The
-    graphs are replayed in turn, in an order that changes each round, so that a drifting clock
-    treats all alike. Sets too small to overflow L2 are flushed from it before each replay.
+    graphs are replayed in turn, in an order that changes each round, so that none always runs
+    in the heat of another. Sets too small to overflow L2 are flushed from it before each replay.
     """
     index = next(x.device.index for x in sets[0] if isinstance(x, torch.Tensor) and x.is_cuda)
     refuse_capture()
@@ -175,7 +177,7 @@ def measure(
             replay_us += cycles * cycle_us
 
         # Nothing waits from here on, so the host stays ahead and the GPU never idles.
-        order = list(graphs)
+        order, shuffler = list(graphs), random.Random(0)
         for _ in range(max(1, min(100, round(1000 * warmup_ms / replay_us)))):
             for key in order:
                 graphs[key].replay()
@@ -185,8 +187,9 @@ def measure(
                 if flush is not None:
                     flush.sum()  # reading evicts, and leaves no dirty lines to write back
                 pending[key].append(_timed(graphs[key].replay))
-            order = order[1:] + order[:1]
-        return {key: Timing([us() / calls[key] for us in each]) for key, each in pending.items()}
+            shuffler.shuffle(order)
+        samples = {key: [us() / calls[key] for us in each] for key, each in pending.items()}
+        return {key: Timing(each) for key, each in levelled(samples).items()}
 
 
 def _repeat(call: Callable[[], Any], count: int) -> None:
