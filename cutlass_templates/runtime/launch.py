@@ -17,6 +17,7 @@ from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.errors import CantImplementError, DeviceError, InvalidInputError
 from cutlass_templates.runtime import driver
 from cutlass_templates.runtime.driver import check
+from cutlass_templates.runtime.hardware import HardwareInfo
 from cutlass_templates.runtime.tensors import Binding, View
 from cutlass_templates.spec import launch as spec
 from cutlass_templates.spec.epilogue import to_fp32
@@ -77,20 +78,11 @@ class Kernel:
                 cu.cuFuncSetAttribute(self.function, limit, launch.smem_bytes),
                 f"reserve {launch.smem_bytes} bytes of shared memory",
             )
-            self.resident_clusters = self._occupancy(launch, device.sm_count)
+            self.resident_clusters = HardwareInfo(index)._resident_clusters(
+                self.function, launch.threads, launch.smem_bytes, launch.cluster
+            )
         if not self.resident_clusters:
             raise CantImplementError(f"one cluster of {job.name} does not fit {device.name}")
-
-    def _occupancy(self, launch: spec.Launch, sm_count: int) -> int:
-        if launch.cluster > 1:
-            config = _launch_config(launch, [launch.cluster], dependent=False)
-            return int(
-                check(cu.cuOccupancyMaxActiveClusters(self.function, config), "fit clusters")
-            )
-        result = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(
-            self.function, launch.threads, launch.smem_bytes
-        )
-        return sm_count * int(check(result, "fit CTAs"))
 
 
 _kernels: dict[tuple[str, int, int, int, int], Kernel] = {}
@@ -219,7 +211,7 @@ class Launcher:
                 [cu.cuuint32_t(1)] * 3,
                 cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-                cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                 cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         encoded = check(result, f"describe {arg.source} {view} to TMA")

@@ -1,7 +1,7 @@
 """The Hopper kernel's constraints, and all that is derived from a config."""
 
-import itertools
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.space.sm90_configs import SEARCH_SPACE
@@ -37,8 +37,12 @@ _REGISTERS = {1: (0, 0, 128), 2: (240, 24, 208), 3: (160, 32, 96)}
 _SCALED_REGISTERS = {2: (232, 40)}
 
 
-#: The columns of a chunk, and the slots of each output.
-_Staging = tuple[int, int]
+class _Staging(NamedTuple):
+    """See the fields of `Kernel`."""
+
+    chunk_cols: int
+    output_slots: int
+    shares_outputs: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,8 @@ class Kernel:
     chunk_cols: int
     #: How many chunks of each output a warp can have on their way out.
     output_slots: int
+    #: Whether the ping-pong groups have one set of those slots, and so never overlap their epilogues.
+    shares_outputs: bool
     #: Where each buffered input and output starts in the epilogue's scratch area, by field.
     scratch: dict[str, int]
     scratch_bytes: int
@@ -200,13 +206,14 @@ def _check_config(config: GemmConfig) -> None:
 def _scratch(
     problem: GemmProblem, config: GemmConfig, consumers: int, staging: _Staging, tma_inputs: bool
 ) -> tuple[dict[str, int], int]:
-    cols, output_slots = staging
+    cols = staging.chunk_cols
+    output_chunks = 4 * (1 if staging.shares_outputs else consumers) * staging.output_slots
     offsets: dict[str, int] = {}
     end = 0
     for each, dtype in problem.matrices:
         if tma_inputs if each.role == "input" else not config.swap_ab:
             offsets[each.field] = end
-            chunks = 4 * consumers * (INPUT_SLOTS if each.role == "input" else output_slots)
+            chunks = 4 * consumers * INPUT_SLOTS if each.role == "input" else output_chunks
             pitch = cols * dtype.size_bytes + (0 if problem.is_aligned else _ROW_MARGIN_BYTES)
             end += round_up(chunks * CHUNK_ROWS * pitch, 1024)
     for each in problem.inputs:
@@ -222,14 +229,16 @@ def _stagings(problem: GemmProblem, config: GemmConfig) -> list[_Staging]:
     Each chunk costs a fence, so wide ones are better, as far as TMA's widest swizzle allows.
     """
     if config.swap_ab:
-        return [(8 if config.tile_n % 16 else 16, 1)]
+        return [_Staging(8 if config.tile_n % 16 else 16, 1)]
     widest = 32 if any(dtype.size_bytes > 2 for _, dtype in problem.matrices) else 64
     if not problem.is_aligned and len(problem.matrices) > 1:
         widest = 32  # their addresses take registers
     widths = [cols for cols in (64, 32) if cols <= widest and config.tile_n % cols == 0]
     if not problem.is_aligned:
-        return [(cols, 1) for cols in widths or [16]]
-    return [*itertools.product(widths, (2, 1))] or [(16, 2)]
+        return [_Staging(cols, 1) for cols in widths or [16]]
+    sharing = (False, True) if config.schedule == "pingpong" else (False,)
+    double = [_Staging(cols, 2, shares) for cols in widths or [16] for shares in sharing]
+    return double + [_Staging(cols, 1) for cols in widths]
 
 
 def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:

@@ -14,6 +14,8 @@ struct Epilogue {
   static constexpr int kChunks = Place<G>::kChunks;
   static constexpr int kSlots = G::kInputSlots;
   static constexpr bool kStagesInputs = Fusion::kStagedBytes > 0;
+  // WGMMA keeps shared memory busy, so a chunk's writes get the next one's arithmetic to land in.
+  static constexpr bool kFlushesLate = G::kOutputSlots > 1 && G::kLate;
 
   Place<G> at;
   Barrier* loaded;
@@ -23,6 +25,18 @@ struct Epilogue {
   __device__ Epilogue(const typename G::Params* members, Storage<G>& smem, int warp, int lane, int first_row)
       : at{members, smem.scratch, lane, warp, first_row + warp % kGroupWarps * kChunkRows, {}, 0, 0},
         loaded(smem.loaded[warp]) {}
+
+  // A map's first use would otherwise wait for it to come from memory.
+  __device__ __forceinline__ void prefetch_maps() {
+    const auto prefetch = [](auto&&, const auto& argument, auto...) {
+      if constexpr (cute::is_same_v<decltype(argument), const CUtensorMap&>) cute::prefetch_tma_descriptor(&argument);
+    };
+#pragma unroll
+    for (int member = 0; member < G::kMembers; ++member) {
+      fusion.for_each_input(at.members[member], prefetch);
+      fusion.for_each_output(at.members[member], prefetch);
+    }
+  }
 
   // Before the main loop, which then hides the latency of these loads.
   __device__ __forceinline__ void begin(const Tile& tile) {
@@ -44,20 +58,47 @@ struct Epilogue {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       Fragment<G> sums[G::kProducts];
       select<0, kChunks>(acc, chunk, sums);
-      finish(chunk, sums);
+      Fragment<G> results[Fusion::kOutputs];
+      compute(chunk, sums, results);
+      if (kFlushesLate && chunk > 0) flush(chunk - 1);
+      write(chunk, results);
+      if (!kFlushesLate) flush(chunk);
     }
+    if (kFlushesLate) flush(kChunks - 1);
   }
 
   // Computes and stores one chunk.
   __device__ __forceinline__ void finish(int chunk, const Fragment<G> (&sums)[G::kProducts]) {
+    Fragment<G> results[Fusion::kOutputs];
+    compute(chunk, sums, results);
+    write(chunk, results);
+    flush(chunk);
+  }
+
+  // Shared memory must outlive the stores that read it.
+  __device__ void drain() {
+    if constexpr (G::kTmaStores) {
+      if (at.lane == 0) cute::tma_store_wait<0>();
+      sync_warp();
+    }
+  }
+
+ private:
+  __device__ static void sync_warp() {
+    asm volatile("" ::: "memory");
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void compute(int chunk, const Fragment<G>* sums, Fragment<G>* results) {
     if constexpr (kStagesInputs) {
       at.input_slot = chunk % kSlots;
       loaded[at.input_slot].wait(loaded_phases >> at.input_slot & 1);
       loaded_phases ^= 1 << at.input_slot;
     }
-    Fragment<G> results[Fusion::kOutputs];
     fusion.compute(at, chunk, sums, results);
+  }
 
+  __device__ __forceinline__ void write(int chunk, const Fragment<G>* results) {
     // The store that last used this slot has read it.
     if constexpr (G::kTmaStores) {
       if (at.lane == 0) cute::tma_store_wait<G::kOutputSlots - 1>();
@@ -66,6 +107,12 @@ struct Epilogue {
     fusion.for_each_output(at.params(), [&](auto output, const auto& target, int index) {
       output.write(target, at, chunk, results[index]);
     });
+    // The results are out, so every lane has read the inputs' slot.
+    if constexpr (kStagesInputs) sync_warp();
+    stage(chunk + kSlots);
+  }
+
+  __device__ __forceinline__ void flush(int chunk) {
     if constexpr (G::kTmaStores) cute::tma_store_fence();
     sync_warp();
     fusion.for_each_output(at.params(), [&](auto output, const auto& target, int) { output.flush(target, at, chunk); });
@@ -73,20 +120,6 @@ struct Epilogue {
       if (at.lane == 0) cute::tma_store_arrive();
     }
     at.output_slot = (at.output_slot + 1) % G::kOutputSlots;
-    stage(chunk + kSlots);
-  }
-
-  // Shared memory must outlive the stores that read it.
-  __device__ void drain() {
-    if constexpr (G::kTmaStores) {
-      if (at.lane == 0) cute::tma_store_wait<0>();
-    }
-  }
-
- private:
-  __device__ static void sync_warp() {
-    asm volatile("" ::: "memory");
-    __syncwarp();
   }
 
   __device__ __forceinline__ void stage(int chunk) {

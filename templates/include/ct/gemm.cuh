@@ -29,17 +29,26 @@ __device__ __forceinline__ void consume(const typename G::Params* members, Stora
     unit += step;
     mainloop.cursor.skip(k_blocks);
   }
+  if (warp == 0 && cute::elect_one_sync()) epilogue.prefetch_maps();
   wait_for_previous_kernel();
 
+  bool is_followed = false;
 #pragma unroll 1
   for (; scheduler.seek(unit); unit += (G::kPingPong ? 2 : 1) * step) {
     Accumulators<G> acc;
     epilogue.begin(scheduler.tile(unit));
-    const bool is_followed = G::kPingPong && scheduler.seek(unit + step);
+    const bool follows = G::kPingPong && unit >= step;
+    is_followed = G::kPingPong && scheduler.seek(unit + step);
+    if constexpr (G::kSharesOutputs) epilogue.drain();
     // Taking turns also keeps a group from running a lap ahead in the ring.
-    if (G::kPingPong && unit >= step) named_wait(kTurn + group, 2 * kGroupThreads);
+    if (follows) named_wait(kTurn + group, 2 * kGroupThreads);
     mainloop.run(acc, k_blocks, [&] {
-      if (is_followed) named_arrive(kTurn + (group ^ 1), 2 * kGroupThreads);
+      // Where the groups share their output buffers, a group that awaits its turn is done with them.
+      if (G::kSharesOutputs && follows) {
+        named_wait(kTurn + (group ^ 1), 2 * kGroupThreads);
+      } else if (is_followed) {
+        named_arrive(kTurn + (group ^ 1), 2 * kGroupThreads);
+      }
     });
     if constexpr (G::kPingPong) mainloop.cursor.skip(k_blocks);
 
@@ -51,6 +60,7 @@ __device__ __forceinline__ void consume(const typename G::Params* members, Stora
     }
   }
   epilogue.drain();
+  if (G::kSharesOutputs && is_followed) named_arrive(kTurn + group, 2 * kGroupThreads);
 }
 
 // `members` holds the parameters of each sibling GEMM, or of the only one.
@@ -64,13 +74,13 @@ __device__ __forceinline__ void gemm(const typename G::Params* members) {
   const int lane = threadIdx.x % kWarpThreads;
   constexpr int kProducerWarp = G::kConsumers * kGroupWarps;
 
-  if (warp == 0) smem.init_barriers(lane);
-  if (warp == kProducerWarp && lane == 0) {
-#pragma unroll
-    for (int member = 0; member < G::kMembers; ++member) {
-      G::Lhs::prefetch_maps(&members[member].lhs0);
-      G::Rhs::prefetch_maps(&members[member].rhs0);
-    }
+  // All that comes before the first load adds to the kernel's time, so the warps share it out.
+  Tile first_tile = {};
+  if (warp < kProducerWarp && cute::elect_one_sync()) {
+    if (warp == kProducerWarp - 1) prefetch_operand_maps<G>(members);
+    smem.init_barriers(warp, Fusion::kStagedBytes > 0);
+  } else if (warp == kProducerWarp && !G::kGrouped) {
+    first_tile = Scheduler<G>{members}.tile(Scheduler<G>::first_unit());
   }
   // The barriers exist before any thread, here or in the other CTA, touches them.
   __syncthreads();
@@ -81,7 +91,7 @@ __device__ __forceinline__ void gemm(const typename G::Params* members) {
 
   if (warp >= kProducerWarp) {
     if constexpr (G::kConsumerRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<G::kProducerRegisters>();
-    if (warp == kProducerWarp && cute::elect_one_sync()) produce<G>(members, smem);
+    if (warp == kProducerWarp && cute::elect_one_sync()) produce<G>(members, smem, first_tile);
     if constexpr (G::kScaled) {
       if (warp == kProducerWarp + 1) produce_scales<G>(members, smem, lane);
     }

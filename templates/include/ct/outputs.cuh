@@ -12,13 +12,15 @@ template <class G, class T, int Offset>
 struct TmaOutput {
   using Buffer = ChunkBuffer<G, T, Offset, G::kOutputSlots>;
 
+  __device__ static Buffer buffer(const Place<G>& at) { return {at, at.output_slot, G::kSharesOutputs}; }
+
   __device__ static void write(const CUtensorMap&, const Place<G>& at, int, const Fragment<G>& values) {
-    Buffer(at, at.output_slot).put(values);
+    buffer(at).put(values);
   }
 
   __device__ static void flush(const CUtensorMap& map, const Place<G>& at, int chunk) {
     if (at.lane != 0) return;
-    cute::SM90_TMA_STORE_3D::copy(&map, Buffer(at, at.output_slot).base, at.col(chunk), at.row(chunk), at.tile.batch);
+    cute::SM90_TMA_STORE_3D::copy(&map, buffer(at).base, at.col(chunk), at.row(chunk), at.tile.batch);
   }
 };
 
@@ -43,7 +45,7 @@ struct GroupOutput {
 #pragma unroll 1
     for (int row = at.lane / kSegments; row < rows; row += kWarpThreads / kSegments) {
       reinterpret_cast<uint4&>(target.row(0, at.row(chunk) + row)[at.col(chunk) + col]) =
-          reinterpret_cast<uint4&>(typename Whole::Buffer(at, at.output_slot)(row, col));
+          reinterpret_cast<uint4&>(Whole::buffer(at)(row, col));
     }
   }
 };

@@ -8,21 +8,30 @@
 namespace ct {
 
 template <class G>
-__device__ __forceinline__ void produce(const typename G::Params* members, Storage<G>& smem) {
+__device__ __forceinline__ void prefetch_operand_maps(const typename G::Params* members) {
+#pragma unroll
+  for (int member = 0; member < G::kMembers; ++member) {
+    G::Lhs::prefetch_maps(&members[member].lhs0);
+    G::Rhs::prefetch_maps(&members[member].rhs0);
+  }
+}
+
+// `tile` is the CTA's first, unless that depends on the groups' sizes.
+template <class G>
+__device__ __forceinline__ void produce(const typename G::Params* members, Storage<G>& smem, Tile tile) {
   Scheduler<G> scheduler{members};
   const uint32_t k_blocks = scheduler.k_blocks();
   const int first_k = scheduler.first_k();
   const int rank = scheduler.rank();
   uint32_t unit = scheduler.first_unit();
-  if constexpr (G::kGrouped) {
-    wait_for_previous_kernel();
-    // The grid is sized for the most units that any offsets could give.
-    if (!scheduler.seek(unit)) return;
-  }
-  Tile tile = scheduler.tile(unit);
 
   wait_for_previous_kernel();
   let_next_kernel_start();
+  if constexpr (G::kGrouped) {
+    // The grid is sized for the most units that any offsets could give.
+    if (!scheduler.seek(unit)) return;
+    tile = scheduler.tile(unit);
+  }
 
   RingCursor<G::kStages> cursor;
   while (true) {

@@ -22,15 +22,19 @@ struct Storage {
   __device__ char* lhs(uint32_t stage) { return stages[stage]; }
   __device__ char* rhs(uint32_t stage) { return stages[stage] + G::Lhs::kBytes; }
 
-  // Called by one whole warp.
-  __device__ void init_barriers(int lane) {
+  // Called by one thread of each consumer warp. The hardware sets barriers up one at a time for
+  // each warp, and the first load waits for them all.
+  __device__ void init_barriers(int warp, bool stages_inputs) {
     constexpr int kReaders = (G::kPingPong ? 1 : G::kConsumers) * kGroupWarps * G::kSharers;
-    static_assert(G::kStages <= kWarpThreads && kConsumerWarps * G::kInputSlots <= kWarpThreads);
-    if (lane < G::kStages) {
-      full[lane].init(1 + G::kScaled * kWarpThreads);
-      empty[lane].init(kReaders);
+#pragma unroll
+    for (int first = 0; first < G::kStages; first += kConsumerWarps) {
+      if (first + warp < G::kStages) {
+        full[first + warp].init(1 + G::kScaled * kWarpThreads);
+        empty[first + warp].init(kReaders);
+      }
     }
-    if (lane < kConsumerWarps * G::kInputSlots) loaded[lane / G::kInputSlots][lane % G::kInputSlots].init(1);
+#pragma unroll
+    for (int slot = 0; slot < G::kInputSlots * stages_inputs; ++slot) loaded[warp][slot].init(1);
     cutlass::arch::fence_barrier_init();
   }
 };
