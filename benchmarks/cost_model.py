@@ -14,7 +14,7 @@ import math
 import random
 import statistics
 import time
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from cutlass_templates.build import pool
 from cutlass_templates.codegen.printer import instruction_count
 from cutlass_templates.space import cost, sm90
 from cutlass_templates.spec.device import Device
+from cutlass_templates.spec.expression import parse
 from cutlass_templates.tune.judge import contender
 from cutlass_templates.tune.loop import CANDIDATES
 
@@ -48,6 +49,8 @@ HEAVY_CONFIGS = [
 BEST_RANKED, OTHERS = 64, 24
 #: The fastest of a first round are timed again, with care.
 FINALISTS = 30
+#: The fit treats estimates this close as a toss-up.
+PICK_SPREAD = 0.015
 MAX_PRODUCTS = 2.5e11
 
 #: The ranges of (batch, m, n, k), drawn in turn: decode, small, medium, large, deep, shallow,
@@ -74,7 +77,7 @@ class Shape:
 
 
 def is_held_out(index: int, problem: ct.GemmProblem) -> bool:
-    return index % 3 == 0 and problem.epilogue == LIGHT
+    return index % 3 == 0 and problem.graph == parse(LIGHT)
 
 
 def random_problem(rng: random.Random, index: int) -> ct.GemmProblem:
@@ -140,26 +143,42 @@ def load(path: Path) -> tuple[Device, list[Shape]]:
     return device, shapes
 
 
-def fit(shapes: list[Shape]) -> cost.Constants:
-    start = astuple(cost.FITTED)
+def joined(shapes: list[Shape], device: Device) -> Shape:
+    """All their timings as one, with an array in place of each size, which is quick to estimate."""
+    counts = [len(shape.times_us) for shape in shapes]
+    columns = zip(*(astuple(shape.work) for shape in shapes), strict=True)
+    work = cost.Work(*(np.repeat(np.array(each, float).ravel(), counts) for each in columns))
+    model = cost.Model([kernel for shape in shapes for kernel in shape.model.kernels], device)
+    times = np.concatenate([shape.times_us for shape in shapes])
+    return Shape(replace(work, m=(work.m,), n=(work.n,), is_grouped=False), model, times, False)
 
-    def constants(steps: Any) -> cost.Constants:
-        return cost.Constants(*(x * math.exp(step) for x, step in zip(start, steps, strict=True)))
 
-    def residuals(steps: Any) -> list[float]:
-        trial = constants(steps)
-        result = [0.03 * step for step in steps]  # holds what the data say little about
-        for shape in shapes:
-            times = shape.times_us
-            weights = (times.min() / times) ** 3  # the order matters most at the top
-            errors = np.log(shape.model.estimates_us(shape.work, trial) / times)
-            result += list(weights * (errors - 0.7 * np.average(errors, weights=weights)))
-        return result
+def fit(shapes: list[Shape], device: Device) -> cost.Constants:
+    """First fits the times, then lets the cost of picking wrongly move the constants on."""
+    start, whole = np.array(astuple(cost.FITTED)), joined(shapes, device)
+    owner = np.repeat(range(len(shapes)), [len(shape.times_us) for shape in shapes])
+    regrets = np.log(whole.times_us / np.array([x.times_us.min() for x in shapes])[owner])
+    weights = np.exp(-4 * regrets)  # the order matters most at the top
 
-    found = scipy.optimize.least_squares(
-        residuals, [0.0] * len(start), loss="soft_l1", f_scale=0.05, max_nfev=60
-    )
-    return constants(found.x)
+    def mean(values: Any, shares: Any) -> Any:
+        return np.bincount(owner, values * shares) / np.bincount(owner, shares)
+
+    def estimates(steps: Any) -> Any:
+        return np.log(whole.model.estimates_us(whole.work, cost.Constants(*start * np.exp(steps))))
+
+    def residuals(steps: Any) -> Any:
+        errors = estimates(steps) - np.log(whole.times_us)
+        errors -= 0.9 * mean(errors, weights)[owner]  # each shape ran at its own clock
+        return np.concatenate([weights * errors, 0.1 * steps])  # holds what the data leave open
+
+    def loss(steps: Any) -> float:
+        found = estimates(steps)
+        chances = np.exp((mean(found, weights)[owner] - found) / PICK_SPREAD)
+        return mean(regrets, chances).sum() + 0.3 * np.square(residuals(steps)).sum()
+
+    first = scipy.optimize.least_squares(residuals, 0 * start, loss="soft_l1", f_scale=0.05).x
+    steps = scipy.optimize.minimize(loss, first, method="L-BFGS-B", options={"maxiter": 80}).x
+    return cost.Constants(*map(float, start * np.exp(steps)))
 
 
 def score(device: Device, shapes: list[Shape], constants: cost.Constants) -> None:
@@ -186,7 +205,7 @@ def main() -> None:
     device, shapes = load(args.file)
     constants = cost.FITTED
     if args.action == "fit":
-        constants = fit([shape for shape in shapes if not shape.is_held_out])
+        constants = fit([shape for shape in shapes if not shape.is_held_out], device)
         print(*(f"{name}: float = {x:.3g}" for name, x in asdict(constants).items()), sep="\n")
     score(device, [shape for shape in shapes if shape.is_held_out], constants)
 

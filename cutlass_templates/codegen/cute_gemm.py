@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 
 from cutlass_templates.build.package import TEMPLATES
+from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.codegen.printer import instruction_count
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.codegen.wgmma import describe_wgmma
@@ -91,6 +92,14 @@ class CuteGemmTemplate(CUTLASSTemplate):
         rows = sizes["m"] / max(1, sizes["batch"]) if self.problem.grouped else sizes["m"]
         wide = sizes["n"] * len(self.problem.graph.products) > rows
         return [swizzle, bool(given.get("band_cols", wide))]
+
+    def generate(self, config: Any = None, **runtime_args: Any) -> CUTLASSTemplateCaller:
+        config = self.configs()[0] if config is None else config
+        if isinstance(config, GemmConfig) and config.cluster_m != config.cluster_n:
+            # Neighbouring clusters should share the operand that multicast does not.
+            order = {"swizzle": 2 * DEFAULT_SWIZZLE, "band_cols": config.cluster_m > 1}
+            runtime_args = order | runtime_args
+        return super().generate(config, **runtime_args)
 
     def runtime_variants(self, config: GemmConfig) -> list[dict[str, Any]]:
         work = cost.Work.of(self.problem, 0, self._siblings)

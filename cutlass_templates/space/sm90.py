@@ -82,7 +82,7 @@ class Kernel:
     chunk_cols: int
     #: How many chunks of each output a warp can have on their way out.
     output_slots: int
-    #: Whether the ping-pong groups have one set of those slots, and so never overlap their epilogues.
+    #: Whether the ping-pong groups have one set of those slots, so their epilogues never overlap.
     shares_outputs: bool
     #: Where each buffered input and output starts in the epilogue's scratch area, by field.
     scratch: dict[str, int]
