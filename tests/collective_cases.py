@@ -30,9 +30,9 @@ class Case:
             ct.GemmProblem(m, n, k, batch=batch, aligned=True, **self.options), self.gpu
         )
 
-    def on_hopper(self):
+    def on_hopper(self, **knobs):
         """The caller of its source, built for sm_90a whichever GPU it was written for."""
-        caller = self.template().generate(self.config)
+        caller = self.template().generate(self.config, **knobs)
         job = replace(caller.request._job, arch="sm_90a")
         return replace(caller, request=replace(caller.request, _job=job))
 
@@ -58,7 +58,7 @@ CASES = {
     "fp64": case("h100", multistage(64, 64, 16, 4, 3, 8), "fp64", "rr", ALPHA_BETA),
     "fp64_wide": case("h100", multistage(128, 128, 16, 8, 3, 8), "fp64", "cc"),
     "fp64_gated": case("h100", multistage(64, 32, 16, 4, 3, 8), "fp64", "rc", GATED),
-    "fp64_sm80": case("a100", multistage(128, 64, 16, 4, 3, 8), "fp64", "cr", EVERY_INPUT),
+    "fp64_sm80": case("a100", multistage(128, 64, 16, 8, 3, 8), "fp64", "cr", EVERY_INPUT),
     "fp32": case("a100", multistage(128, 128, 8, 8, 4, 4), "fp32", "rc"),
     "fp32_tall": case("a100", multistage(128, 64, 8, 4, 4, 4), "fp32", "rr", EVERY_INPUT),
     "fp32_gated": case("a100", multistage(64, 64, 8, 2, 4, 4), "fp32", "cr", GATED),

@@ -91,13 +91,13 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
         return space.candidates(self.problem, self.device)
 
     def get_runtime_arg_info(self) -> list[ArgInfo]:
-        return [ArgInfo("swizzle", "int"), ArgInfo("prefetch", "bool")]
+        return [ArgInfo("swizzle", "int")]
 
     def get_runtime_arg_values(self, **given: Any) -> list[Any]:
         swizzle = given.get("swizzle", SWIZZLES[-1])
         if type(swizzle) is not int or swizzle not in SWIZZLES:
             raise InvalidInputError(f"swizzle must be one of {SWIZZLES}, not {swizzle!r}")
-        return [swizzle, bool(given.get("prefetch", True))]
+        return [swizzle]
 
     def runtime_variants(self, config: CollectiveConfig) -> list[dict[str, Any]]:
         return [{"swizzle": swizzle} for swizzle in SWIZZLES]

@@ -101,8 +101,7 @@ def test_fp64_keeps_every_bit_of_its_products_and_numbers():
 @pytest.mark.parametrize("name", ["fp32", "sparse"])
 def test_every_tile_order_covers_the_output(name, swizzle):
     a, b = operands(name, 1700, 2120, 64)
-    b, template = pruned(b), CASES[name].template()
-    caller = type(template)(template.problem).generate(CASES[name].config, swizzle=swizzle)
+    b, caller = pruned(b), CASES[name].on_hopper(swizzle=swizzle)
     out = torch.full((1700, 2120), torch.nan, device="cuda", dtype=a.dtype)
     assert_exact(caller(a, SparseWeight(b) if name == "sparse" else b, out=out), exact(a, b))
 

@@ -67,22 +67,8 @@ struct Multistage {
     asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
-    if (args.params.prefetch) prefetch_inputs(args.params, origin);
     multiply(args, origin, storage);
     finish(args.params, origin, storage);
-  }
-
-  // The epilogue's matrices travel to L2 while the main loop runs.
-  static CT_INLINE void prefetch_inputs(const Params& params, Origin origin) {
-    Fusion::for_each_matrix(params, [&](const auto& matrix) {
-      constexpr int kRun = 64 / sizeof(*matrix.data), kRuns = (Tile::kN + kRun - 1) / kRun;
-      for (int i = threadIdx.x; i < Tile::kM * kRuns; i += kThreads) {
-        const int row = origin.row + i / kRuns, col = origin.col + i % kRuns * kRun;
-        if (row < params.m && col < params.n) {
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(&matrix(origin.batch, row, col)));
-        }
-      }
-    });
   }
 
   static CT_INLINE void multiply(const Arguments& args, Origin origin, Storage& storage) {
