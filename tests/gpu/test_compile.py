@@ -182,11 +182,8 @@ def test_an_exported_package_runs_frozen_in_a_new_process(tmp_path, setting):
 
 
 def test_what_we_cannot_take_falls_back_with_its_reason(logged):
-    a, b = (x.float() for x in operands())
-    check_exact(lambda a, b: [(a @ b).relu()], a, b, launches=0)
-    assert "not fp32" in logged.text
-    check_exact(lambda a, b: [a @ b], ints(64, 33), ints(33, 64), launches=0)
-    assert "TMA cannot address A" in logged.text
+    check_exact(lambda a, b: [a @ b], ints(64, 64)[:, ::2], ints(32, 64), launches=0)
+    assert "neither the rows nor the columns of A" in logged.text
 
 
 @pytest.mark.parametrize(("ours_us", "launches"), [(1.0, 2), (100.0, 0)])

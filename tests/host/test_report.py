@@ -18,10 +18,11 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.blocks = nn.Sequential(Block(), Block()).bfloat16()
-        self.head = nn.Linear(16, 8)
+        self.head = nn.Linear(16, 8).bfloat16()
+        self.head.weight = nn.Parameter(ints(8, 32)[:, ::2])
 
     def forward(self, x):
-        return self.head(self.blocks(x).flip(0).float())
+        return self.head(self.blocks(x).flip(0))
 
 
 def compile_and_report(model):
@@ -40,7 +41,7 @@ def test_each_gemm_has_its_winner_or_its_reason(gpu):
     assert (down.count, down.fused, down.notes) == (2, None, ())
     assert [each.job.name for each in gpu.launches] == [up.kernel, down.kernel] * 2
     assert head.kernel is None
-    assert "not fp32" in str(head)
+    assert "neither the rows nor the columns of B" in str(head)
     assert not ct.report()
 
 
@@ -67,6 +68,7 @@ def test_backward_is_listed_once_it_has_run(gpu):
 
 
 def test_a_kind_of_gemm_that_we_lack_is_listed(gpu):
-    a = ints(32, 32, dtype=torch.int8)
-    torch.compile(torch._int_mm, backend="cutlass")(a, a)
-    assert "32x32 _int_mm\n    stock\n    we have no kernel for it" in str(ct.report())
+    a = ints(32, 32)
+    with torch._inductor.config.patch(max_autotune=True):
+        torch.compile(lambda a, b: a @ b + b @ a, backend="cutlass")(a, a.T)
+    assert "32x32 mm_plus_mm\n    stock\n    we have no kernel for it" in str(ct.report())
