@@ -3,6 +3,7 @@
 import random
 
 import cutlass_templates as ct
+from cutlass_templates.codegen.dsl_gemm import dsl_template
 from cutlass_templates.spec.dsl_config import from_cute
 from cutlass_templates.spec.epilogue import OPS
 from tests import kernel_cases as cute_cases
@@ -44,6 +45,17 @@ CASES = [
     ({"epilogue": "log1p(abs(acc)) + whole[m,n] * row[m] + col[n]"}, Config(tile_n=176)),
     ({"epilogue": "gelu(acc), acc > 0", "aligned": False}, Config(tile_m=64, tile_n=128)),
 ]
+
+#: (the side that they are joined along, layout, config)
+SIBLING_CASES = [
+    *((*rest, twin) for *rest, each in cute_cases.SIBLING_CASES if (twin := from_cute(each))),
+    ("n", "rc", Config(tile_m=64, tile_n=8, schedule="cooperative", swap_ab=True)),
+]
+
+
+def sibling_template(*args):
+    twin = cute_cases.sibling_template(*args)
+    return dsl_template(twin.problem, twin.device, twin._siblings)
 
 
 def template_for_any_size(options):

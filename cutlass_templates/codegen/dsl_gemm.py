@@ -7,7 +7,7 @@ from typing import Any
 from cutlass_templates.build.dsl import DSLJob
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.codegen import sources
-from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
+from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate, cute_template
 from cutlass_templates.codegen.dsl_printer import print_dsl_epilogue
 from cutlass_templates.codegen.printer import instruction_count
 from cutlass_templates.codegen.template import CUTLASSTemplate
@@ -122,6 +122,8 @@ class CuteDSLGemmTemplate(CUTLASSTemplate):
             "element": _PTX_TYPES[problem.dtype],
             "constants": {
                 "stages": kernel.stages,
+                "members": self._siblings.count,
+                "join_rows": (self._siblings.axis == "m") != config.swap_ab,
                 "pingpong": config.schedule == "pingpong",
                 "consumers": kernel.consumers,
                 "row_blocks": kernel.row_blocks,
@@ -151,7 +153,7 @@ class CuteDSLGemmTemplate(CUTLASSTemplate):
 
     @property
     def _twin(self) -> CuteGemmTemplate:
-        return CuteGemmTemplate(self.problem, self.device)
+        return cute_template(self.problem, self.device, self._siblings)
 
     @staticmethod
     def _twin_config(config: CuteDSLGemmConfig) -> GemmConfig:
@@ -169,6 +171,6 @@ class CuteDSLGemmTemplate(CUTLASSTemplate):
 
 
 def dsl_template(problem: GemmProblem, gpu: Device, siblings: Siblings) -> CuteDSLGemmTemplate:
-    if siblings.sizes:
-        raise CantImplementError("the DSL kernel does not run siblings in one launch")
-    return CuteDSLGemmTemplate(problem, gpu)
+    template = CuteDSLGemmTemplate(problem, gpu)
+    template._siblings = siblings
+    return template

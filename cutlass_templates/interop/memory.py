@@ -19,6 +19,11 @@ def is_cute_tensor(value: Any) -> bool:
     return hasattr(value, "mark_layout_dynamic") and hasattr(value, "data_ptr")
 
 
+def is_gpu_array(value: Any) -> bool:
+    """Whether it is another library's, such as CuPy's."""
+    return not isinstance(value, torch.Tensor | type) and hasattr(value, "__cuda_array_interface__")
+
+
 def _is_on_gpu(address: int) -> bool:
     if not driver.has_gpu():
         return False
@@ -69,6 +74,7 @@ def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def raw_bytes(tensor: Any) -> torch.Tensor:
     """Those of a torch or CuTe tensor from its first value to its last, unseen by autograd."""
+    tensor = torch.as_tensor(tensor) if is_gpu_array(tensor) else tensor
     if isinstance(tensor, torch.Tensor):
         count = _span(tensor.shape, tensor.stride()) * tensor.element_size()
         return _bytes_at(tensor.data_ptr(), count)
@@ -82,6 +88,7 @@ def torch_view(tensor: Any) -> tuple[torch.Tensor, int | None]:
 
     A 4-bit tensor is seen as bytes. Each holds two neighbours, the first in its low half.
     """
+    tensor = torch.as_tensor(tensor) if is_gpu_array(tensor) else tensor
     if isinstance(tensor, torch.Tensor):
         if not formats.four_bit_name(tensor.dtype):
             return tensor, None

@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.interop.memory import is_cute_tensor
+from cutlass_templates.interop.memory import is_cute_tensor, is_gpu_array
 from cutlass_templates.runtime import driver
 
 
@@ -35,7 +35,7 @@ def require_count(name: str, value: object, least: int) -> None:
 
 
 def is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or is_cute_tensor(value)
+    return isinstance(value, torch.Tensor) or is_cute_tensor(value) or is_gpu_array(value)
 
 
 def tensors_in(arguments: JitArguments) -> list[Any]:

@@ -4,6 +4,7 @@ import enum
 import functools
 import hashlib
 import inspect
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,6 +57,10 @@ def describe(value: Any, depth: int = _MAX_DEPTH) -> Any:
         return [str(value.dtype), list(value.shape), list(value.stride())]
     if is_cute_tensor(value):
         return [_name(value.element_type), list(value.shape), list(value.stride)]
+    if isinstance(value, numbers.Number):
+        return str(value)
+    if not isinstance(value, type) and hasattr(value, "strides") and hasattr(value, "dtype"):
+        return [str(value.dtype), list(value.shape), list(value.strides)]
     if driver.stream_handle(value) is not None:
         return "stream"
     if isinstance(value, type) or inspect.ismodule(value) or not depth:

@@ -56,6 +56,11 @@ def test_a_kernel_uses_hoppers_instructions_under_its_own_name(case, built):
         assert " STL" not in code  # no spill, and no copy of `Params`, which TMA could not read
 
 
+def test_siblings_index_their_parameters_in_place():
+    caller = cases.sibling_template("n", "rc").generate(cases.SMALL)
+    assert " STL" not in sass(caller.precompile())
+
+
 def test_warm_builds_it_where_there_is_no_nvcc(setting, tmp_path, capsys, monkeypatch):
     setting("NVCC", "/no/such/nvcc")
     monkeypatch.setenv("CUTE_DSL_ARCH", "sm_100a")  # the user's, for kernels of their own

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import cutlass_templates as ct
 from cutlass_templates.bench.reference import Reference, evaluate
 from cutlass_templates.build import pool
+from cutlass_templates.tune.judge import GpuJudge
 from tests import dsl_cases as cases
 from tests.gpu.helpers import assert_exact, exact, ints, our_launches
 from tests.kernel_cases import VECTORS, case_id
@@ -35,6 +36,18 @@ def test_kernel_matches_fp64(case, callers):
         outs = reference.poisoned_outputs()
         callers[case_id(case)](*reference.inputs, out=outs)
         assert reference.mismatch(outs) is None, (batch, m, n, k)
+
+
+@pytest.mark.parametrize(("axis", "layout", "config"), cases.SIBLING_CASES, ids=str)
+def test_siblings_match_fp64(axis, layout, config):
+    for shape in (
+        ((16, 16, 16), 8, 8),
+        ((400, 48, 272), 136, 520, 3),
+        ((2064, 1024, 528), 2104, 136),
+    ):
+        template = cases.sibling_template(axis, layout, *shape)
+        judge = GpuJudge(template.problem, CUDA, template._siblings)
+        assert judge.check(template.generate(config)) is None, shape
 
 
 def test_every_candidate_is_exact(request):

@@ -133,6 +133,19 @@ def test_a_fast_wrong_config_cannot_win_and_the_arguments_are_kept():
     assert torch.equal(out, 2 * x)
 
 
+def test_cupys_arrays_are_checked_kept_and_told_apart():
+    cupy = pytest.importorskip("cupy")
+
+    def add(x, amount):
+        x += amount
+
+    for size in (8, 16):
+        arguments = JitArguments(x := cupy.zeros(size))
+        best = testing.tune(add, {"amount": [1, 2]}, arguments, reference=lambda x: x.add_(2))
+        assert (best, x.get().any()) == ({"amount": 2}, False)
+    assert log.counters["tuned"] == 2
+
+
 def test_a_triton_kernel_is_tuned(logged):
     import triton
     import triton.language as tl

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import cutlass_templates as ct
 from cutlass_templates.build import dsl, pool
@@ -76,12 +77,16 @@ def test_with_no_nvcc_it_serves_torch_compile(setting, fake_dsl, monkeypatch):
     gpu = StandIn(monkeypatch, real_stores=True)
     for name, value in {"NVCC": "/no/such/nvcc", "EFFORT": "fast"}.items():
         setting(name, value)
-    x, weight = torch.ones(2, 64, 64, dtype=torch.bfloat16)
+    x, *weights = (torch.ones(64, 64, dtype=torch.bfloat16) for _ in range(3))
+
+    def siblings(x):
+        return [torch.relu(F.linear(x, weight) - 60) for weight in weights]
+
     with torch._inductor.utils.fresh_cache():
-        found = torch.compile(lambda x: torch.relu(x @ weight - 60), backend="cutlass")(x)
+        found = torch.compile(siblings, backend="cutlass")(x)
     torch.compiler.reset()
-    assert (found == 4).all()
-    assert [type(each.job) for each in gpu.launches] == [dsl.DSLJob]
+    assert all((each == 4).all() for each in found)
+    assert [(type(x.job), x.siblings.count) for x in gpu.launches] == [(dsl.DSLJob, 2)]
 
 
 @pytest.mark.parametrize(

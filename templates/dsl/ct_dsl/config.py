@@ -19,6 +19,9 @@ class Gemm:
     #: The operands' type, by its name in PTX.
     element: str
     stages: int
+    #: How many sibling GEMMs there are, and whether they lie side by side along the rows.
+    members: int
+    join_rows: bool
     pingpong: bool
     consumers: int
     row_blocks: int

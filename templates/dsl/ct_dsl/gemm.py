@@ -32,7 +32,7 @@ def _consume(g: cutlass.Constexpr[Gemm], params: Params, warp: Uint32, lane: Uin
 
     while unit < units:
         tile = scheduler.tile_of(g, params, unit)
-        at = Place(g, params, warp, lane, first_row, tile, tiles_done)
+        at = Place(g, params.member(tile.member), warp, lane, first_row, tile, tiles_done)
         held = epilogue.begin(at)
         # Taking turns also keeps a group from running a lap ahead in the ring.
         if cutlass.const_expr(g.pingpong):
@@ -58,8 +58,9 @@ def _prepare(g: Gemm, params: Params, warp: Uint32, lane: Uint32) -> None:
     barrier.init(config.loaded(g, 0, lane), 1, has_slot)
     cute.arch.mbarrier_init_fence()
     will_load = (warp == g.consumer_warps) & (lane == 0)
-    for name in (*g.lhs.maps, *g.rhs.maps):
-        ptx.asm_if(will_load, "prefetch.tensormap [$0];", params.tensor_map(name))
+    for own in map(params.member, range(g.members)):
+        for name in (*g.lhs.maps, *g.rhs.maps):
+            ptx.asm_if(will_load, "prefetch.tensormap [$0];", own.tensor_map(name))
     cute.arch.sync_threads()
     if g.sharers > 1:
         cute.arch.cluster_arrive_relaxed()

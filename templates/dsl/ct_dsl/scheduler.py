@@ -1,6 +1,7 @@
 """Which output tiles a CTA computes, and in what order.
 
-Clusters take units of work in turn. A unit is one tile for each CTA of the cluster.
+Clusters take units of work in turn. A unit is one tile for each CTA of the cluster. Siblings lie
+side by side in one grid of units, and each starts on a whole unit.
 """
 
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from .params import Params
 class Tile(NamedTuple):
     """A tile's corner. It may lie past the edge when a cluster overhangs the matrix."""
 
+    member: Uint32
     batch: Uint32
     row: Uint32
     col: Uint32
@@ -37,10 +39,18 @@ def _count(params: Params, size: str, each: int) -> Uint32:
     return (params.size(size) + (each - 1)) // each
 
 
-def _grid(g: Gemm, params: Params) -> tuple[Uint32, Uint32]:
-    """The units down and across. CTAs that share one side lie along the other."""
-    down = _count(params, "rows", g.lhs.rows * g.rhs.sharers)
-    return down, _count(params, "cols", g.rhs.rows * g.lhs.sharers)
+def _member_grid(g: Gemm, params: Params, member: int) -> list[Uint32]:
+    """Its units down and across. CTAs that share one side lie along the other."""
+    own = params.member(member)
+    down = _count(own, "rows", g.lhs.rows * g.rhs.sharers)
+    return [down, _count(own, "cols", g.rhs.rows * g.lhs.sharers)]
+
+
+def _grid(g: Gemm, params: Params) -> list[Uint32]:
+    grid, joined = _member_grid(g, params, 0), int(not g.join_rows)
+    for member in range(1, g.members):
+        grid[joined] += _member_grid(g, params, member)[joined]
+    return grid
 
 
 def units(g: Gemm, params: Params) -> Uint32:
@@ -68,6 +78,14 @@ def tile_of(g: Gemm, params: Params, unit: Uint32) -> Tile:
     # Odd bands run backwards, and so begin with the operand that L2 still holds.
     along = choose(band % 2 == 1, swept - 1 - unit // width, unit // width)
 
-    row = choose(band_cols, along, within) * g.rhs.sharers + rank(g) % g.rhs.sharers
-    col = choose(band_cols, within, along) * g.lhs.sharers + rank(g) % g.lhs.sharers
-    return Tile(batch, row * g.lhs.rows, col * g.rhs.rows)
+    place = [choose(band_cols, along, within), choose(band_cols, within, along)]
+    member, joined = Uint32(0), int(not g.join_rows)
+    for earlier in range(g.members - 1):
+        count = _member_grid(g, params, earlier)[joined]
+        is_past = (member == earlier) & (place[joined] >= count)
+        place[joined] -= choose(is_past, count, 0)
+        member += choose(is_past, 1, 0)
+
+    row = place[0] * g.rhs.sharers + rank(g) % g.rhs.sharers
+    col = place[1] * g.lhs.sharers + rank(g) % g.lhs.sharers
+    return Tile(member, batch, row * g.lhs.rows, col * g.rhs.rows)
