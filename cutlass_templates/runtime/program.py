@@ -74,10 +74,15 @@ class Program:
 
 
 def _allocator(binding: tensors.Binding, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-    """`empty_strided` costs the host a third less than `empty`."""
-    shape = binding.out_shape
+    """The allocator of Inductor's generated code costs the host less than `empty_strided`."""
+    shape, device = binding.out_shape, binding.device
     strides = tuple(math.prod(max(1, n) for n in shape[i + 1 :]) for i in range(len(shape)))
-    return partial(torch.empty_strided, shape, strides, dtype=dtype, device=binding.device)
+    anywhere = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    if device.type != "cuda":
+        return anywhere
+    index, current = device.index, torch._C._cuda_getDevice
+    on_current = torch._C._dynamo.guards._empty_strided_cuda
+    return lambda: on_current(shape, strides, dtype) if current() == index else anywhere()
 
 
 class Plan:
@@ -136,7 +141,7 @@ class Plan:
             if values[position].data_ptr() % alignment:
                 direct = False
         if direct:
-            self._launch(values)
+            (self._launcher or self._launch)(values)
         elif results[0].numel():
             with torch.no_grad():
                 self._through_copies(values, len(inputs))
