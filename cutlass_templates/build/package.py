@@ -11,5 +11,8 @@ TEMPLATES = (_PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent)
 
 @cache
 def source_hash() -> str:
-    paths = [*sorted(_PACKAGE.rglob("*.py")), *sorted(filter(Path.is_file, TEMPLATES.rglob("*")))]
+    code = [path for path in sorted(_PACKAGE.rglob("*.py")) if TEMPLATES not in path.parents]
+    # An install compiles the DSL's files, and the result holds the time at which it did.
+    templates = [x for x in sorted(TEMPLATES.rglob("*")) if x.is_file() and x.suffix != ".pyc"]
+    paths = [*code, *templates]
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()

@@ -33,8 +33,10 @@ from cutlass_templates.spec.siblings import Siblings
 SWIZZLES = (1, 2, 4, 8)
 #: Past the 16 candidates of the default effort.
 _PLACES_AT_MAX_EFFORT = (16, 17, 18, 19)
-#: Where the leading family would copy the operands, kernels that read them in place compete early.
+#: The leading family copies an unaligned operand. Where a large one is otherwise read only once,
+#: that triples the traffic, so kernels that read it in place compete early.
 _PLACES_AGAINST_COPIES = (2, 7)
+_MAX_THIN_SIDE, _MIN_COPIED_VALUES = 128, 2**20
 #: The row and the column at which an input is read.
 _PLACES = {("", ""): "0, 0", ("m", ""): "row, 0", ("", "n"): "0, col", ("m", "n"): "row, col"}
 _SHARED_HEADERS = ("ct/math.cuh", "ct/tensor.cuh")
@@ -144,7 +146,10 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
 
     def _guest_places(self) -> Sequence[int]:
         if self.problem.operand_alignment < TMA_ALIGNMENT_BYTES:
-            return _PLACES_AGAINST_COPIES
+            sizes = self.problem.sizes()
+            thin, wide = sorted((sizes["m"], sizes["n"]))
+            is_read_once = thin <= _MAX_THIN_SIDE and wide * sizes["k"] >= _MIN_COPIED_VALUES
+            return _PLACES_AGAINST_COPIES if is_read_once else _PLACES_AT_MAX_EFFORT
         builders = sum(not each.is_multistage for each in self.configs())
         return _PLACES_AT_MAX_EFFORT[:builders]
 

@@ -18,7 +18,11 @@ from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import decisions, dispatch, race, recording, shapes, verdict
 from cutlass_templates.inductor.decisions import Decision
-from cutlass_templates.inductor.fallback import leaving_to_stock, require_usable
+from cutlass_templates.inductor.fallback import (
+    leaving_to_stock,
+    require_usable,
+    require_worth_building,
+)
 from cutlass_templates.inductor.sites import TABLE_OPS
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.inductor.verdict import Route
@@ -56,6 +60,7 @@ def _problem(kernel_inputs: Any) -> tuple[GemmProblem, list[Any]]:
     """The problem, and the nodes that our kernel reads."""
     *bias, a, b = kernel_inputs.nodes()
     problem = shapes.plain_problem(_layout(a), _layout(b), a.get_dtype())
+    require_worth_building(problem, kernel_inputs.device())
     problem = replace(problem, out_dtype=shapes.dtype_name(kernel_inputs.out_dtype()))
     if not bias:
         return problem, [a, b]

@@ -1,6 +1,7 @@
 """When we leave a GEMM to stock, and how we say so."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 import torch
@@ -9,7 +10,10 @@ from cutlass_templates import log, settings
 from cutlass_templates.codegen.families import has_kernels_for
 from cutlass_templates.errors import CantImplementError, CutlassTemplatesError, FrozenMissError
 from cutlass_templates.runtime import driver
+from cutlass_templates.space import sm90
+from cutlass_templates.spec.problem import GemmProblem
 
+MIN_MULTIPLY_ADDS = 2**24
 _FROZEN_MISS = f"the cache lacks them and {settings.PREFIX}FROZEN is set; ct.report() lists them"
 
 
@@ -20,6 +24,20 @@ def require_usable(device: torch.device) -> None:
     if not has_kernels_for(found := driver.describe(device.index)):
         log.warn_once(f"there are no kernels for {found.name}, so every GEMM is left to stock")
         raise CantImplementError(f"there are no kernels for {found.name} ({found.arch})")
+
+
+def runs_hoppers_kernels(problem: GemmProblem, device: torch.device) -> bool:
+    """A graph that is surveyed with no GPU counts as one for Hopper."""
+    is_known = device.type == "cuda" and driver.has_gpu()
+    is_hopper = not is_known or driver.describe(device.index).capability == 90
+    return is_hopper and problem.dtype in sm90.OPERAND_DTYPES
+
+
+def require_worth_building(problem: GemmProblem, device: torch.device) -> None:
+    """The other kernels take many times as long to build, which a trivial product never repays."""
+    is_trivial = math.prod(problem.sizes().values()) < MIN_MULTIPLY_ADDS
+    if is_trivial and not runs_hoppers_kernels(problem, device) and not settings.force():
+        raise CantImplementError("it is too small to repay the building of collective kernels")
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import nodes, shapes
+from cutlass_templates.inductor.fallback import require_worth_building
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.launch import ceil_div
 from cutlass_templates.spec.problem import SCALE_BLOCK, GemmProblem
@@ -148,6 +149,7 @@ def plain_problem(gemm: Node) -> GemmProblem:
     problem = shapes.plain_problem(
         nodes.layout(a), nodes.layout(b), *dtypes, **dict(product_of(gemm).fields)
     )
+    require_worth_building(problem, nodes.value(gemm).device)
     is_narrow = DTYPES[problem.dtype].size_bytes == 1
     _require(
         gemm.target not in nodes.DENSE_GEMMS or not is_narrow, f"it is a plain {problem.dtype} mm"

@@ -6,10 +6,9 @@ from typing import Literal
 from torch.fx import Node
 
 from cutlass_templates.inductor import nodes
+from cutlass_templates.inductor.fallback import runs_hoppers_kernels
 from cutlass_templates.inductor.region import Region
 from cutlass_templates.inductor.task import Task
-from cutlass_templates.runtime import driver
-from cutlass_templates.space import sm90
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES
 from cutlass_templates.spec.siblings import MAX_SIBLINGS, SIZE_MULTIPLE, Siblings
 
@@ -42,14 +41,8 @@ def find(
 
 
 def _can_join(region: Region) -> bool:
-    """Only Hopper's CuTe kernel takes siblings."""
     device = nodes.value(region.gemms[0]).device
-    is_hopper = (
-        not driver.has_gpu()
-        or device.type != "cuda"
-        or driver.describe(device.index).capability == 90
-    )
-    return is_hopper and region.problem.dtype in sm90.OPERAND_DTYPES and not region.problem.extras
+    return runs_hoppers_kernels(region.problem, device) and not region.problem.extras
 
 
 def _form(region: Region, axis: Axis) -> object:

@@ -34,7 +34,19 @@ def test_hoppers_builders_are_tried_only_at_the_most_effort():
     assert names(PROBLEM) == {"cute"}
     assert names(PROBLEM, effort="max") == {"cute", "collective"}
     assert names(replace(PROBLEM, epilogue="gate * up"), effort="max") == {"cute"}
-    assert names(replace(PROBLEM, operand_alignment=2), effort="fast") == {"cute", "collective"}
+
+
+def test_kernels_that_read_in_place_are_tried_early_only_where_a_copy_is_dear():
+    unaligned = replace(PROBLEM, operand_alignment=2)
+    assert names(unaligned) == {"cute"}
+    assert names(unaligned, effort="max") == {"cute", "collective"}
+    assert names(replace(unaligned, m=16, n=4096), effort="fast") == {"cute", "collective"}
+
+
+@pytest.mark.parametrize(("size", "launches"), [(128, 0), (256, 1)])
+def test_a_trivial_fp32_product_is_left_to_stock(gpu, logged, size, launches):
+    rewritten(lambda a, b: (a @ b).relu(), *[ints(size, size, dtype=torch.float)] * 2)
+    assert (len(gpu.launches), "too small to repay" in logged.text) == (launches, not launches)
 
 
 @pytest.mark.parametrize("gpu", NAMED_DEVICES)
@@ -142,7 +154,9 @@ def test_a_k_that_the_kernel_cannot_load_is_padded_with_zeros(gpu, layout):
     assert gpu.values[-1][0].shape == (8, 48)
 
 
-def test_an_fp64_region_keeps_the_digits_of_its_constants(gpu):
+def test_an_fp64_region_keeps_the_digits_of_its_constants(gpu, setting):
+    setting("FORCE", 1)
+
     def function(a, b, c):
         return F.gelu(0.1234567890123 * (a @ b) + c)
 

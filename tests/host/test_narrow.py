@@ -82,7 +82,8 @@ def test_groups_with_other_offsets_are_no_gated_pair(gpu):
     assert len(gpu.problems) == 2
 
 
-def test_compiling_rounds_to_tf32_only_while_that_is_allowed(gpu, tf32, logged):
+def test_compiling_rounds_to_tf32_only_while_that_is_allowed(gpu, tf32, logged, setting):
+    setting("FORCE", 1)
     a = ints(16, 16, dtype=torch.float)
     for is_on in (False, True, False):
         tf32(is_on)
