@@ -13,6 +13,7 @@ from torch._inductor.utils import fresh_cache
 import cutlass_templates as ct
 from cutlass_templates import log
 from cutlass_templates.bench.profile import kernel_counts
+from cutlass_templates.bench.stock import precision_of
 from cutlass_templates.inductor import race
 from tests.gpu.helpers import assert_exact, exact, ints, our_launches
 
@@ -182,8 +183,9 @@ def test_an_exported_package_runs_frozen_in_a_new_process(tmp_path, setting):
 
 
 def test_what_we_cannot_take_falls_back_with_its_reason(logged):
-    check_exact(lambda a, b: [a @ b], ints(64, 64)[:, ::2], ints(32, 64), launches=0)
-    assert "neither the rows nor the columns of A" in logged.text
+    with precision_of(ct.GemmProblem(64, 64, 32, "tf32")):
+        check_exact(lambda a, b: [a @ b], ints(64, 32).float(), ints(32, 64).float(), launches=0)
+    assert "only in layout rc" in logged.text
 
 
 @pytest.mark.parametrize(("ours_us", "launches"), [(1.0, 2), (100.0, 0)])

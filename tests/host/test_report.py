@@ -18,11 +18,10 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.blocks = nn.Sequential(Block(), Block()).bfloat16()
-        self.head = nn.Linear(16, 8).bfloat16()
-        self.head.weight = nn.Parameter(ints(8, 32)[:, ::2])
+        self.head = nn.Linear(16, 8)
 
     def forward(self, x):
-        return self.head(self.blocks(x).flip(0))
+        return self.head(self.blocks(x).flip(0).float())
 
 
 def compile_and_report(model):
@@ -41,7 +40,7 @@ def test_each_gemm_has_its_winner_or_its_reason(gpu):
     assert (down.count, down.fused, down.notes) == (2, None, ())
     assert [each.job.name for each in gpu.launches] == [up.kernel, down.kernel] * 2
     assert head.kernel is None
-    assert "neither the rows nor the columns of B" in str(head)
+    assert "too small to repay" in str(head)
     assert not ct.report()
 
 
