@@ -81,7 +81,7 @@ def _allocator(binding: tensors.Binding, dtype: torch.dtype) -> Callable[[], tor
     if device.type != "cuda":
         return anywhere
     index, current = device.index, torch._C._cuda_getDevice
-    on_current = torch._C._dynamo.guards._empty_strided_cuda
+    on_current = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
     return lambda: on_current(shape, strides, dtype) if current() == index else anywhere()
 
 
