@@ -4,8 +4,8 @@
     python benchmarks/cost_model.py score FILE                  anywhere: the model's regret
     python benchmarks/cost_model.py fit FILE                    anywhere: new constants
 
-The fit sees two shapes in three. The score is taken on the third, where every config is timed.
-None is from the suite.
+The fit sees two shapes in three. The score is taken on the third, where every config is timed
+but for those with a huge workspace. No shape is from the suite.
 """
 
 import argparse
@@ -52,6 +52,7 @@ FINALISTS = 30
 #: The fit treats estimates this close as a toss-up.
 PICK_SPREAD = 0.015
 MAX_PRODUCTS = 2.5e11
+MAX_WORKSPACE_BYTES = 2**27
 
 #: The ranges of (batch, m, n, k), drawn in turn: decode, small, medium, large, deep, shallow,
 #: tall and batched.
@@ -103,6 +104,13 @@ def prebuild() -> None:
         build.result()
 
 
+def fits_memory(template: ct.CuteGemmTemplate, config: ct.GemmConfig) -> bool:
+    """Split-K would need gigabytes for a problem that has many waves of tiles to begin with."""
+    kernel, sizes = template._kernel(config), template.problem.sizes()
+    tiles = sizes["batch"] * sizes["m"] * sizes["n"] / (config.tile_m * config.tile_n)
+    return tiles * config.split_k * kernel.workspace_bytes <= MAX_WORKSPACE_BYTES
+
+
 def time_configs(template: ct.CuteGemmTemplate, configs: list[Any]) -> dict[Any, float]:
     sets = timing_sets(template.problem, torch.device("cuda", torch.cuda.current_device()))
     runs = {config: contender(template.generate(config)) for config in configs}
@@ -120,7 +128,7 @@ def sweep(seconds: float) -> dict[str, Any]:
     while time.monotonic() < deadline:
         problem = random_problem(rng, len(shapes))
         template = ct.CuteGemmTemplate(problem)
-        configs = template.configs()
+        configs = [config for config in template.configs() if fits_memory(template, config)]
         if problem.epilogue != LIGHT:
             configs = [config for config in configs if config in HEAVY_CONFIGS]
         elif not is_held_out(len(shapes), problem):

@@ -33,7 +33,6 @@ from cutlass_templates.spec.launch import (
 from cutlass_templates.spec.problem import Argument, GemmProblem
 from cutlass_templates.spec.siblings import Siblings
 
-LATE = True
 DEFAULT_SWIZZLE = 8
 MAX_SWIZZLE = 2**16
 #: Past this many instructions a thread, the chunks stay a loop, to bound the time in nvcc.
@@ -215,8 +214,6 @@ class CuteGemmTemplate(CUTLASSTemplate):
                 "kTmaStores": kernel.tma_outputs,
                 "kInputSlots": sm90.INPUT_SLOTS,
                 "kOutputSlots": kernel.output_slots,
-                "kSharesOutputs": kernel.shares_outputs,
-                "kLate": LATE,
                 "kScratchBytes": kernel.scratch_bytes,
                 "kSmemBytes": kernel.smem_bytes,
             },

@@ -212,10 +212,9 @@ class Model:
         overhead = c.block_overhead + c.multicast_overhead * (sharers > 1)
         main = blocks * (overhead + _soft_max(limits, c.sm_softness))
         epilogue = self._epilogue_cycles(work, c)
-        slowest = np.where(self["shares_outputs"], epilogue, (main + epilogue) / 2)
         each_later = np.where(
             self["config.schedule"] == "pingpong",
-            np.maximum(main + c.interference * epilogue, slowest),
+            np.maximum(main + c.interference * epilogue, (main + epilogue) / 2),
             main + epilogue,
         )
         busiest = main + epilogue + (waves - 1) * each_later

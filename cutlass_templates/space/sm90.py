@@ -42,7 +42,6 @@ class _Staging(NamedTuple):
 
     chunk_cols: int
     output_slots: int
-    shares_outputs: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,8 +81,6 @@ class Kernel:
     chunk_cols: int
     #: How many chunks of each output a warp can have on their way out.
     output_slots: int
-    #: Whether the ping-pong groups have one set of those slots, so their epilogues never overlap.
-    shares_outputs: bool
     #: Where each buffered input and output starts in the epilogue's scratch area, by field.
     scratch: dict[str, int]
     scratch_bytes: int
@@ -206,14 +203,13 @@ def _check_config(config: GemmConfig) -> None:
 def _scratch(
     problem: GemmProblem, config: GemmConfig, consumers: int, staging: _Staging, tma_inputs: bool
 ) -> tuple[dict[str, int], int]:
-    cols = staging.chunk_cols
-    output_chunks = 4 * (1 if staging.shares_outputs else consumers) * staging.output_slots
+    cols, output_slots = staging
     offsets: dict[str, int] = {}
     end = 0
     for each, dtype in problem.matrices:
         if tma_inputs if each.role == "input" else not config.swap_ab:
             offsets[each.field] = end
-            chunks = 4 * consumers * INPUT_SLOTS if each.role == "input" else output_chunks
+            chunks = 4 * consumers * (INPUT_SLOTS if each.role == "input" else output_slots)
             pitch = cols * dtype.size_bytes + (0 if problem.is_aligned else _ROW_MARGIN_BYTES)
             end += round_up(chunks * CHUNK_ROWS * pitch, 1024)
     for each in problem.inputs:
@@ -226,19 +222,21 @@ def _scratch(
 def _stagings(problem: GemmProblem, config: GemmConfig) -> list[_Staging]:
     """The ways that the epilogue could buffer its chunks, the fastest first.
 
-    Each chunk costs a fence, so wide ones are better, as far as TMA's widest swizzle allows.
+    Each chunk costs a fence, so wide ones are better, as far as TMA's widest swizzle allows. But
+    beside the other group's main loop, stores of 64 bytes a row hold its loads up less.
     """
     if config.swap_ab:
         return [_Staging(8 if config.tile_n % 16 else 16, 1)]
-    widest = 32 if any(dtype.size_bytes > 2 for _, dtype in problem.matrices) else 64
+    value_bytes = max(dtype.size_bytes for _, dtype in problem.matrices)
+    widest = 32 if value_bytes > 2 else 64
     if not problem.is_aligned and len(problem.matrices) > 1:
         widest = 32  # their addresses take registers
-    widths = [cols for cols in (64, 32) if cols <= widest and config.tile_n % cols == 0]
-    if not problem.is_aligned:
-        return [_Staging(cols, 1) for cols in widths or [16]]
-    sharing = (False, True) if config.schedule == "pingpong" else (False,)
-    double = [_Staging(cols, 2, shares) for cols in widths or [16] for shares in sharing]
-    return double + [_Staging(cols, 1) for cols in widths]
+    is_only_stored = len(problem.matrices) == len(problem.outputs)
+    if problem.is_aligned and config.schedule == "pingpong" and is_only_stored and value_bytes == 2:
+        widest = 32
+    widths = [cols for cols in (64, 32) if cols <= widest and config.tile_n % cols == 0] or [16]
+    slots = (2, 1) if problem.is_aligned else (1,)
+    return [_Staging(cols, count) for count in slots for cols in widths]
 
 
 def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:

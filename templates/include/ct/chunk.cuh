@@ -102,9 +102,8 @@ struct ChunkBuffer {
   char* base;
   int lane;
 
-  // With `is_shared`, the same warp of each group has the same slots.
-  __device__ ChunkBuffer(const Place<G>& at, int slot, bool is_shared = false)
-      : base(at.scratch + Offset + ((is_shared ? at.warp % kGroupWarps : at.warp) * Slots + slot) * kBytes), lane(at.lane) {}
+  __device__ ChunkBuffer(const Place<G>& at, int slot)
+      : base(at.scratch + Offset + (at.warp * Slots + slot) * kBytes), lane(at.lane) {}
 
   __device__ T& operator()(int row, int col) const {
     const int swizzle = Margin ? 0 : (row * kRowBytes >> 3) & (kRowBytes - 16);

@@ -15,7 +15,7 @@ struct Epilogue {
   static constexpr int kSlots = G::kInputSlots;
   static constexpr bool kStagesInputs = Fusion::kStagedBytes > 0;
   // WGMMA keeps shared memory busy, so a chunk's writes get the next one's arithmetic to land in.
-  static constexpr bool kFlushesLate = G::kOutputSlots > 1 && G::kLate;
+  static constexpr bool kFlushesLate = G::kOutputSlots > 1 && !kStagesInputs;
 
   Place<G> at;
   Barrier* loaded;
@@ -79,7 +79,6 @@ struct Epilogue {
   __device__ void drain() {
     if constexpr (G::kTmaStores) {
       if (at.lane == 0) cute::tma_store_wait<0>();
-      sync_warp();
     }
   }
 

@@ -32,23 +32,15 @@ __device__ __forceinline__ void consume(const typename G::Params* members, Stora
   if (warp == 0 && cute::elect_one_sync()) epilogue.prefetch_maps();
   wait_for_previous_kernel();
 
-  bool is_followed = false;
 #pragma unroll 1
   for (; scheduler.seek(unit); unit += (G::kPingPong ? 2 : 1) * step) {
     Accumulators<G> acc;
     epilogue.begin(scheduler.tile(unit));
-    const bool follows = G::kPingPong && unit >= step;
-    is_followed = G::kPingPong && scheduler.seek(unit + step);
-    if constexpr (G::kSharesOutputs) epilogue.drain();
+    const bool is_followed = G::kPingPong && scheduler.seek(unit + step);
     // Taking turns also keeps a group from running a lap ahead in the ring.
-    if (follows) named_wait(kTurn + group, 2 * kGroupThreads);
+    if (G::kPingPong && unit >= step) named_wait(kTurn + group, 2 * kGroupThreads);
     mainloop.run(acc, k_blocks, [&] {
-      // Where the groups share their output buffers, a group that awaits its turn is done with them.
-      if (G::kSharesOutputs && follows) {
-        named_wait(kTurn + (group ^ 1), 2 * kGroupThreads);
-      } else if (is_followed) {
-        named_arrive(kTurn + (group ^ 1), 2 * kGroupThreads);
-      }
+      if (is_followed) named_arrive(kTurn + (group ^ 1), 2 * kGroupThreads);
     });
     if constexpr (G::kPingPong) mainloop.cursor.skip(k_blocks);
 
@@ -60,7 +52,6 @@ __device__ __forceinline__ void consume(const typename G::Params* members, Stora
     }
   }
   epilogue.drain();
-  if (G::kSharesOutputs && is_followed) named_arrive(kTurn + group, 2 * kGroupThreads);
 }
 
 // `members` holds the parameters of each sibling GEMM, or of the only one.

@@ -12,7 +12,7 @@ template <class G, class T, int Offset>
 struct TmaOutput {
   using Buffer = ChunkBuffer<G, T, Offset, G::kOutputSlots>;
 
-  __device__ static Buffer buffer(const Place<G>& at) { return {at, at.output_slot, G::kSharesOutputs}; }
+  __device__ static Buffer buffer(const Place<G>& at) { return {at, at.output_slot}; }
 
   __device__ static void write(const CUtensorMap&, const Place<G>& at, int, const Fragment<G>& values) {
     buffer(at).put(values);
