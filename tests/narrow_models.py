@@ -1,5 +1,7 @@
 """fp8, int8 and grouped products as models write them, with inputs that sum exactly."""
 
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 
@@ -26,13 +28,19 @@ def by_row(a, b, a_scale, b_scale, bias=None, fast=False):
 
 
 def v2(recipe_a, recipe_b):
-    return lambda a, b, x, y: F.scaled_mm(a, b, x, recipe_a, y, recipe_b, output_dtype=BF16)
+    """The operator itself, as Dynamo cannot trace `F.scaled_mm` in every release."""
+    a_kind, b_kind = [recipe_a.value], [recipe_b.value]
+    operator = torch.ops.aten._scaled_mm_v2.default
+    return lambda a, b, x, y: operator(a, b, [x], a_kind, [], [y], b_kind, [], None, BF16)
 
 
-def dequantised(a, b, a_scale, b_scale):
-    a_scale = a_scale.repeat_interleave(128, 1)
-    b_scale = b_scale.repeat_interleave(128, 0).repeat_interleave(N // b_scale.shape[1], 1)
-    return ((a.double() * a_scale) @ (b.double() * b_scale)).to(BF16)
+def dequantised(a, b, a_scale, b_scale, bias=None, **_):
+    def scaled(operand, scale):
+        scale = torch.atleast_2d(scale)
+        rows, cols = (whole // part for whole, part in zip(operand.shape, scale.shape, strict=True))
+        return operand.double() * scale.repeat_interleave(rows, 0).repeat_interleave(cols, 1)
+
+    return (scaled(a, a_scale) @ scaled(b, b_scale) + (0 if bias is None else bias)).to(BF16)
 
 
 def experts(a, gate, up, offsets):
@@ -87,8 +95,9 @@ MODELS = {
 
 
 def expected(name):
-    """From torch on the CPU, which lacks block scales."""
+    """On the CPU, where torch's own fp8 product lacks most kinds of scale."""
     function, inputs, _ = MODELS[name]
     if name == "v2_column_blocks":
         return dequantised(*inputs[:3], inputs[3].T)
-    return (dequantised if "blocks" in name else by_row if "v2" in name else function)(*inputs)
+    with mock.patch("torch._scaled_mm", dequantised):
+        return (dequantised if "v2" in name else function)(*inputs)

@@ -57,7 +57,6 @@ _BUILDERS = {
 _SPARSE_BUILDERS = [
     ("cooperative", 128, 256, 2, 1),
     ("cooperative", 256, 128, 1, 2),
-    ("pingpong", 128, 128, 2, 1),
     ("pingpong", 64, 32, 1, 1),
 ]
 
