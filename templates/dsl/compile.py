@@ -18,7 +18,7 @@ def main(arch: str, *path: str) -> None:
     os.environ.update(CUDA_VISIBLE_DEVICES="", CUTE_DSL_ARCH=arch, CUTE_DSL_NO_CACHE="1")
     sys.path[:] = [os.getcwd(), *path]
     cute, kernel = map(importlib.import_module, ("cutlass.cute", "kernel"))
-    compiled = cute.compile(kernel.main, options=f"--gpu-arch {arch} --keep-cubin --keep-ptx")
+    compiled = cute.compile(kernel.main, 1, options=f"--gpu-arch {arch} --keep-cubin --keep-ptx")
     Path("kernel.cubin").write_bytes(compiled.__cubin__)
 
 

@@ -45,6 +45,7 @@ def built(shared_cache):
 def test_a_kernel_uses_hoppers_instructions_under_its_own_name(case, built):
     (options, config), (name, code) = case, built[CASES.index(case)]
     assert re.search(rf"\.global\s+{name}\n", code)
+    assert "SR_CTAID.X" in code and "c[0x0][0xc]" in code  # the grid is read, and not assumed
     assert "HGMMA.64x" in code
     assert "UTMALDG.3D" in code
     assert ("MULTICAST" in code) == (config.cluster_m * config.cluster_n > 1)

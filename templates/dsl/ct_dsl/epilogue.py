@@ -13,7 +13,7 @@ from .mainloop import Sums
 from .outputs import TmaOutput
 
 
-def _staged(g: Gemm) -> list[StagedMatrix]:
+def staged(g: Gemm) -> list[StagedMatrix]:
     return [each for each in g.inputs if isinstance(each, StagedMatrix)]
 
 
@@ -23,12 +23,12 @@ def _stores_by_tma(g: Gemm) -> bool:
 
 def _stage(at: Place, chunk: Any) -> None:
     """Starts to load that chunk of the matrix inputs, if there is one."""
-    if (exists := chunk < at.g.chunks) is False or not _staged(at.g):
+    if (exists := chunk < at.g.chunks) is False or not staged(at.g):
         return
     when = (at.lane == 0) & exists
     loaded = config.loaded(at.g, at.warp, chunk % at.g.input_slots)
-    barrier.expect_bytes(loaded, sum(each.chunk_bytes(at) for each in _staged(at.g)), when)
-    for each in _staged(at.g):
+    barrier.expect_bytes(loaded, sum(each.chunk_bytes(at) for each in staged(at.g)), when)
+    for each in staged(at.g):
         each.stage(at, chunk, loaded, when)
 
 
@@ -48,7 +48,7 @@ def await_stores(g: Gemm, lane: Uint32, pending: int) -> None:
 def _finish(at: Place, held: list[Held], chunk: Any, products: list[Fragment]) -> None:
     """Computes and stores one chunk."""
     g = at.g
-    if _staged(g):
+    if staged(g):
         slot = chunk % g.input_slots
         uses_a_tile = (g.chunks + g.input_slots - 1 - slot) // g.input_slots
         uses = at.tiles_done * uses_a_tile + chunk // g.input_slots
@@ -60,7 +60,7 @@ def _finish(at: Place, held: list[Held], chunk: Any, products: list[Fragment]) -
     cute.arch.sync_warp()
     for output, values in zip(g.outputs, zip(*results, strict=True), strict=True):
         output.write(at, chunk, list(values))
-    if _stores_by_tma(g) or _staged(g):
+    if _stores_by_tma(g) or staged(g):
         ptx.asm("fence.proxy.async.shared::cta;")
     cute.arch.sync_warp()
     for output in g.outputs:
