@@ -132,7 +132,6 @@ class CuteDSLGemmTemplate(CUTLASSTemplate):
                 "unroll_chunks": per_value * values <= _MAX_UNROLLED_INSTRUCTIONS,
                 "input_slots": sm90.INPUT_SLOTS,
                 "output_slots": kernel.output_slots,
-                "shares_outputs": kernel.shares_outputs,
                 "scratch_bytes": kernel.scratch_bytes,
                 "smem_bytes": kernel.smem_bytes,
             },

@@ -68,13 +68,14 @@ class Place:
 class Buffer:
     """One chunk in shared memory, in TMA's swizzled layout.
 
-    It is the `index`-th of a tensor's, which start `offset` bytes into the scratch area.
+    A tensor has `slots` of them for each warp, starting `offset` bytes into the scratch area.
     """
 
-    def __init__(self, at: Place, dtype: str, offset: int, index: Any) -> None:
+    def __init__(self, at: Place, dtype: str, offset: int, slots: int, slot: Any) -> None:
         self._at, self._dtype = at, dtype
         self._row_bytes = at.g.chunk_cols * formats.size_bytes(dtype)
-        self.start = config.scratch(at.g) + offset + index * (CHUNK_ROWS * self._row_bytes)
+        own = (at.warp * slots + slot) * (CHUNK_ROWS * self._row_bytes)
+        self.start = config.scratch(at.g) + offset + own
 
     def address(self, row: Uint32, col: Uint32) -> Uint32:
         swizzle = row * self._row_bytes >> 3 & self._row_bytes - 16

@@ -31,8 +31,6 @@ class Gemm:
     unroll_chunks: bool
     input_slots: int
     output_slots: int
-    #: Whether the two ping-pong groups take turns with one set of output buffers.
-    shares_outputs: bool
     scratch_bytes: int
     smem_bytes: int
     #: From one value of each product and input to one value of each output.

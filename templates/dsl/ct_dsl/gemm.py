@@ -6,33 +6,14 @@ Ping-pong: two groups take tiles in turn, so one's epilogue hides behind the oth
 """
 
 import cutlass
-from cutlass import Boolean, Uint32, cute
+from cutlass import Uint32, cute
 
 from . import barrier, config, epilogue, mainloop, ptx, scheduler
 from .barrier import GROUP_THREADS, GROUP_WARPS, TURN, WARP_THREADS
 from .chunk import Place
 from .config import Gemm
-from .functions import logical_not
 from .params import Params
 from .producer import produce
-
-
-def _take_turn(g: Gemm, group: Uint32, lane: Uint32, follows: Boolean) -> None:
-    """Taking turns also keeps a ping-pong group from running a lap ahead in the ring."""
-    if g.shares_outputs:
-        epilogue.await_stores(g, lane, 0)
-    if g.pingpong:
-        barrier.named_wait(TURN + group, 2 * GROUP_THREADS, follows)
-
-
-def _pass_turn(g: Gemm, group: Uint32, follows: Boolean, is_followed: Boolean) -> None:
-    """Where the output buffers are shared, a group that awaits its turn is done with them."""
-    other = TURN + (group ^ 1)
-    if g.shares_outputs:
-        barrier.named_wait(other, 2 * GROUP_THREADS, follows)
-        barrier.named_arrive(other, 2 * GROUP_THREADS, is_followed & logical_not(follows))
-    elif g.pingpong:
-        barrier.named_arrive(other, 2 * GROUP_THREADS, is_followed)
 
 
 @cute.jit
@@ -47,25 +28,24 @@ def _consume(g: cutlass.Constexpr[Gemm], params: Params, warp: Uint32, lane: Uin
         stage, phase = barrier.skip(stage, phase, g.stages, group * k_blocks)
     else:
         first_row = group * (g.row_blocks * mainloop.BLOCK_ROWS)
-    is_followed = Boolean(False)
     cute.arch.griddepcontrol_wait()
 
     while unit < units:
         tile = scheduler.tile_of(g, params, unit)
         at = Place(g, params.member(tile.member), warp, lane, first_row, tile, tiles_done)
         held = epilogue.begin(at)
-        follows, is_followed = unit >= step, unit + step < units
-        _take_turn(g, group, lane, follows)
+        # Taking turns also keeps a group from running a lap ahead in the ring.
+        if cutlass.const_expr(g.pingpong):
+            barrier.named_wait(TURN + group, 2 * GROUP_THREADS, unit >= step)
         sums, stage, phase = mainloop.issue_tile(g, k_blocks, first_row, lane, stage, phase)
-        _pass_turn(g, group, follows, is_followed)
+        if cutlass.const_expr(g.pingpong):
+            barrier.named_arrive(TURN + (group ^ 1), 2 * GROUP_THREADS, unit + step < units)
         epilogue.run(at, held, mainloop.await_tile(g, sums, stage, lane))
 
         stage, phase = barrier.skip(stage, phase, g.stages, k_blocks * int(g.pingpong) + 1)
         unit += step * (1 + int(g.pingpong))
         tiles_done += 1
     epilogue.await_stores(g, lane, 0)  # shared memory must outlive the stores that read it
-    if cutlass.const_expr(g.shares_outputs):
-        barrier.named_arrive(TURN + group, 2 * GROUP_THREADS, is_followed)
 
 
 def _prepare(g: Gemm, params: Params, warp: Uint32, lane: Uint32) -> None:

@@ -116,8 +116,7 @@ class StagedMatrix(Input):
         return self._buffer(at, chunk).get()
 
     def _buffer(self, at: Place, chunk: Any) -> Buffer:
-        slots = at.g.input_slots
-        return Buffer(at, self.dtype, self.offset, at.warp * slots + chunk % slots)
+        return Buffer(at, self.dtype, self.offset, at.g.input_slots, chunk % at.g.input_slots)
 
 
 class StridedMatrix(Input):

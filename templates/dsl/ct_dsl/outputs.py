@@ -9,7 +9,7 @@ from typing import Any
 from cutlass import Uint32
 
 from . import formats, ptx
-from .barrier import GROUP_WARPS, WARP_THREADS
+from .barrier import WARP_THREADS
 from .chunk import CHUNK_ROWS, Buffer, Fragment, Place
 
 
@@ -25,8 +25,7 @@ class Output:
 
     def _buffer(self, at: Place, chunk: Any) -> Buffer:
         slot = (at.tiles_done * at.g.chunks + chunk) % at.g.output_slots
-        owner = at.warp % GROUP_WARPS if at.g.shares_outputs else at.warp
-        return Buffer(at, self.dtype, self.offset, owner * at.g.output_slots + slot)
+        return Buffer(at, self.dtype, self.offset, at.g.output_slots, slot)
 
     def _store(self, at: Place, row: Uint32, col: Uint32, values: dict[Any, Uint32]) -> None:
         """`values` are by their (rows, columns) past that corner. None goes past the edge."""
