@@ -7,6 +7,7 @@ from typing import Any
 from cutlass_templates.build.dsl import DSLJob
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.codegen import sources
+from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate, cute_template
 from cutlass_templates.codegen.dsl_printer import print_dsl_epilogue
 from cutlass_templates.codegen.printer import instruction_count
@@ -91,6 +92,11 @@ class CuteDSLGemmTemplate(CUTLASSTemplate):
 
     def get_runtime_arg_values(self, **given: Any) -> list[Any]:
         return self._twin.get_runtime_arg_values(**given)
+
+    def generate(self, config: Any = None, **runtime_args: Any) -> CUTLASSTemplateCaller:
+        config = self.configs()[0] if config is None else config
+        twin = self._twin.generate(self._twin_config(config), **runtime_args)
+        return super().generate(config, **twin.runtime_args)  # its defaults depend on the config
 
     def runtime_variants(self, config: CuteDSLGemmConfig) -> list[dict[str, Any]]:
         return self._twin.runtime_variants(self._twin_config(config))
