@@ -51,11 +51,14 @@ def _consume(g: cutlass.Constexpr[Gemm], params: Params, warp: Uint32, lane: Uin
 def _prepare(g: Gemm, params: Params, warp: Uint32, lane: Uint32) -> None:
     """The barriers exist before any thread, here or in the other CTA, touches them."""
     readers = (GROUP_WARPS if g.pingpong else g.consumer_warps) * g.sharers
-    has_stage = (warp == 0) & (lane < g.stages)
-    has_slot = (warp == 0) & (lane < g.consumer_warps * g.input_slots)
-    barrier.init(config.full(g, lane), 1, has_stage)
-    barrier.init(config.empty(g, lane), readers, has_stage)
-    barrier.init(config.loaded(g, 0, lane), 1, has_slot)
+    # A warp sets barriers up one at a time, and the first load waits for all, so they share them.
+    is_first = (warp < g.consumer_warps) & (lane == 0)
+    for first in range(0, g.stages, g.consumer_warps):
+        has_stage = is_first & (warp + first < g.stages)
+        barrier.init(config.full(g, warp + first), 1, has_stage)
+        barrier.init(config.empty(g, warp + first), readers, has_stage)
+    for slot in range(g.input_slots if epilogue.staged(g) else 0):
+        barrier.init(config.loaded(g, warp, slot), 1, is_first)
     cute.arch.mbarrier_init_fence()
     will_load = (warp == g.consumer_warps) & (lane == 0)
     for own in map(params.member, range(g.members)):
