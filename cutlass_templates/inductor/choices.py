@@ -8,7 +8,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import config
+from torch._inductor import config, ir
 from torch._inductor.select_algorithm import ExternKernelCaller
 from torch._inductor.virtualized import V
 
@@ -59,6 +59,10 @@ def _bias_kind(bias: Any) -> Kind:
 def _problem(kernel_inputs: Any) -> tuple[GemmProblem, list[Any]]:
     """The problem, and the nodes that our kernel reads."""
     *bias, a, b = kernel_inputs.nodes()
+    for operand in (a, b):
+        # Inductor would choose a computed operand's strides later, and we would have to copy it.
+        if ir.is_storage_and_layout(operand):
+            ir.as_storage_and_layout(operand, freeze=True)
     problem = shapes.plain_problem(_layout(a), _layout(b), a.get_dtype())
     require_worth_building(problem, kernel_inputs.device())
     problem = replace(problem, out_dtype=shapes.dtype_name(kernel_inputs.out_dtype()))

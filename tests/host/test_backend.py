@@ -118,3 +118,17 @@ def test_our_failure_costs_one_warning_and_not_the_model(gpu, monkeypatch, setti
     found = torch.compile(lambda a, b: (a @ b, b.T @ a.T), backend="cutlass")(A, B)
     assert torch.equal(found[0], A @ B)
     assert [x.levelname for x in logged.records].count("WARNING") == 1
+
+
+def test_a_padded_weight_is_read_in_the_layout_that_inductor_gives_it(gpu, setting, logged):
+    """Inductor pads an odd N in this way, and settles the padded weight's strides late."""
+
+    def padded(a, weight):
+        return a @ torch.constant_pad_nd(weight.T, [0, 3, 0, 0])
+
+    setting("FORCE", 1)
+    weight = ints(29, 16)
+    logged.set_level("DEBUG", "cutlass_templates")
+    assert torch.equal(torch.compile(padded, backend="cutlass")(A, weight), padded(A, weight))
+    assert len(gpu.launches) == 1
+    assert "copying argument" not in logged.text
