@@ -118,6 +118,12 @@ def cuda_home() -> Path | None:
     return Path(text) if text else None
 
 
+def environment() -> dict[str, str]:
+    """A copy to start a process with. Inheriting fails if another thread sets a variable."""
+    values = {name: os.environ.get(name) for name in os.environ}
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def nvcc_environment() -> tuple[tuple[str, str], ...]:
     """The variables through which nvcc takes options that are not on its command line."""
     names = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")

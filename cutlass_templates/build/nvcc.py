@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-from cutlass_templates import log
+from cutlass_templates import log, settings
 from cutlass_templates.build.files import digest
 from cutlass_templates.build.toolchain import Compiler, Toolchain, find_toolchain
 from cutlass_templates.errors import BuildError
@@ -74,7 +74,12 @@ def run_nvcc(job: CompileJob, toolchain: Toolchain, *options: str) -> tuple[byte
                 (folder / "include" / path).parent.mkdir(parents=True, exist_ok=True)
                 (folder / "include" / path).write_text(text, encoding="utf-8")
             result = subprocess.run(
-                command, cwd=folder, capture_output=True, errors="replace", timeout=TIMEOUT_S
+                command,
+                cwd=folder,
+                env=settings.environment(),
+                capture_output=True,
+                errors="replace",
+                timeout=TIMEOUT_S,
             )
             if result.returncode == 0:
                 return (folder / job.binary_file).read_bytes(), result.stderr

@@ -101,7 +101,13 @@ def _find_nvcc(named: str | None, cuda_home: Path | None) -> tuple[Path, tuple[i
 
 def _version(nvcc: Path) -> tuple[int, ...] | None:
     try:
-        result = subprocess.run([nvcc, "--version"], capture_output=True, text=True, timeout=60)
+        result = subprocess.run(
+            [nvcc, "--version"],
+            env=settings.environment(),
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
     except (OSError, subprocess.TimeoutExpired):
         return None
     match = re.search(r"\bV(\d+)\.(\d+)\.(\d+)", result.stdout)

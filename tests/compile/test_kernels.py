@@ -50,7 +50,9 @@ def test_a_kernel_uses_hoppers_instructions(case, binaries):
     assert ("UTMASTG" in code) == (options.get("aligned", True) and not config.swap_ab)
     assert ("USETMAXREG" in code) == (config.tile_m > 64)
     assert "Performance Loss" not in binary.report  # as when ptxas has to serialise the WGMMAs
-    if options.get("epilogue", "acc") in ("acc", "silu(gate) * up", "gelu_tanh(acc + bias[n])"):
+    usual = ("acc", "silu(gate) * up", "gelu_tanh(acc + bias[n])")
+    # Adding up more than eight splits may spill, once, after the main loop.
+    if options.get("epilogue", "acc") in usual and config.split_k <= 8:
         assert " 0 bytes spill stores" in binary.report
 
 
