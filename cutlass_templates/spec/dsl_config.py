@@ -1,6 +1,7 @@
 """The compiled knobs of the CuTe DSL kernel."""
 
 from dataclasses import asdict, dataclass, fields
+from functools import cache
 
 from cutlass_templates.spec.config import GemmConfig
 
@@ -27,6 +28,7 @@ def to_cute(config: CuteDSLGemmConfig) -> GemmConfig:
     return GemmConfig(**asdict(config))
 
 
+@cache
 def from_cute(config: GemmConfig) -> CuteDSLGemmConfig | None:
     """None if it turns a knob that the DSL kernel lacks."""
     twin = CuteDSLGemmConfig(**{x.name: getattr(config, x.name) for x in fields(CuteDSLGemmConfig)})
