@@ -3,17 +3,14 @@
 import importlib.metadata
 import importlib.util
 import re
-import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
-from cutlass_templates import log
 from cutlass_templates.build.files import digest
-from cutlass_templates.build.nvcc import TIMEOUT_S, CompileJob, InterruptedBuildError
+from cutlass_templates.build.nvcc import CompileJob, run_compiler
 from cutlass_templates.errors import BuildError
 
 DISTRIBUTION = "nvidia-cutlass-dsl"
@@ -75,29 +72,11 @@ class DSLJob(CompileJob):
 
     def build(self, compiler: Any) -> tuple[bytes, str]:
         path = [str(Path(each).absolute()) for each in sys.path]
-        log.counters["compiled"] += 1
-        try:
-            with tempfile.TemporaryDirectory(prefix="cutlass-templates-") as name:
-                folder = Path(name)
-                for file, text in (*self.headers, (self.source_file, self.source)):
-                    (folder / file).parent.mkdir(parents=True, exist_ok=True)
-                    (folder / file).write_text(text, encoding="utf-8")
-                result = subprocess.run(
-                    [sys.executable, SCRIPT, self.arch, *path],
-                    cwd=folder,
-                    capture_output=True,
-                    errors="replace",
-                    timeout=TIMEOUT_S,
-                )
-                if result.returncode == 0:
-                    return (folder / self.binary_file).read_bytes(), result.stderr
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise InterruptedBuildError(f"the DSL could not build {self.name}: {error}") from error
-        if result.returncode < 0:
-            raise InterruptedBuildError(
-                f"the DSL was killed by signal {-result.returncode} while it built {self.name}. "
-                "If memory ran out, lower CUTLASS_TEMPLATES_JOBS."
-            )
+        command = [sys.executable, str(SCRIPT), self.arch, *path]
+        files = dict(self.headers) | {self.source_file: self.source}
+        binary, result = run_compiler("the DSL", self, command, files)
+        if binary is not None:
+            return binary, result.stderr
         lines = without_colours(result.stderr).strip().splitlines()[-_ERROR_LINES:] or [""]
         cause = next((x for x in lines if re.match(r"error|[\w.]*Error\b", x)), lines[-1])
         raise BuildError("\n".join([f"the DSL failed on {self.name}: {cause}", *lines]))

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -51,6 +52,37 @@ class CompileJob:
         return compile_cubin(self, compiler)
 
 
+def run_compiler(
+    tool: str, job: CompileJob, command: Sequence[str | Path], files: Mapping[str, str]
+) -> tuple[bytes | None, subprocess.CompletedProcess[str]]:
+    """Runs it in a private folder that holds `files`. There is no binary if it reports an error."""
+    log.counters["compiled"] += 1
+    try:
+        with tempfile.TemporaryDirectory(prefix="cutlass-templates-") as name:
+            folder = Path(name)
+            for path, text in files.items():
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                (folder / path).write_text(text, encoding="utf-8")
+            result = subprocess.run(
+                command,
+                cwd=folder,
+                env=settings.environment(),
+                capture_output=True,
+                errors="replace",
+                timeout=TIMEOUT_S,
+            )
+            if result.returncode == 0:
+                return (folder / job.binary_file).read_bytes(), result
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise InterruptedBuildError(f"{tool} could not build {job.name}: {error}") from error
+    if result.returncode < 0:
+        raise InterruptedBuildError(
+            f"{tool} was killed by signal {-result.returncode} while it built {job.name}. "
+            "If memory ran out, lower CUTLASS_TEMPLATES_JOBS."
+        )
+    return None, result
+
+
 def compile_cubin(job: CompileJob, toolchain: Toolchain) -> tuple[bytes, str]:
     """The cubin, and ptxas's report on it."""
     return run_nvcc(job, toolchain, "-cubin")
@@ -65,31 +97,10 @@ def run_nvcc(job: CompileJob, toolchain: Toolchain, *options: str) -> tuple[byte
         f"-I{toolchain.cutlass_include}",
         *(*options, job.source_file, "-o", job.binary_file),
     ]
-    log.counters["compiled"] += 1
-    try:
-        with tempfile.TemporaryDirectory(prefix="cutlass-templates-") as name:
-            folder = Path(name)
-            (folder / job.source_file).write_text(job.source, encoding="utf-8")
-            for path, text in job.headers:
-                (folder / "include" / path).parent.mkdir(parents=True, exist_ok=True)
-                (folder / "include" / path).write_text(text, encoding="utf-8")
-            result = subprocess.run(
-                command,
-                cwd=folder,
-                env=settings.environment(),
-                capture_output=True,
-                errors="replace",
-                timeout=TIMEOUT_S,
-            )
-            if result.returncode == 0:
-                return (folder / job.binary_file).read_bytes(), result.stderr
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise InterruptedBuildError(f"nvcc could not build {job.name}: {error}") from error
-    if result.returncode < 0:
-        raise InterruptedBuildError(
-            f"nvcc was killed by signal {-result.returncode} while it built {job.name}. "
-            "If memory ran out, lower CUTLASS_TEMPLATES_JOBS."
-        )
+    files = {job.source_file: job.source} | {f"include/{path}": text for path, text in job.headers}
+    binary, result = run_compiler("nvcc", job, command, files)
+    if binary is not None:
+        return binary, result.stderr
     lines = (result.stderr + result.stdout).strip().splitlines()
     first = next((i for i, line in enumerate(lines) if re.search(r"error|fatal", line)), 0)
     raise BuildError(
