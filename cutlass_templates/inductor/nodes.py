@@ -1,5 +1,6 @@
 """What the matcher needs to know about single nodes of a post-grad FX graph."""
 
+import operator
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -142,6 +143,16 @@ def is_fusible_by_inductor(node: Node) -> bool:
     tags = getattr(node.target, "tags", ())
     reductions = ("sum", "mean", "var_mean", "amax", "amin", "prepare_softmax_online")
     return torch.Tag.pointwise in tags or is_pointwise(node) or op_name(node) in reductions
+
+
+def is_returned(node: Node) -> bool:
+    """Whether the graph returns this node's memory, through any views."""
+
+    def is_view(user: Node) -> bool:
+        is_part = user.target is operator.getitem
+        return is_part or is_reshape(user) or getattr(user.target, "is_view", False)
+
+    return any(user.op == "output" or (is_view(user) and is_returned(user)) for user in node.users)
 
 
 def operands(gemm: Node) -> tuple[Node, Node]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from cutlass_templates.codegen import torch_ops
 from cutlass_templates.errors import CantImplementError
@@ -91,8 +92,8 @@ class _Lowering:
             return self.builder.to_float(self._operand(node.args[0], seen, depth))
         else:
             name = nodes.op_name(node)
-            args = [self._operand(x, seen, depth) for x in self._in_order(node)]
-            kwargs = {key: self._operand(x, seen, depth) for key, x in node.kwargs.items()}
+            args = [self._promoted(x, node, depth) for x in self._in_order(node)]
+            kwargs = {key: self._promoted(x, node, depth) for key, x in node.kwargs.items()}
             if name in torch_ops.COMPARISONS and not isinstance(node.args[1], Node):
                 dtype = nodes.value(node.all_input_nodes[0]).dtype
                 args[1] = nodes.rounded(args[1], dtype) if dtype.is_floating_point else args[1]
@@ -103,6 +104,18 @@ class _Lowering:
         if self._rounds or dtype == torch.bool:
             return torch_ops.cast(self.builder, result, dtype)
         return result
+
+    def _promoted(self, argument: Any, node: Node, depth: int) -> Any:
+        """Eager first converts integers, and tensors of no dimension, to the operation's type."""
+        operand = self._operand(argument, nodes.value(node).shape, depth)
+        name = nodes.op_name(node)
+        if not self._rounds or not isinstance(argument, Node) or name == "convert_element_type":
+            return operand
+        dtype = nodes.value(node).dtype
+        if name in torch_ops.COMPARISONS:
+            dtype = torch.result_type(*map_arg(node.args, nodes.value))
+        is_kept = nodes.value(argument).dtype in (dtype, torch.bool) or not dtype.is_floating_point
+        return operand if is_kept else torch_ops.cast(self.builder, operand, dtype)
 
     def _in_order(self, node: Node) -> Sequence[Any]:
         """`bias + acc` becomes `acc + bias`, so that the two share their kernels and winners."""
@@ -180,20 +193,25 @@ def build_region(
     emulate_casts: bool,
 ) -> Region:
     lowering = _Lowering(gemms, members, absorb, emulate_casts)
-    outputs: dict[tuple[Operand, torch.dtype], list[Node]] = {}
+    outputs: dict[tuple[Operand, torch.dtype, int], list[Node]] = {}
+    returned: dict[tuple[Operand, torch.dtype], dict[Node, int]] = {}
     for node in members:
         if not set(members).issuperset(node.users):
             dtype = nodes.value(node).dtype
             stored = lowering.builder.without_rounding(
                 lowering.member(node), shapes.dtype_name(dtype)
             )
-            outputs.setdefault((stored, dtype), []).append(node)
-    graph = lowering.builder.finish([stored for stored, _ in outputs])
+            copy = 0
+            if nodes.is_returned(node):  # the caller may write to one of two equal results
+                copies = returned.setdefault((stored, dtype), {})
+                copy = copies.setdefault(nodes.without_reshapes(node), len(copies))
+            outputs.setdefault((stored, dtype, copy), []).append(node)
+    graph = lowering.builder.finish([stored for stored, _, _ in outputs])
     sources = {each.name: lowering.sources[each.name] for each in graph.inputs}
     problem = replace(
         plain,
         epilogue=unparse(graph),
-        out_dtype=tuple(shapes.dtype_name(dtype) for _, dtype in outputs),
+        out_dtype=tuple(shapes.dtype_name(dtype) for _, dtype, _ in outputs),
         input_dtypes={k: shapes.dtype_name(nodes.value(x.node).dtype) for k, x in sources.items()},
     )
     shapes.check_types(problem)

@@ -158,3 +158,28 @@ def test_an_operand_with_nothing_contiguous_is_logged(gpu, logged):
     rewritten(lambda a, w: (a[:, ::2] @ w).relu(), ints(8, 16), ints(8, 8))
     assert not gpu.problems
     assert "neither the rows nor the columns of A" in logged.text
+
+
+@pytest.mark.parametrize(
+    "threshold",
+    [torch.tensor(0.999), torch.full((32,), 257, dtype=torch.int16)],
+    ids=["0-d", "int"],
+)
+def test_a_threshold_is_converted_to_the_products_type(gpu, threshold):
+    def function(a, b, threshold):
+        return (a @ b) * (256 if threshold.dim() else 1) >= threshold, (a @ b) > threshold
+
+    rewritten(function, ints(24, 16), ints(16, 32), threshold)
+    assert [str(each.outputs[0].dtype.name) for each in gpu.problems] == ["bool"] * 2
+
+
+def test_equal_results_that_are_both_returned_do_not_share_memory(gpu):
+    def function(a, b):
+        y = a @ b
+        z = y.relu()
+        return z, z.view(-1), y.relu().T, y.relu().sum()
+
+    inputs = (ints(24, 16), ints(16, 32))
+    z, flat, twin, _ = rewritten(function, *inputs)(*inputs)
+    assert z.data_ptr() == flat.data_ptr() != twin.data_ptr()
+    assert len(gpu.problems[0].outputs) == 2
