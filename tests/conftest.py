@@ -1,5 +1,6 @@
 import logging
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -12,6 +13,17 @@ HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() ==
 def pytest_addoption(parser):
     parser.addoption("--kernel-cache", help="keep GPU tests' kernels in this folder between runs")
     parser.addoption("--every-config", action="store_true", help="test all configs, not a sample")
+    parser.addoption("--seed", type=int, default=0, help="draws the differential test's cases")
+    parser.addoption("--calls", type=int, default=60, help="its calls for each kernel")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Adds up what the tests that passed have counted with `record_property`."""
+    totals = Counter()
+    for report in terminalreporter.stats.get("passed", []):
+        totals.update(dict(report.user_properties))
+    for what, count in totals.items():
+        terminalreporter.write_line(f"{count} {what}")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,6 +1,10 @@
+from concurrent.futures import wait
+
+import pytest
 import torch
 
 from cutlass_templates.bench.profile import kernel_counts, ours_among
+from cutlass_templates.build import pool
 
 
 def ints(*shape, dtype=torch.bfloat16):
@@ -18,3 +22,10 @@ def assert_exact(found, expected):
 
 def our_launches(run):
     return ours_among(kernel_counts(run)).total()
+
+
+def build_all(callers, cache):
+    """In parallel. A build that fails raises again in the test that calls its kernel."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUTLASS_TEMPLATES_CACHE_DIR", cache)
+        wait([pool.submit(each.request._job) for each in callers])

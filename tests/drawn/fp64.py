@@ -1,0 +1,69 @@
+"""What a kernel must compute. It shares no code with the product: Python runs the epilogue."""
+
+import math
+import re
+
+import torch
+
+#: An activation may be this far out, relative to 1 + its size. All else is exact.
+ACTIVATION_SLACK = 2.0**-13
+_ACTIVATIONS = {
+    "gelu": lambda x: x * (1 + torch.erf(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+    "silu": lambda x: x * torch.sigmoid(x),
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+_FUNCTIONS = {
+    **{name: getattr(torch, name) for name in ("where", "abs", "relu", "floor")},
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "bf16": lambda x: x.bfloat16().double(),
+}
+
+
+def _spread(scales, rows, cols, like):
+    wide = scales.repeat_interleave(rows, -2).repeat_interleave(cols, -1)
+    return wide[..., : like.shape[-2], : like.shape[-1]]
+
+
+def _product(problem, values, b):
+    a = values["a"]
+    if problem.block_scales:
+        a = a * _spread(values["a_blocks"], 1, 128, a)
+        b = b * _spread(values["b_blocks"], 128, int(problem.block_scales.split("x")[0]), b)
+    return a @ b
+
+
+def results(problem, values, ends=None):
+    """Pairs of each output and its slack. `values` are fp64, and broadcast against the output."""
+    names = dict(values)
+    weights = {"acc": "b"} if "b" in values else {"gate": "gate", "up": "up"}
+    names |= {name: _product(problem, values, values[of]) for name, of in weights.items()}
+    shape = names[min(weights)].shape
+
+    *steps, last = re.sub(r"\[.*?\]", "", problem.epilogue or "acc").split("; ")
+    names |= _FUNCTIONS | _ACTIVATIONS
+    exec("\n".join(steps), names)
+    found = []
+    for text in last.split(", "):
+        result = eval(text, names).double().expand(shape)
+        if ends is not None:  # so far, every row has met every group
+            parts = zip(result, [0, *ends], ends, strict=False)
+            result = torch.cat([group[start:end] for group, start, end in parts])
+        found.append((result, ACTIVATION_SLACK * (text.split("(")[0] in _ACTIVATIONS)))
+    return found
+
+
+def _stored(values, dtype):
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return values.to(dtype).double()
+
+
+def wrong_values(out, result, slack):
+    """Where `out` is not `result`, rounded once."""
+    found = (out.view(torch.uint8) if out.dtype == torch.bool else out).double()
+    margin = (slack * (1 + result.abs())).nan_to_num(0, 0)
+    low, high = (_stored(each, out.dtype) for each in (result - margin, result + margin))
+    return ~((low <= found) & (found <= high) | found.isnan() & result.isnan())

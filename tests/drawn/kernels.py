@@ -1,0 +1,150 @@
+"""Seeded kernels with free sizes: one of each schedule for each form of problem."""
+
+import random
+from dataclasses import asdict, replace
+
+import sympy
+
+import cutlass_templates as ct
+from cutlass_templates.codegen.families import FAMILIES
+from cutlass_templates.space import sm90
+from cutlass_templates.space.sm90_configs import SEARCH_SPACE
+from cutlass_templates.spec.device import named_device
+from cutlass_templates.spec.dsl_config import from_cute
+from cutlass_templates.spec.launch import RESIDENT_CLUSTERS
+from cutlass_templates.spec.problem import LAYOUTS
+from cutlass_templates.spec.siblings import ALONE, Siblings
+
+H100 = named_device("h100")
+FP8 = ("e4m3", "e5m2")
+WHOLE_K = ("pingpong", "cooperative", "multicast", "swapped")
+SPLITS = ("cluster_split", "workspace_split")
+EVERY_SCHEDULE = (*WHOLE_K, *SPLITS)
+PROMOTED = EVERY_SCHEDULE[1:]
+
+_HALF = {"dtype": ("bf16", "fp16"), "layout": LAYOUTS}
+_FP8 = {"dtype": FP8, "b_dtype": FP8}
+_GATED = ("gate * up", "gate * 2 - up", "relu(gate) * up")
+#: The choices for each field, and the schedules. `product` is where the epilogue starts.
+_FORMS = {
+    "plain": ({**_HALF, "epilogue": (None,), "aligned": (True, False)}, EVERY_SCHEDULE),
+    "fused": ({**_HALF, "aligned": (True,)}, EVERY_SCHEDULE),
+    "unaligned": ({**_HALF, "aligned": (False,)}, EVERY_SCHEDULE),
+    "gated": ({**_HALF, "product": _GATED}, EVERY_SCHEDULE),
+    "siblings": ({**_HALF, "members": (2, 3, 4)}, EVERY_SCHEDULE),
+    "tf32": ({"dtype": ("tf32",), "product": ("acc", "acc", _GATED[0])}, EVERY_SCHEDULE),
+    "int8": ({"dtype": ("int8",), "product": ("acc", "acc", _GATED[0])}, EVERY_SCHEDULE),
+    "int32": ({"dtype": ("int8",), "epilogue": (None,), "out_dtype": ("int32",)}, EVERY_SCHEDULE),
+    "fp8": ({**_FP8, "product": ("acc", _GATED[0]), "members": (1, 1, 2)}, PROMOTED),
+    "fp8_fast": ({**_FP8, "fast_accum": (True,), "product": ("acc", _GATED[0])}, EVERY_SCHEDULE),
+    "blocks": ({**_FP8, "block_scales": ("128x128",)}, PROMOTED),
+    "column_blocks": ({**_FP8, "block_scales": ("1x128",)}, PROMOTED),
+    "grouped": ({**_HALF, "grouped": (True,), "aligned": (True,)}, WHOLE_K),
+    "grouped_gated": ({**_HALF, "grouped": (True,), "product": _GATED}, WHOLE_K),
+    "grouped_narrow": ({"dtype": (*FP8, "int8", "tf32"), "grouped": (True,)}, WHOLE_K),
+}
+_DSL_FORMS = ("fused", "unaligned", "gated", "siblings")
+NAMES = [
+    *(f"cute-{form}-{each}" for form, (_, schedules) in _FORMS.items() for each in schedules),
+    *(f"dsl-{form}-{each}" for form in _DSL_FORMS for each in WHOLE_K),
+]
+
+#: fp32 computes each of these exactly on small whole numbers. `y` is the value so far.
+_STEPS = [
+    *["y + {}", "y * {}", "{} - y"] * 2,
+    *("max(y, {})", "min(y, 9 * {})", "where({} > 0, y, -y)", "abs(y) - {}", "relu(y + {})"),
+    *("floor(y * 0.5) + {}", "bf16(y) + {}", "y + (y < {})"),
+]
+_ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+_INPUTS = ("row[m]", "col[n]", "bias[n]", "whole[m,n]", "other[m,n]", "scalar", "number")
+_FLOATS = ("bf16", "fp16", "fp32")
+_INPUT_TYPES = (*_FLOATS * 3, *FP8, "int32", "int16", "int8", "uint8", "bool")
+
+
+def _epilogue(rng, product, output_types):
+    """The text, and the types of its inputs and outputs."""
+    used = rng.choices(_INPUTS, k=rng.randint(1, 4))
+    steps = [product, *(rng.choice(_STEPS).format(each) for each in used)]
+    results = ["y", "y * 0.5", f"{rng.choice(_ACTIVATIONS)}(y * 0.125)", "y > 1"]
+    results = rng.sample(results, rng.choice([2, 3])) if rng.random() < 0.4 else results[:1]
+    names = [each.split("[")[0] for each in used if each != "number"]
+    return {
+        "epilogue": "".join(f"y = {step}; " for step in steps) + ", ".join(results),
+        "input_dtypes": {name: rng.choice(_INPUT_TYPES) for name in names},
+        "out_dtype": ["bool" if ">" in each else rng.choice(output_types) for each in results],
+    }
+
+
+def _problem(rng, family, choices):
+    choices = {"aligned": (True, True, False), "product": ("acc",), "members": (1,), **choices}
+    fields = {name: rng.choice(values) for name, values in choices.items()}
+    product, members = fields.pop("product"), fields.pop("members")
+    if "epilogue" not in fields:
+        fields |= _epilogue(rng, product, _FLOATS * 2 + FP8 * (family == "cute"))
+    siblings = Siblings(rng.choice("mn"), (16,) * members) if members > 1 else ALONE
+    return ct.GemmProblem(1, 1, 1, **fields).with_free_sizes(), siblings
+
+
+def _config(rng):
+    """One that the tuner may try, or any that a user may write."""
+    if rng.random() < 0.5:
+        return rng.choice(SEARCH_SPACE)
+    cluster_m, cluster_n = rng.choice([(1, 1), (1, 1), (2, 1), (1, 2)])
+    return ct.GemmConfig(
+        tile_m=rng.choice([64, 128, 192, 256]),
+        tile_n=8 * rng.randint(1, 32),
+        schedule=rng.choice(["pingpong", "cooperative"]),
+        cluster_m=cluster_m,
+        cluster_n=cluster_n,
+        swap_ab=rng.random() < 0.3,
+        split_k=rng.choice([1, rng.randint(2, sm90.MAX_SPLITS)]),
+    )
+
+
+def _schedule_of(kernel):
+    config = kernel.config
+    if config.split_k > 1:
+        return SPLITS[bool(kernel.workspace_bytes)]
+    return "swapped" if config.swap_ab else "multicast" if kernel.team > 1 else config.schedule
+
+
+def draw(name, seed):
+    """The kernel's template and config."""
+    family, form, schedule = name.split("-")
+    rng = random.Random(f"{name} {seed}")
+    for _ in range(100):
+        problem, siblings = _problem(rng, family, _FORMS[form][0])
+        for config in (_config(rng) for _ in range(300)):
+            try:
+                kernel = sm90.derive(problem, config, H100)
+            except ct.CantImplementError:
+                continue
+            if _schedule_of(kernel) == schedule:
+                template = FAMILIES[family].template(problem, H100, siblings)
+                return template, from_cute(config) if family == "dsl" else config
+    raise AssertionError(f"no config is legal for {name}")
+
+
+def callers(name, seed):
+    """One binary in several orders of tiles. With few CTAs, a small problem gives each several."""
+    template, config = draw(name, seed)
+    rng = random.Random(f"{name} {seed}")
+    result = []
+    for clusters in (2, None, 1, 5):
+        knobs = {"swizzle": rng.choice([1, 2, 3, 8, 16]), "band_cols": rng.random() < 0.5}
+        caller = template.generate(config, **knobs)
+        result.append(_on_fewer_ctas(caller, clusters) if clusters else caller)
+    return result
+
+
+def _on_fewer_ctas(caller, clusters):
+    launch = caller.request._launch
+    with sympy.evaluate(False):
+        grid = launch.grid[0].xreplace({RESIDENT_CLUSTERS: sympy.Integer(clusters)})
+    return replace(caller, request=replace(caller.request, _launch=replace(launch, grid=(grid,))))
+
+
+def describe(caller):
+    request = caller.request
+    knobs = f"{asdict(caller.config)} {caller.runtime_args}, grid {request._launch.grid}"
+    return f"{caller.name}: {request.problem.to_json()}\n{request._siblings} {knobs}"

@@ -1,0 +1,36 @@
+"""Drawn kernels, on drawn calls, against fp64."""
+
+import pytest
+import torch
+
+from tests import collective_cases
+from tests.drawn import calls, kernels
+from tests.gpu.helpers import build_all
+
+NAMES = [*kernels.NAMES, *(f"collective-{name}" for name in collective_cases.CASES)]
+
+
+def callers_of(name, seed):
+    """A collective kernel takes too long to build, so only its calls are drawn."""
+    if case := collective_cases.CASES.get(name.removeprefix("collective-")):
+        return [case.on_hopper(swizzle=swizzle) for swizzle in (8, 1, 2)]
+    return kernels.callers(name, seed)
+
+
+@pytest.fixture(scope="module")
+def callers(request, shared_cache):
+    seed = request.config.getoption("--seed")
+    selected = [x for x in request.session.items if x.path == request.path]
+    names = [x.callspec.params["name"] for x in selected]
+    made = {name: callers_of(name, seed) for name in names}
+    build_all([each[0] for each in made.values()], shared_cache)
+    return made
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_drawn_calls_match_fp64(name, callers, request, record_property):
+    seed, count = (request.config.getoption(each) for each in ("--seed", "--calls"))
+    faults = calls.check(callers[name], seed, count, torch.device("cuda", 0))
+    again = f"pytest '{request.node.nodeid}' --seed={seed} --calls={count}"
+    assert not faults, "\n\n".join([f"{len(faults)} calls fail in {again}", *faults[:4]])
+    record_property("drawn calls matched fp64", count)
