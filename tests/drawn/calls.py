@@ -24,7 +24,7 @@ def _bits(tensor):
 
 
 class Call:
-    def __init__(self, caller, seed, index, device, largest):
+    def __init__(self, caller, seed, index, device, largest=3000):
         self.caller, self.problem, self.device = caller, caller.request.problem, device
         self.siblings = caller.request._siblings
         self.largest = largest
@@ -70,6 +70,14 @@ class Call:
             sizes["batch"] = rng.choice(
                 [1, 2, 3, 8, 40 if max(most.values()) < self.largest else 5]
             )
+        if (
+            not self.is_small
+            and getattr(config, "split_k", 1) == 1
+            and not problem.grouped
+            and rng.random() < 0.03
+        ):
+            sizes = {name: min(size, 16) for name, size in sizes.items() if name != "batch"}
+            sizes["batch"] = 22 * self.largest  # more than one side of a grid may be
         if problem.sparse:
             sizes["batch"] = None
         if not self.is_tidy and rng.random() < 0.15:
@@ -129,8 +137,11 @@ class Call:
 
     def _ends(self, sizes):
         m, rng = sizes["m"], self.values
-        ends = [rng.choice([rng.randint(0, m)] * 4 + [0, m, m // 64 * 64]) for _ in range(40)]
-        return sorted([*ends[: sizes["batch"] - 1], m if rng.random() < 0.7 else ends[-1]])
+        ends = [
+            rng.choice([rng.randint(0, m)] * 4 + [0, m, m // 64 * 64])
+            for _ in range(sizes["batch"])
+        ]
+        return sorted([*ends[:-1], m if rng.random() < 0.7 else ends[-1]])
 
     def _shape(self, argument, sizes):
         rng, batch = self.shapes, sizes["batch"]
@@ -214,6 +225,9 @@ class Call:
             values[each.name] = value[:, None] if each.dims[0] and value.dim() == 1 else value
         return values
 
+    def _launch(self, inputs, outs):
+        self.caller.request._program(inputs, outs)
+
     def fault(self):
         """Makes the call, and says what is wrong with it, if anything."""
         expected, arguments = [], []
@@ -226,7 +240,7 @@ class Call:
             packed = {"b": SparseWeight(inputs["b"])} if self.problem.sparse else {}
             arguments += (inputs | packed).values()
 
-        self.caller.request._program(arguments, [x for _, outs in self.members for x in outs])
+        self._launch(arguments, [x for _, outs in self.members for x in outs])
 
         for i, (out, before, result, slack) in enumerate(expected):
             if (wrong := fp64.wrong_values(out, result, slack)).any():
@@ -250,12 +264,12 @@ class Call:
         )
 
 
-def check(callers, seed, count, device, largest=3000):
-    """Makes `count` calls, and returns a report of each that went wrong."""
+def check(callers, count, make_call):
+    """Makes `count` calls, each from a caller and an index, and reports each that goes wrong."""
     faults = []
     for index in range(count):
         caller = callers[index // 2 % len(callers)]
-        call = Call(caller, seed, index, device, largest)
+        call = make_call(caller, index=index)
         try:
             fault = call.fault()
         except Exception as error:

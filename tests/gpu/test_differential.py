@@ -1,10 +1,12 @@
 """Drawn kernels, on drawn calls, against fp64."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from tests import collective_cases
-from tests.drawn import calls, kernels
+from tests.drawn import calls, far, kernels
 from tests.gpu.helpers import build_all
 
 NAMES = [*kernels.NAMES, *(f"collective-{name}" for name in collective_cases.CASES)]
@@ -27,10 +29,28 @@ def callers(request, shared_cache):
     return made
 
 
+@pytest.fixture(scope="module")
+def arena():
+    return torch.empty(far.ROWS * far.PITCH_BYTES, dtype=torch.uint8, device="cuda")
+
+
+@pytest.fixture
+def check(name, callers, request, record_property):
+    def run(count, make_call):
+        seed = request.config.getoption("--seed")
+        faults = calls.check(callers[name], count, partial(make_call, seed=seed))
+        again = f"pytest '{request.node.nodeid}' --seed={seed} --calls={count}"
+        assert not faults, "\n\n".join([f"{len(faults)} calls fail in {again}", *faults[:4]])
+        record_property("drawn calls matched fp64", count)
+
+    return run
+
+
 @pytest.mark.parametrize("name", NAMES)
-def test_drawn_calls_match_fp64(name, callers, request, record_property):
-    seed, count = (request.config.getoption(each) for each in ("--seed", "--calls"))
-    faults = calls.check(callers[name], seed, count, torch.device("cuda", 0))
-    again = f"pytest '{request.node.nodeid}' --seed={seed} --calls={count}"
-    assert not faults, "\n\n".join([f"{len(faults)} calls fail in {again}", *faults[:4]])
-    record_property("drawn calls matched fp64", count)
+def test_drawn_calls_match_fp64(check, request):
+    check(request.config.getoption("--calls"), partial(calls.Call, device=torch.device("cuda", 0)))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_strides_past_32_bits(check, arena):
+    check(calls.SMALL_CALLS, partial(far.FarCall, arena=arena))

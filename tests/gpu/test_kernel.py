@@ -1,3 +1,5 @@
+"""The Hopper kernel, in C++ and in the DSL."""
+
 import itertools
 
 import pytest
@@ -5,59 +7,67 @@ import torch
 
 import cutlass_templates as ct
 from cutlass_templates.bench.reference import Reference, evaluate
-from cutlass_templates.build import pool
 from cutlass_templates.tune.judge import GpuJudge
+from tests import dsl_cases
 from tests import kernel_cases as cases
-from tests.gpu.helpers import assert_exact, exact, ints
+from tests.gpu.helpers import assert_exact, build_all, exact, ints
 from tests.graphs import random_epilogue
 
 CUDA = torch.device("cuda", 0)
 #: (batch, m, n, k): one value, edges on every side, a batch, and several tiles for each CTA.
 SIZES = [(1, 1, 16, 8), (1, 129, 272, 513), (3, 300, 400, 320), (1, 4100, 3088, 136)]
+FAMILIES = {"cute": cases, "dsl": dsl_cases}
+CASES = {
+    f"{name} {cases.case_id(case)}": (family, *case)
+    for name, family in FAMILIES.items()
+    for case in family.CASES
+}
+each_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 
 
 @pytest.fixture(scope="module")
 def callers(shared_cache):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CUTLASS_TEMPLATES_CACHE_DIR", shared_cache)
-        made = {
-            cases.case_id(case): cases.template_for_any_size(case[0]).generate(case[1])
-            for case in cases.CASES
-        }
-        for build in [pool.submit(each.request._job) for each in made.values()]:
-            build.result()
+    made = {
+        name: family.template_for_any_size(options).generate(config)
+        for name, (family, options, config) in CASES.items()
+    }
+    build_all(made.values(), shared_cache)
     return made
 
 
-@pytest.mark.parametrize("case", cases.CASES, ids=cases.case_id)
-def test_kernel_matches_fp64(case, callers):
-    caller = callers[cases.case_id(case)]
+@pytest.mark.parametrize("name", CASES)
+def test_kernel_matches_fp64(name, callers):
+    caller, options = callers[name], CASES[name][1]
     for batch, m, n, k in SIZES:
-        n -= 3 * (case[0].get("aligned") is False)
-        reference = Reference(ct.GemmProblem(m, n, k, batch=batch, **case[0]), CUDA)
+        n -= 3 * (options.get("aligned") is False)
+        reference = Reference(ct.GemmProblem(m, n, k, batch=batch, **options), CUDA)
         outs = reference.poisoned_outputs()
         caller(*reference.inputs, out=outs)
         assert reference.mismatch(outs) is None, (batch, m, n, k)
 
 
-@pytest.mark.parametrize(("axis", "layout", "config"), cases.SIBLING_CASES, ids=str)
-def test_siblings_match_fp64(axis, layout, config):
+@pytest.mark.parametrize(
+    ("family", "axis", "layout", "config"),
+    [(name, *case) for name, family in FAMILIES.items() for case in family.SIBLING_CASES],
+    ids=str,
+)
+def test_siblings_match_fp64(family, axis, layout, config):
     for shape in (
         ((16, 16, 16), 8, 8),
         ((400, 48, 272), 136, 520, 3),
         ((2064, 1024, 528), 2104, 136),
     ):
-        template = cases.sibling_template(axis, layout, *shape)
+        template = FAMILIES[family].sibling_template(axis, layout, *shape)
         judge = GpuJudge(template.problem, CUDA, template._siblings)
         assert judge.check(template.generate(config)) is None, shape
 
 
-def test_every_candidate_is_exact_on_edge_tiles(request):
-    template = cases.template_for_any_size({"epilogue": cases.VECTORS})
-    configs = cases.candidate_configs(request.config.getoption("--every-config"))
+@each_family
+def test_every_candidate_is_exact_on_edge_tiles(family, request, shared_cache, record_property):
+    template = family.template_for_any_size({"epilogue": cases.VECTORS})
+    configs = family.candidate_configs(request.config.getoption("--every-config"))
     callers = [template.generate(config) for config in configs]
-    for build in [pool.submit(each.request._job) for each in callers]:
-        build.result()
+    build_all(callers, shared_cache)
 
     for m, n, k in [*((m, 264, 200) for m in (1, 8, 63, 65, 129)), (2100, 4104, 1160)]:
         a, b, row, col = ints(m, k), ints(n, k).T, ints(m), ints(n)
@@ -69,19 +79,21 @@ def test_every_candidate_is_exact_on_edge_tiles(request):
             framed = poisoned.clone()
             caller(a, b, row=row, col=col, out=framed[1:-1, 8:-8])
             assert torch.equal(framed, expected), (caller.config, m)
-    print(f"{len(callers)} configs are exact")
+    record_property("configs were exact on edge tiles", len(callers))
 
 
 def plain(config=cases.PINGPONG, **knobs):
-    return cases.template_for_any_size({"layout": "rr"}).generate(config, **knobs)
+    family = cases if isinstance(config, ct.GemmConfig) else dsl_cases
+    return family.template_for_any_size({"layout": "rr"}).generate(config, **knobs)
 
 
+@each_family
 @pytest.mark.parametrize("band_cols", [False, True])
 @pytest.mark.parametrize("swizzle", [1, 3, 8, 1000])
-def test_every_tile_order_covers_the_output(swizzle, band_cols):
+def test_every_tile_order_covers_the_output(family, swizzle, band_cols):
     a, b = ints(2, 1700, 64), ints(2, 64, 2120)
     out = torch.full((2, 1700, 2120), torch.nan, device="cuda", dtype=torch.bfloat16)
-    plain(swizzle=swizzle, band_cols=band_cols)(a, b, out=out)
+    plain(family.PINGPONG, swizzle=swizzle, band_cols=band_cols)(a, b, out=out)
     assert_exact(out, exact(a, b))
 
 
@@ -93,9 +105,10 @@ def test_offsets_past_32_bits():
     assert_exact(plain()(out[-70000:, :64], b[:, :64])[-200:], exact(out[-200:, :64], b[:, :64]))
 
 
-def test_strided_offsets_past_32_bits():
+@each_family
+def test_strided_offsets_past_32_bits(family):
     options = {**cases.EVERY_INPUT, "aligned": False}
-    caller = cases.template_for_any_size(options).generate(cases.PINGPONG)
+    caller = family.template_for_any_size(options).generate(family.PINGPONG)
     a, b, whole = ints(65536, 64), ints(32777, 64).T, ints(65536, 1).expand(-1, 32777).clone()
     row, col, scalar = ints(65536, dtype=torch.float32), ints(32777), ints(dtype=torch.float32)
     out = caller(a, b, row=row, col=col, whole=whole, number=2, scalar=scalar)
@@ -128,7 +141,9 @@ def test_workspaces_of_two_streams_stay_apart():
 
 
 @pytest.mark.parametrize(
-    "config", [cases.PINGPONG, cases.SPLIT, cases.WORKSPACE, cases.SWAPPED], ids=str
+    "config",
+    [cases.PINGPONG, cases.SPLIT, cases.WORKSPACE, cases.SWAPPED, dsl_cases.PINGPONG],
+    ids=str,
 )
 def test_a_graph_of_dependent_launches_sees_fresh_inputs(config):
     caller = plain(config)
@@ -167,11 +182,13 @@ def test_random_epilogues(seed):
     assert GpuJudge(problem, CUDA).check(caller) is None
 
 
+@pytest.mark.parametrize("config", [cases.config(128, 128), dsl_cases.SMALL], ids=str)
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
-def test_an_activation_is_within_rounding_for_every_fp16_input(activation):
+def test_an_activation_is_within_rounding_for_every_fp16_input(activation, config):
     x = torch.arange(-(2**15), 2**15, device="cuda").short().view(torch.float16).view(256, 256)
     problem = ct.GemmProblem(256, 256, 8, "fp16", epilogue=f"{activation}(acc + x[m,n])")
     zeros = torch.zeros(256, 8, device="cuda", dtype=torch.float16)
-    found = ct.CuteGemmTemplate(problem).generate(cases.config(128, 128))(zeros, zeros.T, x)
+    template = ct.CuteDSLGemmTemplate if config is dsl_cases.SMALL else ct.CuteGemmTemplate
+    found = template(problem).generate(config)(zeros, zeros.T, x)
     expected = evaluate(problem.graph, {"acc": zeros[0, 0], "x": x}, torch.float64)[0]
     torch.testing.assert_close(found.double(), expected, rtol=6e-4, atol=1e-5, equal_nan=True)

@@ -6,30 +6,28 @@ import torch
 import cutlass_templates as ct
 from cutlass_templates.bench.reference import Reference
 from cutlass_templates.bench.stock import Stages, precision_of
-from cutlass_templates.build import pool
 from tests import narrow_cases as cases
 from tests import narrow_models as models
-from tests.gpu.helpers import assert_exact, exact, ints, our_launches
+from tests.gpu.helpers import assert_exact, build_all, exact, ints, our_launches
 
 CUDA = torch.device("cuda", 0)
 #: (batch, m, n, k): one row, edges on every side, a batch or groups, several tiles for each CTA.
 SIZES = [(1, 1, 16, 16), (1, 129, 272, 528), (5, 300, 400, 320), (2, 2100, 3088, 1040)]
 
 
-def built(name):
+def built(name, cache):
     callers = cases.callers(name)
-    for build in [pool.submit(each.request._job) for each in callers]:
-        build.result()
+    build_all(callers, cache)
     assert len(callers) >= 2
     return callers
 
 
 @pytest.mark.parametrize("name", cases.PROBLEMS)
-def test_kernels_match_fp64(name):
+def test_kernels_match_fp64(name, shared_cache):
     faults = []
     for sizes in SIZES:
         reference = Reference(cases.problem(name, *sizes), CUDA)
-        for caller in built(name):
+        for caller in built(name, shared_cache):
             outs = reference.poisoned_outputs()
             caller(*reference.inputs, out=outs)
             if fault := reference.mismatch(outs):
@@ -40,14 +38,14 @@ def test_kernels_match_fp64(name):
 @pytest.mark.parametrize(
     "ends", [[0, 0, 0, 0], [0, 0, 0, 300], [1, 2, 3, 131], [200, 100, -5, 9999], [300] * 4], ids=str
 )
-def test_any_offsets_touch_only_their_rows(ends):
+def test_any_offsets_touch_only_their_rows(ends, shared_cache):
     a, b = ints(300, 64), ints(4, 136, 64).mT
     offsets = torch.tensor([[end, -1] for end in ends], dtype=torch.int32, device="cuda")[:, 0]
     expected, start = torch.full((302, 136), 7.0, device="cuda", dtype=a.dtype), 0
     for weight, end in zip(b, ends, strict=True):
         end = min(max(end, start), 300)
         expected[1:][start:end], start = exact(a[start:end], weight), end
-    for caller in built("grouped"):
+    for caller in built("grouped", shared_cache):
         framed = torch.full_like(expected, 7.0)
         caller(a, b, offsets, out=framed[1:-1])
         assert torch.equal(framed, expected), caller.config

@@ -1,5 +1,7 @@
 """The differential test with torch for each launch, which leaves binding, planning and copying."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -14,7 +16,7 @@ FORMS = dict.fromkeys(name.split("-")[1] for name in kernels.NAMES)
 
 
 def faults_of(callers, count=32):
-    return calls.check(callers, 0, count, CPU, largest=160)
+    return calls.check(callers, count, partial(calls.Call, seed=0, device=CPU, largest=160))
 
 
 def require_what_a_kernel_needs(plan, values):
