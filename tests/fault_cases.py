@@ -83,9 +83,7 @@ CASES = {
     ),
     "pitch_130": Case(F.linear, lambda ints: [ints(256, 130)[:, :128], ints(264, 128)]),
     "transposed": Case(F.linear, lambda ints: [ints(128, 256).T, ints(264, 128)]),
-    "every_other": Case(
-        F.linear, lambda ints: [ints(256, 64)[:, ::2], ints(264, 32)], 0, "neither the rows nor"
-    ),
+    "every_other": Case(F.linear, lambda ints: [ints(256, 64)[:, ::2], ints(264, 32)]),
     "columns_of_a_cat": Case(
         lambda a, b, c: torch.cat([c, a @ b.T, c], 1), _shaped(*SQUARE, (256, 3))
     ),
@@ -124,6 +122,9 @@ CASES = {
         lambda c, a, b: torch.addmm(c, a, b.T, beta=0),
         lambda ints: [ints(256, 256) * torch.nan, *_shaped(*SQUARE)(ints)],
     ),
+    "alpha_0": Case(
+        lambda c, a, b: torch.addmm(c, a, b.T, alpha=0), _shaped((256, 256), *SQUARE), 0, "alpha"
+    ),
     "both_ways": Case(_both_ways, _shaped(*SQUARE)),
     "used_twice": Case(_used_twice, _shaped(*SQUARE)),
     **{
@@ -131,7 +132,7 @@ CASES = {
         for m in (1, 8, 63, 65, 129)
     },
     **{
-        f"empty_{name}": Case(F.linear, _shaped((m, k), (n, k), (n,)), 0)
+        f"empty_{name}": Case(F.linear, _shaped((m, k), (n, k), (n,)), 0, "it is empty")
         for name, (m, n, k) in {"m": (0, 24, 32), "n": (16, 0, 32), "k": (16, 24, 0)}.items()
     },
 }

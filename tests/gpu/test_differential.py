@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests import collective_cases
-from tests.drawn import calls, far, kernels
-from tests.gpu.helpers import build_all
+from tests.drawn import calls, direct, far, kernels
+from tests.gpu.helpers import build_all, ints
 
 NAMES = [*kernels.NAMES, *(f"collective-{name}" for name in collective_cases.CASES)]
 
@@ -23,7 +23,7 @@ def callers_of(name, seed):
 def callers(request, shared_cache):
     seed = request.config.getoption("--seed")
     selected = [x for x in request.session.items if x.path == request.path]
-    names = [x.callspec.params["name"] for x in selected]
+    names = [x.callspec.params["name"] for x in selected if "name" in x.fixturenames]
     made = {name: callers_of(name, seed) for name in names}
     build_all([each[0] for each in made.values()], shared_cache)
     return made
@@ -54,3 +54,10 @@ def test_drawn_calls_match_fp64(check, request):
 @pytest.mark.parametrize("name", NAMES)
 def test_strides_past_32_bits(check, arena):
     check(calls.SMALL_CALLS, partial(far.FarCall, arena=arena))
+
+
+def test_drawn_broadcasts_of_gemm_match_fp64(request, record_property):
+    first = 1000 * request.config.getoption("--seed")
+    for seed in range(first, first + 300):
+        direct.check(seed, ints)
+    record_property("drawn calls of ct.gemm matched fp64", 300)

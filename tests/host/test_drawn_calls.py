@@ -1,5 +1,6 @@
 """The differential test with torch for each launch, which leaves binding, planning and copying."""
 
+import itertools
 from functools import partial
 
 import pytest
@@ -9,7 +10,8 @@ from cutlass_templates.runtime.launch import tma_view
 from cutlass_templates.runtime.program import Plan
 from cutlass_templates.spec.launch import TensorMapArg
 from tests import collective_cases
-from tests.drawn import calls, kernels
+from tests.drawn import calls, direct, kernels
+from tests.host.stand_in import StandIn, ints
 
 CPU = torch.device("cpu")
 FORMS = dict.fromkeys(name.split("-")[1] for name in kernels.NAMES)
@@ -51,6 +53,14 @@ def test_drawn_calls_match_fp64(form, around_each_launch):
 @pytest.mark.parametrize("name", ["fp64_sm80", "sm80_2_bytes_gated", "sparse_fused"])
 def test_drawn_calls_of_collective_kernels_match_fp64(name, gpu):
     assert not faults_of([collective_cases.CASES[name].on_hopper()])
+
+
+def test_drawn_broadcasts_of_gemm_match_fp64(monkeypatch, fake_nvcc, setting):
+    setting("EFFORT", "none")
+    gpu, seeds = StandIn(monkeypatch, real_stores=True), itertools.count()
+    for seed in range(100):
+        direct.check(seed, lambda *shape: ints(*shape, seed=next(seeds)))
+    assert len(gpu.launches) == 100
 
 
 def _one_wrong_value(launch, plan, values):
