@@ -1,20 +1,12 @@
 // The main loop: one warpgroup multiplies its rows of a tile, a stage at a time.
 #pragma once
 
-#include <cute/arch/mma_sm90_gmma.hpp>
-
 #include "ct/operand.cuh"
 #include "ct/scheduler.cuh"
 #include "ct/storage.cuh"
+#include "ct/wgmma.cuh"
 
 namespace ct {
-
-// Stops the compiler from moving reads of the sums across an asynchronous WGMMA.
-template <class Sum, int Count>
-__device__ __forceinline__ void pin(Sum (&sums)[Count]) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) cute::warpgroup_fence_operand(sums[i]);
-}
 
 // A warpgroup's sums, in blocks of 64 rows. A gated pair doubles the blocks when the weights are
 // on the left, and the width of each block when they are on the right.
@@ -71,12 +63,12 @@ struct MainLoop {
 #pragma unroll 1
       for (uint32_t block = 1; block < k_blocks; ++block) {
         const uint32_t current = issue(acc, true);
-        cute::warpgroup_wait<1>();
+        wait_for_wgmmas<1>();
         release(previous);
         previous = current;
       }
       all_issued();
-      cute::warpgroup_wait<0>();
+      wait_for_wgmmas<0>();
       release(previous);
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) pin(acc.values[block]);
@@ -99,13 +91,13 @@ struct MainLoop {
   __device__ __forceinline__ uint32_t issue(Accumulators<G>& acc, bool accumulate) {
     const uint32_t stage = cursor.stage;
     smem.full[stage].wait(cursor.phase);
-    cute::warpgroup_arrive();
+    begin_wgmmas();
 #pragma unroll
     for (int step = 0; step < kStepsPerStage; ++step) {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) multiply(acc.values[block], stage, block, step, accumulate);
     }
-    cute::warpgroup_commit_batch();
+    commit_wgmmas();
     cursor.step();
     return stage;
   }
@@ -118,11 +110,11 @@ struct MainLoop {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       Block part;
-      cute::warpgroup_arrive();
+      begin_wgmmas();
 #pragma unroll
       for (int step = 0; step < kStepsPerStage; ++step) multiply(part, stage, block, step, false);
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<0>();
+      commit_wgmmas();
+      wait_for_wgmmas<0>();
       pin(part);
       if constexpr (G::kScaled) {
         add_scaled(acc.values[block], part, smem.scales[stage], block);
