@@ -1,11 +1,12 @@
 """Measures how well the cost model ranks configs, and fits its constants.
 
     python benchmarks/cost_model.py sweep FILE [--seconds N]    on a GPU: time random shapes
+    python benchmarks/cost_model.py test FILE --seed N          on a GPU: score on new shapes
     python benchmarks/cost_model.py score FILE                  anywhere: the model's regret
     python benchmarks/cost_model.py fit FILE                    anywhere: new constants
 
-The fit sees two shapes in three. The score is taken on the third, where every config is timed
-but for those with a huge workspace. No shape is from the suite.
+The fit sees two shapes in three of a sweep. The score is taken on the third, or on all those of a
+test. For these, every config is timed but those with a huge workspace. No shape is from the suite.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import math
 import random
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -29,7 +31,6 @@ from cutlass_templates.build import pool
 from cutlass_templates.codegen.printer import instruction_count
 from cutlass_templates.space import cost, sm90
 from cutlass_templates.spec.device import Device
-from cutlass_templates.spec.expression import parse
 from cutlass_templates.tune.judge import contender
 from cutlass_templates.tune.loop import CANDIDATES
 
@@ -77,11 +78,7 @@ class Shape:
     is_held_out: bool
 
 
-def is_held_out(index: int, problem: ct.GemmProblem) -> bool:
-    return index % 3 == 0 and problem.graph == parse(LIGHT)
-
-
-def random_problem(rng: random.Random, index: int) -> ct.GemmProblem:
+def random_problem(rng: random.Random, index: int, is_held_out: bool) -> ct.GemmProblem:
     def draw(low: int, high: int) -> int:
         step = 1 if low < 64 else min(low, 128)
         return round(math.exp(rng.uniform(math.log(low), math.log(high))) / step) * step
@@ -89,14 +86,14 @@ def random_problem(rng: random.Random, index: int) -> ct.GemmProblem:
     lap, family = divmod(index, len(FAMILIES))
     while math.prod(sizes := [draw(*each) for each in FAMILIES[family]]) > MAX_PRODUCTS:
         pass
-    is_heavy = family == HEAVY_FAMILY and index % 3
+    is_heavy = family == HEAVY_FAMILY and not is_held_out
     epilogue = HEAVY[lap // 3 % len(HEAVY)] if is_heavy else LIGHT
     return ct.GemmProblem(*sizes[1:], epilogue=epilogue, batch=sizes[0])
 
 
-def prebuild() -> None:
+def prebuild(epilogues: Sequence[str]) -> None:
     builds = []
-    for epilogue in (LIGHT, *HEAVY):
+    for epilogue in epilogues:
         template = ct.CuteGemmTemplate(ct.GemmProblem(64, 64, 64, epilogue=epilogue), "h100")
         configs = [x for x in template.configs() if epilogue == LIGHT or x in HEAVY_CONFIGS]
         builds += [pool.submit(template.generate(x).request._job) for x in configs]
@@ -120,21 +117,22 @@ def time_configs(template: ct.CuteGemmTemplate, configs: list[Any]) -> dict[Any,
     return {config: final.get(config, us * scale) for config, us in first.items()}
 
 
-def sweep(seconds: float) -> dict[str, Any]:
-    prebuild()
-    rng = random.Random(0)
+def sweep(seconds: float, seed: int, is_test: bool) -> dict[str, Any]:
+    prebuild([LIGHT] if is_test else [LIGHT, *HEAVY])
+    rng = random.Random(seed)
     shapes: list[dict[str, Any]] = []
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
-        problem = random_problem(rng, len(shapes))
+        is_held_out = is_test or len(shapes) % 3 == 0
+        problem = random_problem(rng, len(shapes), is_held_out)
         template = ct.CuteGemmTemplate(problem)
         configs = [config for config in template.configs() if fits_memory(template, config)]
         if problem.epilogue != LIGHT:
             configs = [config for config in configs if config in HEAVY_CONFIGS]
-        elif not is_held_out(len(shapes), problem):
+        elif not is_held_out:
             configs[BEST_RANKED:] = rng.sample(configs[BEST_RANKED : 2 * BEST_RANKED], OTHERS)
         times = [[asdict(x), us] for x, us in time_configs(template, configs).items()]
-        shapes.append({"problem": problem.to_json(), "us": times})
+        shapes.append({"problem": problem.to_json(), "is_held_out": is_held_out, "us": times})
     return {"device": asdict(template.device), "shapes": shapes}
 
 
@@ -142,12 +140,12 @@ def load(path: Path) -> tuple[Device, list[Shape]]:
     data = json.loads(path.read_text())
     device = Device(**data["device"])
     shapes = []
-    for index, each in enumerate(data["shapes"]):
+    for each in data["shapes"]:
         problem = ct.GemmProblem(**each["problem"])
         kernels = [sm90.derive(problem, ct.GemmConfig(**x), device) for x, _ in each["us"]]
         work = cost.Work.of(problem, instruction_count(problem))
         times = np.array([us for _, us in each["us"]])
-        shapes.append(Shape(work, cost.Model(kernels, device), times, is_held_out(index, problem)))
+        shapes.append(Shape(work, cost.Model(kernels, device), times, each["is_held_out"]))
     return device, shapes
 
 
@@ -204,12 +202,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("action", choices=["sweep", "score", "fit"])
+    parser.add_argument("action", choices=["sweep", "test", "score", "fit"])
     parser.add_argument("file", type=Path)
     parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seed", type=int, default=0, help="the constants were fitted on 0")
     args = parser.parse_args()
-    if args.action == "sweep":
-        args.file.write_text(json.dumps(sweep(args.seconds)))
+    if args.action in ("sweep", "test"):
+        args.file.write_text(json.dumps(sweep(args.seconds, args.seed, args.action == "test")))
     device, shapes = load(args.file)
     constants = cost.FITTED
     if args.action == "fit":
