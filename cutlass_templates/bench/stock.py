@@ -121,7 +121,11 @@ class Stages:
         results = evaluate(
             self._graph, leaves, torch.float64 if self._graph.is_wide else torch.float32
         )
-        return [result.to(dtype) for result, dtype in zip(results, self._dtypes, strict=True)]
+        outputs = self._graph.outputs  # equal ones must not share memory
+        return [
+            result.to(dtype, copy=outputs[i] in outputs[:i])
+            for i, (result, dtype) in enumerate(zip(results, self._dtypes, strict=True))
+        ]
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
         return self.finish(self.multiply(*inputs), inputs[1 + self._count :])

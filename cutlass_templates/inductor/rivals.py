@@ -118,7 +118,18 @@ def _pointwise(task: Task, stages: Stages, n: int, device: torch.device) -> Riva
 
 @cache
 def for_any_m(task: Task, device: torch.device) -> Rival:
-    """cuBLAS, then one pointwise kernel from Inductor. The task has no batch, and one N."""
+    """cuBLAS, then one pointwise kernel from Inductor. The task has a batch of 1, and one N."""
+    rival = _for_matrices(task, device)
+
+    def run(*values: torch.Tensor) -> Sequence[torch.Tensor]:
+        if values[0].dim() == 2:
+            return rival(*values)
+        return [x[None] for x in rival(*(x[0] if x.dim() == 3 else x for x in values))]
+
+    return run
+
+
+def _for_matrices(task: Task, device: torch.device) -> Rival:
     stages = Stages(task.problem)
     if stages.is_one_call:
         return lambda *values: [x for own in task.siblings.shares(values) for x in stages(*own)]

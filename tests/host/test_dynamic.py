@@ -104,6 +104,14 @@ def test_each_rival_computes_the_task(gpu, name):
         )
 
 
+def test_stock_takes_a_batch_of_one_and_keeps_equal_results_apart(gpu):
+    task = Task(problem("y = relu(acc + x0[n]); y, y", out_dtype="fp32"))
+    a, b, bias = ints(1, 40, 32), ints(1, 32, 48), ints(48)
+    first, second = rivals.for_any_m(task.at(0), CPU)(a, b, bias)
+    assert torch.equal(first.zero_() + second, torch.baddbmm(bias, a, b).relu().float())
+    assert not first.any()
+
+
 @pytest.mark.parametrize("bias", ["", "x0", "x0[n]", "x0[m]", "x0[m,n]"])
 def test_the_rival_in_inductors_table_is_one_call(bias):
     plain = problem(bias and f"acc + {bias}", input_dtypes={"x0": "bf16"} if bias else {})
