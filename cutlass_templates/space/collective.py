@@ -153,7 +153,13 @@ def ctas_per_sm(problem: GemmProblem, config: CollectiveConfig, device: Device) 
 
 
 def check_config(problem: GemmProblem, config: CollectiveConfig, device: Device) -> None:
-    sides = (config.tile_m, config.tile_n, config.tile_k, config.warps, config.alignment_bytes)
+    # Beside powers of two, CuTe has a WGMMA atom 192 wide.
+    width = (
+        1
+        if config.tile_n == 192 and config.kernel in ("pingpong", "cooperative")
+        else config.tile_n
+    )
+    sides = (config.tile_m, width, config.tile_k, config.warps, config.alignment_bytes)
     _require(all(x.bit_count() == 1 for x in sides), "tiles, warps and alignment are powers of two")
     if config.is_multistage:
         _check_multistage(problem, config, device)

@@ -35,11 +35,12 @@ __device__ __forceinline__ void consume(const typename G::Params* members, Stora
 #pragma unroll 1
   for (; scheduler.seek(unit); unit += (G::kPingPong ? 2 : 1) * step) {
     Accumulators<G> acc;
-    epilogue.begin(scheduler.tile(unit));
+    const Tile tile = scheduler.tile(unit);
+    epilogue.begin(tile);
     const bool is_followed = G::kPingPong && scheduler.seek(unit + step);
     // Taking turns also keeps a group from running a lap ahead in the ring.
     if (G::kPingPong && unit >= step) named_wait(kTurn + group, 2 * kGroupThreads);
-    mainloop.run(acc, k_blocks, [&] {
+    mainloop.run(acc, k_blocks, tile.end - tile.row, [&] {
       if (is_followed) named_arrive(kTurn + (group ^ 1), 2 * kGroupThreads);
     });
     if constexpr (G::kPingPong) mainloop.cursor.skip(k_blocks);

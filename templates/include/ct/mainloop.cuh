@@ -50,32 +50,42 @@ struct MainLoop {
         first_row(first_row),
         lane(lane) {}
 
-  // `all_issued` runs while the last WGMMAs are still in flight.
+  // `rows` of the tile are wanted. `all_issued` runs while the last WGMMAs are still in flight.
   template <class Callback>
-  __device__ __forceinline__ void run(Accumulators<G>& acc, uint32_t k_blocks, Callback all_issued) {
+  __device__ __forceinline__ void run(Accumulators<G>& acc, uint32_t k_blocks, int rows, Callback all_issued) {
     if constexpr (G::kPromotes) {
       static_assert(!G::kPingPong);
       acc = {};
 #pragma unroll 1
       for (uint32_t block = 0; block < k_blocks; ++block) promote(acc);
     } else {
-      uint32_t previous = issue(acc, false);
-#pragma unroll 1
-      for (uint32_t block = 1; block < k_blocks; ++block) {
-        const uint32_t current = issue(acc, true);
-        wait_for_wgmmas<1>();
-        release(previous);
-        previous = current;
-      }
-      all_issued();
-      wait_for_wgmmas<0>();
-      release(previous);
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) pin(acc.values[block]);
+      pipeline<kBlocks>(acc, k_blocks, rows - first_row, all_issued);
     }
   }
 
  private:
+  // Multiplies the first `Live` blocks. Each group of a grouped GEMM ends in a tile of its own, which
+  // on average is half empty, so there a shorter loop is worth its code.
+  template <int Live, class Callback>
+  __device__ __forceinline__ void pipeline(Accumulators<G>& acc, uint32_t k_blocks, int rows, Callback all_issued) {
+    if constexpr (G::kGrouped && !G::kSwapped && Live > 0) {
+      if (rows <= (Live - 1) * 64) return pipeline<Live - 1>(acc, k_blocks, rows, all_issued);
+    }
+    uint32_t previous = issue<Live>(acc, false);
+#pragma unroll 1
+    for (uint32_t block = 1; block < k_blocks; ++block) {
+      const uint32_t current = issue<Live>(acc, true);
+      wait_for_wgmmas<1>();
+      release(previous);
+      previous = current;
+    }
+    all_issued();
+    wait_for_wgmmas<0>();
+    release(previous);
+#pragma unroll
+    for (int block = 0; block < Live; ++block) pin(acc.values[block]);
+  }
+
   __device__ __forceinline__ void multiply(Block& sums, uint32_t stage, int block, int step, bool accumulate) {
     const int bytes = block / G::kRowBlocks * Lhs::kPartBytes + block % G::kRowBlocks * 64 * Lhs::kRowBytes;
     const uint64_t a = Lhs::advance(Lhs::advance(lhs, stage * Storage<G>::kStageBytes), bytes, step);
@@ -88,6 +98,7 @@ struct MainLoop {
   }
 
   // Starts the WGMMAs of the next stage, and returns that stage.
+  template <int Live>
   __device__ __forceinline__ uint32_t issue(Accumulators<G>& acc, bool accumulate) {
     const uint32_t stage = cursor.stage;
     smem.full[stage].wait(cursor.phase);
@@ -95,7 +106,7 @@ struct MainLoop {
 #pragma unroll
     for (int step = 0; step < kStepsPerStage; ++step) {
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) multiply(acc.values[block], stage, block, step, accumulate);
+      for (int block = 0; block < Live; ++block) multiply(acc.values[block], stage, block, step, accumulate);
     }
     commit_wgmmas();
     cursor.step();

@@ -29,6 +29,7 @@ struct Multistage {
   static constexpr int kPitch = Tile::kN + 8;  // moves each row of a fragment to other banks
   static constexpr int kRowStep = kThreads / Tile::kN;
   static constexpr int kRowsInFlight = 8;
+  static constexpr int kSectorBytes = 32;
   static_assert(Mma::WarpCount::kK == 1 && kThreads % Tile::kN == 0);
   static_assert(Tile::kM % (kRowStep * kRowsInFlight) == 0);
 
@@ -87,7 +88,12 @@ struct Multistage {
       typename Mma::IteratorB b(args.b[i], start(Fusion::weight(params, i)), {k, n}, thread,
                                 {0, origin.col});
       sums[i].clear();
-      Mma(storage.stages, thread, warp, lane)((k + Tile::kK - 1) / Tile::kK, sums[i], a, b, sums[i]);
+      Mma mma(storage.stages, thread, warp, lane);
+      int steps = (k + Tile::kK - 1) / Tile::kK;
+      mma.prologue(a, b, steps);
+      mma.gmem_wait();
+      if (i == kProducts - 1) prefetch_inputs(params, origin);
+      mma.gemm_iters(steps, sums[i], a, b);
       __syncthreads();  // the stages are about to be overwritten
     }
 #pragma unroll
@@ -97,6 +103,21 @@ struct Multistage {
       place.store(sums[i]);
     }
     __syncthreads();  // each warp reads what the others have written
+  }
+
+  // The epilogue's matrices come to L2 during the main loop, but behind its first operands.
+  static CT_INLINE void prefetch_inputs(const Params& params, Origin origin) {
+    Fusion::for_each_matrix(params, [&](const auto& matrix) {
+      constexpr int kRunCols = kSectorBytes / sizeof(*matrix.data);
+      constexpr int kRuns = (Tile::kN + kRunCols - 1) / kRunCols;
+      if (matrix.col_stride != 1) return;
+      for (int run = threadIdx.x; run < Tile::kM * kRuns; run += kThreads) {
+        const int row = origin.row + run / kRuns, col = origin.col + run % kRuns * kRunCols;
+        if (row < params.m && col < params.n) {
+          asm volatile("prefetch.global.L2 [%0];" : : "l"(&matrix(origin.batch, row, col)));
+        }
+      }
+    });
   }
 
   static CT_INLINE void finish(const Params& params, Origin origin, const Storage& storage) {
