@@ -6,7 +6,8 @@ from collections import Counter
 
 from cutlass_templates import settings
 
-#: compiled (nvcc runs), benchmarked (contenders timed) and tuned (problems).
+#: compiled (nvcc runs), tried (trials in the worker), benchmarked (contenders timed) and
+#: tuned (problems).
 counters: Counter[str] = Counter()
 
 _logger = logging.getLogger("cutlass_templates")

@@ -15,6 +15,7 @@ FAMILIES = ("cute", "collective", "dsl")
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off")
+_MAX_TRIAL_SECONDS = 86400
 _overrides: dict[str, str] = {}
 
 
@@ -111,6 +112,15 @@ def jobs() -> int | None:
     if text and not (text.isdecimal() and int(text) > 0):
         raise InvalidInputError(f"{PREFIX}JOBS is {text!r}; use a positive whole number")
     return int(text) if text else None
+
+
+def trial_seconds() -> float:
+    text = _text("TRIAL_SECONDS") or "10"
+    if not text.replace(".", "", 1).isdecimal() or float(text) > _MAX_TRIAL_SECONDS:
+        raise InvalidInputError(
+            f"{PREFIX}TRIAL_SECONDS is {text!r}; use a number from 0 to {_MAX_TRIAL_SECONDS}"
+        )
+    return float(text)
 
 
 def cuda_home() -> Path | None:

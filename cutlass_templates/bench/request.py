@@ -13,8 +13,7 @@ from cutlass_templates.bench.timer import Timing, measure
 from cutlass_templates.build.binaries import get_binary
 from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.runtime import driver
-from cutlass_templates.runtime.launch import Launcher
-from cutlass_templates.runtime.program import LauncherType, Program
+from cutlass_templates.runtime.program import Program
 from cutlass_templates.spec.launch import Launch
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import Siblings
@@ -29,7 +28,6 @@ class CUTLASSBenchmarkRequest:
     _launch: Launch
     _runtime_values: tuple[tuple[str, Any], ...]
     _siblings: Siblings
-    _launcher_type: LauncherType = Launcher
 
     @property
     def name(self) -> str:
@@ -60,9 +58,7 @@ class CUTLASSBenchmarkRequest:
     @cached_property
     def _program(self) -> Program:
         values = dict(self._runtime_values)
-        return Program(
-            self.problem, self._job, self._launch, values, self._siblings, self._launcher_type
-        )
+        return Program(self.problem, self._job, self._launch, values, self._siblings)
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -10,7 +10,6 @@ from cutlass_templates.codegen import sources
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.codegen.wide_printer import print_wide_epilogue
 from cutlass_templates.errors import CantImplementError, InvalidInputError
-from cutlass_templates.runtime.library import LibraryLauncher
 from cutlass_templates.space import collective as space
 from cutlass_templates.spec.collective import AlignedArg, CollectiveConfig
 from cutlass_templates.spec.device import Device
@@ -72,7 +71,6 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
     include_dirs = (TEMPLATES / "collective" / "include",)
 
     _job_type = LibraryJob
-    _launcher_type = LibraryLauncher
     _takes_sparse = True
 
     def __init__(

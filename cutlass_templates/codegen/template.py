@@ -24,8 +24,6 @@ from cutlass_templates.codegen.params import print_params
 from cutlass_templates.codegen.printer import print_epilogue
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.runtime import driver
-from cutlass_templates.runtime.launch import Launcher
-from cutlass_templates.runtime.program import LauncherType
 from cutlass_templates.spec import launch as spec
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.dtypes import to_dtype
@@ -61,7 +59,6 @@ class CUTLASSTemplate(ABC):
     _siblings: Siblings = ALONE
     #: How a family's source is built, and how its binary is called.
     _job_type: ClassVar[type[CompileJob]] = CompileJob
-    _launcher_type: ClassVar[LauncherType] = Launcher
     _takes_sparse: ClassVar[bool] = False
     #: Whether its kernels read block scales and the offsets of groups.
     _takes_extras: ClassVar[bool] = False
@@ -180,7 +177,6 @@ class CUTLASSTemplate(ABC):
             self._full_launch(config),
             tuple(values.items()),
             self._siblings,
-            type(self)._launcher_type,
         )
         return CUTLASSTemplateCaller(request, config, values, self.input_reorder)
 

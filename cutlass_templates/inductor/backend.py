@@ -17,6 +17,7 @@ from cutlass_templates.codegen.families import FAMILIES
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.inductor import choices, fusion, recording
 from cutlass_templates.inductor import templates as _  # noqa: F401  (joins fresh_cache)
+from cutlass_templates.runtime.supervisor import keeping_workers
 from cutlass_templates.workload import recorder
 
 _PASS = "post_grad_custom_post_pass"
@@ -40,7 +41,8 @@ class CutlassPass(CustomGraphPass):  # type: ignore[misc]
     def __call__(self, graph: torch.fx.Graph) -> None:
         for each in self.chained:
             each(graph)
-        (recording.note_graph if recorder.targets() else fusion.fuse)(graph)
+        with keeping_workers():
+            (recording.note_graph if recorder.targets() else fusion.fuse)(graph)
         choices.install(_is_active)
 
     def uuid(self) -> str | None:
@@ -104,7 +106,8 @@ class _Backend:
     ) -> Any:
         patches = inductor_options(mode, options)
         self._uses_cuda_graphs |= patches.get("triton.cudagraphs", config.triton.cudagraphs)
-        return compile_fx(gm, example_inputs, config_patches=patches)
+        with keeping_workers():
+            return compile_fx(gm, example_inputs, config_patches=patches)
 
     def reset(self) -> None:
         if self._uses_cuda_graphs:

@@ -24,7 +24,7 @@ from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import rivals
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.inductor.verdict import Route
-from cutlass_templates.runtime import driver
+from cutlass_templates.runtime import driver, trials
 from cutlass_templates.runtime.program import Program
 
 #: Exported packages hold specs, so every later release must read this format.
@@ -83,6 +83,7 @@ def programs_of(spec: str, device: torch.device) -> list[tuple[float, Program | 
                 family.config_type(**kernel["config"]), **kernel["runtime_args"]
             )
             program = caller.request._program.for_any_size
+            trials.vouch(program.job)
         result.append((route["max_m"] or math.inf, program))
     for build in [pool.submit(program.job) for _, program in result if program]:
         build.result()

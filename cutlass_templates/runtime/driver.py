@@ -1,23 +1,17 @@
 """The CUDA driver: its errors as exceptions, its devices, and their primary contexts."""
 
 import contextlib
+import uuid
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from cuda.bindings import driver as cu
 
 from cutlass_templates.errors import DeviceError, InvalidInputError
+from cutlass_templates.runtime.calls import check as check
 from cutlass_templates.spec.device import Device, named_device
-
-
-def check(result: tuple[Any, ...], doing: str) -> Any:
-    """Unpacks a driver call's (status, value, ...) result."""
-    status, *values = result
-    if status:
-        raise DeviceError(f"CUDA failed to {doing}: {status.name}")
-    return values[0] if len(values) == 1 else values
 
 
 def has_gpu() -> bool:
@@ -45,12 +39,14 @@ def _handle(index: int) -> Any:
     return check(cu.cuDeviceGet(index), f"open GPU {index}")
 
 
+def _attribute(index: int, name: str) -> int:
+    device, which = _handle(index), getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(check(cu.cuDeviceGetAttribute(which, device), f"read {name}"))
+
+
 @cache
 def describe(index: int) -> Device:
-    def attribute(name: str) -> int:
-        which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(check(cu.cuDeviceGetAttribute(which, _handle(index)), f"read {name}"))
-
+    attribute = partial(_attribute, index)
     name = check(cu.cuDeviceGetName(256, _handle(index)), "read the GPU's name")
     bus_bytes = attribute("GLOBAL_MEMORY_BUS_WIDTH") // 8
     return Device(
@@ -62,6 +58,16 @@ def describe(index: int) -> Device:
         smem_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         dram_gb_per_s=2 * attribute("MEMORY_CLOCK_RATE") * bus_bytes // 10**6,
     )
+
+
+def shareable_id(index: int) -> str:
+    """What names this GPU alone in another process's CUDA_VISIBLE_DEVICES, whatever ours holds."""
+    if _attribute(index, "COMPUTE_MODE") != cu.CUcomputemode.CU_COMPUTEMODE_DEFAULT:
+        raise DeviceError(f"GPU {index} is set to serve one process at a time")
+    read = getattr(cu, "cuDeviceGetUuid_v2", cu.cuDeviceGetUuid)  # the first version ignores MIG
+    found = check(read(_handle(index)), "read the GPU's id")
+    kind = "MIG" if " MIG " in describe(index).name else "GPU"
+    return f"{kind}-{uuid.UUID(bytes=bytes(found.bytes))}"
 
 
 def resolve(gpu: str | Device | None) -> Device:
@@ -98,6 +104,12 @@ def ptx_function(text: str, name: str, index: int) -> Any:
     with pushed_context(index):
         module = check(cu.cuModuleLoadData(text.encode() + b"\0"), f"compile {name}")
         return check(cu.cuModuleGetFunction(module, name.encode()), f"find {name}")
+
+
+def is_capturing(index: int) -> bool:
+    """Whether torch's current stream of that GPU, which may not be the current GPU, is captured."""
+    with torch.cuda.device(index):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def stream_handle(value: Any) -> int | None:

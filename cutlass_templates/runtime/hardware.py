@@ -5,8 +5,8 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from cutlass_templates.errors import DeviceError, InvalidInputError
-from cutlass_templates.runtime import driver
-from cutlass_templates.runtime.driver import check
+from cutlass_templates.runtime import calls, driver
+from cutlass_templates.runtime.calls import check
 
 MAX_CLUSTER_SIZE = 32
 #: The first release with clusters in its occupancy API.
@@ -59,13 +59,8 @@ class HardwareInfo:
         if cluster_size > 1 and self._device.capability < 90:
             return 0
         probe = driver.ptx_function(_PROBE, "cutlass_templates_probe", self.device_id)
-        allowances = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": self._device.smem_bytes}
-        if cluster_size > 1:
-            allowances["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"] = 1
         with driver.pushed_context(self.device_id):
-            for name, value in allowances.items():
-                which = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-                check(cu.cuFuncSetAttribute(probe, which, value), f"set {name}")
+            calls.allow(probe, self._device.smem_bytes, cluster_size)
         return self._resident_clusters(probe, _PROBE_THREADS, self._device.smem_bytes, cluster_size)
 
     def _resident_clusters(self, function: Any, threads: int, smem_bytes: int, cluster: int) -> int:
@@ -74,14 +69,7 @@ class HardwareInfo:
             if cluster == 1:
                 ctas = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, smem_bytes)
                 return self._device.sm_count * int(check(ctas, "fit CTAs"))
-            shape = cu.CUlaunchAttribute()
-            shape.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            shape.value.clusterDim.x = cluster
-            shape.value.clusterDim.y = shape.value.clusterDim.z = 1
-            config = cu.CUlaunchConfig()
-            config.gridDimX, config.gridDimY, config.gridDimZ = cluster, 1, 1
-            config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-            config.sharedMemBytes, config.attrs, config.numAttrs = smem_bytes, [shape], 1
+            config = calls.launch_config(calls.Geometry((cluster,), threads, smem_bytes, cluster))
             result = cu.cuOccupancyMaxActiveClusters(function, config)
         if result[0] == cu.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE:
             return 0

@@ -10,7 +10,8 @@ import torch
 from cutlass_templates import log
 from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.runtime import tensors
-from cutlass_templates.runtime.launch import Launcher, slots, tma_view
+from cutlass_templates.runtime.launch import Launcher
+from cutlass_templates.runtime.packing import slots, tma_view
 from cutlass_templates.spec.collective import AlignedArg
 from cutlass_templates.spec.launch import Launch, TensorMapArg, round_up
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
@@ -19,8 +20,6 @@ from cutlass_templates.spec.siblings import Siblings
 MAX_PLANS = 4096
 _T = TypeVar("_T")
 Outputs = Sequence[torch.Tensor] | None
-#: A class that is made as `Launcher` is, and whose instances are called as its are.
-LauncherType = Callable[..., Callable[[Sequence[Any]], None]]
 
 
 def remember(plans: dict[Any, _T], key: Any, plan: _T) -> _T:
@@ -41,14 +40,12 @@ class Program:
         launch: Launch,
         runtime_values: Mapping[str, Any],
         siblings: Siblings,
-        launcher_type: LauncherType = Launcher,
     ) -> None:
         self.problem = siblings.any_member(problem)
         self.job = job
         self.launch = launch
         self.runtime_values = runtime_values
         self.siblings = siblings
-        self.launcher_type = launcher_type
         self._plans: dict[Any, Plan] = {}
 
     def __call__(self, inputs: Sequence[Any], outs: Outputs = None) -> list[torch.Tensor]:
@@ -68,9 +65,7 @@ class Program:
     @cached_property
     def for_any_size(self) -> "Program":
         problem = self.problem.with_free_sizes()
-        return Program(
-            problem, self.job, self.launch, self.runtime_values, self.siblings, self.launcher_type
-        )
+        return Program(problem, self.job, self.launch, self.runtime_values, self.siblings)
 
 
 def _allocator(binding: tensors.Binding, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
@@ -92,7 +87,7 @@ class Plan:
         self._program = program
         self._bindings = bindings
         self._device = bindings[0].device
-        self._launcher: Callable[[Sequence[Any]], None] | None = None
+        self._launcher: Launcher | None = None
         self._slots = slots(program.problem, len(bindings))
         maps = {
             x.source: x for x in program.launch.args if isinstance(x, TensorMapArg | AlignedArg)
@@ -148,12 +143,14 @@ class Plan:
         return results
 
     def _launch(self, values: Sequence[Any]) -> None:
-        if self._launcher is None:
+        if (launcher := self._launcher) is None:
             p = self._program
-            self._launcher = p.launcher_type(
+            launcher = Launcher(
                 p.problem, p.job, p.launch, p.runtime_values, self._bindings, values
             )
-        self._launcher(values)
+            if not launcher.is_untried:
+                self._launcher = launcher
+        launcher(values)
 
     def _overwrites(self, values: Sequence[Any], first_output: int) -> bool:
         """Whether an output may share memory with another argument."""

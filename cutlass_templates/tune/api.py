@@ -39,9 +39,8 @@ def autotune(
     index = driver.current_index()
     if (present := driver.describe(index)).arch != template.device.arch:
         raise DeviceError(f"the template is for {template.device.name}, not this {present.name}")
-    result = loop.tune(
-        template._on(present), GpuJudge(template.problem, torch.device("cuda", index)), effort
-    )
+    judge = GpuJudge(template.problem, torch.device("cuda", index))
+    result = loop.tune(template._on(present), judge, effort, gpu_index=index)
     if verbose:
         print(result, file=sys.stderr)
     return result
@@ -68,9 +67,8 @@ def tuned(
     top: int | None = None,
 ) -> CUTLASSTemplateCaller:
     """The winner, with its binary built, for callers that tune as a side effect."""
-    result = loop.tune(
-        template, GpuJudge(template.problem, device, template._siblings), effort, top
-    )
+    judge = GpuJudge(template.problem, device, template._siblings)
+    result = loop.tune(template, judge, effort, top, device.index)
     if result.cached:
         result.winner.precompile()
     else:

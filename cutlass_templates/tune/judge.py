@@ -11,6 +11,7 @@ from cutlass_templates.bench.reference import SLACK, WIDE_SLACK, Reference
 from cutlass_templates.bench.timer import Timing, measure
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.runtime import trials
 from cutlass_templates.spec.collective import CollectiveConfig
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
@@ -52,7 +53,8 @@ class GpuJudge:
         views = cut(problem.outputs, outs, siblings)
         # Siblings' outputs must not interleave. Copied as bytes, a poisoned bool stays poisoned.
         own = [view.view(torch.uint8).contiguous().view(view.dtype) for view in views]
-        caller.request._program(cut(problem.inputs, reference.inputs, siblings), own)
+        with trials.insisting():
+            caller.request._program(cut(problem.inputs, reference.inputs, siblings), own)
         for view, result in zip(views, own, strict=True):
             view.view(torch.uint8).copy_(result.view(torch.uint8))
         return reference.mismatch(outs)

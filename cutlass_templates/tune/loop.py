@@ -18,6 +18,7 @@ from cutlass_templates.errors import (
     FrozenMissError,
     InvalidInputError,
 )
+from cutlass_templates.runtime import trials
 from cutlass_templates.tune import winners
 from cutlass_templates.tune.race import race
 from cutlass_templates.tune.result import AutotuneResult, Candidate, progress
@@ -71,6 +72,8 @@ def stored(
         and _tried(result) < len(_shortlist(template, effort, top))
     ):
         return None
+    if result:
+        trials.vouch(result.winner.request._job)
     return result or (winners.load_any(template) if settings.frozen() else None)
 
 
@@ -91,11 +94,16 @@ def prebuild(template: CUTLASSTemplate, effort: str | None = None) -> None:
 
 
 def tune(
-    template: CUTLASSTemplate, judge: Judge, effort: str | None = None, top: int | None = None
+    template: CUTLASSTemplate,
+    judge: Judge,
+    effort: str | None = None,
+    top: int | None = None,
+    gpu_index: int | None = None,
 ) -> AutotuneResult:
     """The stored result, or else a new one. Processes that share a cache tune a problem once.
 
     With `top`, that many configs are tried, and the winner stands for this effort all the same.
+    Given the judge's `gpu_index`, its trial worker starts while the candidates are built.
     """
     if result := stored(template, effort, top):
         return result
@@ -110,7 +118,8 @@ def tune(
         if result := stored(template, effort, top):
             return result
         search = _Search(template, judge)
-        result = search.first_right(configs) if effort == "none" else search.fastest(configs)
+        with trials.expecting(gpu_index):
+            result = search.first_right(configs) if effort == "none" else search.fastest(configs)
         log.counters["tuned"] += 1
         # A candidate whose build was cut short deserves its chance next time.
         if not any(isinstance(error, InterruptedBuildError) for error in search.errors):
@@ -175,12 +184,13 @@ class _Search:
             reason = self.judge.check(caller)
         except (BuildError, CantImplementError, DeviceError) as error:
             self.errors.append(error)
-            reason = str(error)
+            reason, is_faulty = str(error), isinstance(error, trials.TrialError)
         else:
-            if reason:
-                log.logger().warning(
-                    "%s is rejected for %s: %s", caller, caller.request.problem, reason
-                )
+            is_faulty = bool(reason)
+        if is_faulty:
+            log.logger().warning(
+                "%s is rejected for %s: %s", caller, caller.request.problem, reason
+            )
         if reason:
             self._reject(caller, reason)
         return not reason

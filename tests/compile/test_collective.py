@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from cutlass_templates.build import pool
-from cutlass_templates.runtime.library import open_library
+from cutlass_templates.runtime.launch import open_library
 from cutlass_templates.spec import launch as spec
 from tests.collective_cases import BLACKWELL_CASES, CASES
 

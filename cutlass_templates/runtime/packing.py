@@ -1,0 +1,124 @@
+"""Works out a kernel's `Params` and grid for the tensors of a call."""
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+
+from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.runtime.calls import Geometry, Layout, TensorMap
+from cutlass_templates.runtime.tensors import Binding, View
+from cutlass_templates.spec import launch as spec
+from cutlass_templates.spec.collective import AlignedArg
+from cutlass_templates.spec.problem import Argument, GemmProblem
+
+MAX_GRID = (2**31 - 1, 65535, 65535)
+
+
+class Slot(NamedTuple):
+    """One value of a call, whose values are each member's inputs, then each member's outputs."""
+
+    member: int
+    argument: Argument
+
+
+def slots(problem: GemmProblem, members: int) -> list[Slot]:
+    sides = (problem.inputs, problem.outputs)
+    return [Slot(member, each) for side in sides for member in range(members) for each in side]
+
+
+def tma_view(arg: spec.TensorMapArg | spec.TensorArg, binding: Binding) -> View:
+    view = binding.views[arg.source]
+    return view.transposed() if arg.transposed else view
+
+
+def _evaluate(size: Any, binding: Binding, resident_clusters: int) -> int:
+    if isinstance(size, int):
+        return size
+    known = {sympy.Symbol(name): sympy.Integer(value) for name, value in binding.sizes.items()}
+    known[spec.RESIDENT_CLUSTERS] = sympy.Integer(resident_clusters)
+    return int(size.xreplace(known))
+
+
+def geometry(launch: spec.Launch, bindings: Sequence[Binding], resident_clusters: int) -> Geometry:
+    grids = [[_evaluate(x, each, resident_clusters) for x in launch.grid] for each in bindings]
+    grid = tuple(grids[0])
+    if len(grids) > 1:
+        total = sum(each[0] for each in grids)
+        is_persistent = launch.grid[0].has(spec.RESIDENT_CLUSTERS)
+        grid = (min(total, resident_clusters * launch.cluster) if is_persistent else total,)
+    fits = all(0 < size <= most for size, most in zip(grid, MAX_GRID, strict=False))
+    if not fits or not 0 < len(grid) <= len(MAX_GRID):
+        raise CantImplementError(f"the grid is {grid}, and CUDA takes from (1,) to {MAX_GRID}")
+    if grid[0] % launch.cluster:
+        raise CantImplementError(f"the grid {grid} is not whole clusters of {launch.cluster}")
+    return Geometry(grid, launch.threads, launch.smem_bytes, launch.cluster, launch.dependent)
+
+
+def _tensor_map(arg: spec.TensorMapArg, view: View, size_bytes: int, rounds: bool) -> TensorMap:
+    """TMA only moves bytes, but it can round to TF32, where the tensor cores would truncate."""
+    span = arg.box[0] * size_bytes
+    return TensorMap(
+        arg.source,
+        "TFLOAT32" if rounds else f"UINT{8 * size_bytes}",
+        f"{span}B" if span in (32, 64, 128) else "NONE",
+        view.shape[::-1],
+        view.tma_strides_bytes(size_bytes) or (),
+        (*arg.box, 1),
+    )
+
+
+def _strides(arg: spec.TensorArg, view: View, size_bytes: int) -> Sequence[int]:
+    if isinstance(arg, AlignedArg) and (
+        found := view.tma_strides_bytes(size_bytes, arg.alignment_bytes)
+    ):
+        return found[1] // size_bytes, found[0] // size_bytes, 1
+    return view.strides
+
+
+def _pack(buffer: bytearray, arg: spec.ArgInfo, at: int, value: Any) -> None:
+    try:
+        struct.pack_into(spec.SCALAR_FORMATS[arg.ty], buffer, at, value)
+    except (struct.error, OverflowError) as error:
+        raise InvalidInputError(f"{arg.name} is {value!r}, which is no {arg.ty}") from error
+
+
+def layout(
+    problem: GemmProblem,
+    launch: spec.Launch,
+    runtime_values: Mapping[str, Any],
+    bindings: Sequence[Binding],
+    grid: Sequence[int] = (),
+    resident_clusters: int = 0,
+) -> Layout:
+    """One `Params` for each binding. Positions are those of `slots`."""
+    offsets, size = spec.field_offsets(launch.args)
+    buffer = bytearray(size * len(bindings))
+    result = Layout(b"", [], [], [], [])
+    places = {(i, x.field): (at, x) for at, (i, x) in enumerate(slots(problem, len(bindings)))}
+    for member, binding in enumerate(bindings):
+        for arg, offset in zip(launch.args, offsets, strict=True):
+            at = member * size + offset
+            if isinstance(arg, spec.TensorMapArg | spec.TensorArg):
+                position, argument = places[member, arg.source]
+                assert argument.dtype
+                view, size_bytes = tma_view(arg, binding), argument.dtype.size_bytes
+                if isinstance(arg, spec.TensorMapArg):
+                    rounds = argument.role == "operand" and problem.dtype == "tf32"
+                    result.maps.append((position, at, _tensor_map(arg, view, size_bytes, rounds)))
+                else:
+                    strides = _strides(arg, view, size_bytes)
+                    struct.pack_into(spec.TENSOR_FORMAT, buffer, at, 0, *strides)
+                    result.pointers.append((position, at))
+            elif isinstance(arg, spec.WorkspaceArg):
+                if member == 0:  # siblings share it
+                    result.workspaces.append((math.prod(grid) * arg.value, at))
+            elif isinstance(arg, spec.SizeArg):
+                _pack(buffer, arg, at, _evaluate(arg.value, binding, resident_clusters))
+            elif arg.name in runtime_values:
+                _pack(buffer, arg, at, runtime_values[arg.name])
+            else:
+                result.numbers.append((places[member, arg.name][0], at, arg.ty == "double"))
+    return result._replace(constants=bytes(buffer))
