@@ -78,8 +78,13 @@ def set_count(set_bytes: int, l2_bytes: int) -> int:
 
 @cache
 def _capture_stream(index: int) -> torch.cuda.Stream:
-    """One for the process, since cuBLAS keeps a workspace for each stream that it has seen."""
-    return torch.cuda.Stream(index)
+    """One for the process, since cuBLAS keeps a workspace for each stream that it has seen.
+
+    It is not from torch's pool, which would hand the same stream to the user too.
+    """
+    with driver.pushed_context(index):
+        made = cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+    return torch.cuda.ExternalStream(int(driver.check(made, "make a stream")), index)
 
 
 @contextlib.contextmanager
@@ -114,6 +119,25 @@ def _capture(
     return graph
 
 
+class _Uncaptured:
+    """Stands in for a graph. The stream waits until all is queued, so no host time is counted."""
+
+    def __init__(
+        self, run: Callable[..., Any], sets: Sequence[Sequence[Any]], calls: int, _pool: Any
+    ) -> None:
+        self._run, self._sets, self._calls = run, sets, calls
+
+    def replay(self) -> None:
+        held: deque[Any] = deque(maxlen=len(self._sets) - 1)
+        for call in range(self._calls):
+            held.append(self._run(*self._sets[call % len(self._sets)]))
+
+
+def _timed_replay(graph: torch.cuda.CUDAGraph | _Uncaptured) -> Callable[[], float]:
+    with held_back() if isinstance(graph, _Uncaptured) else contextlib.nullcontext():
+        return _timed(graph.replay)
+
+
 def _timed(queue: Callable[[], Any]) -> Callable[[], float]:
     """Queues some work. The result waits for it, and gives its microseconds."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -128,8 +152,8 @@ def _timed(queue: Callable[[], Any]) -> Callable[[], float]:
     return elapsed_us
 
 
-def refuse_capture() -> None:
-    if torch.cuda.is_current_stream_capturing():
+def refuse_capture(index: int | None = None) -> None:
+    if driver.is_capturing(index):
         raise InvalidInputError("nothing can be timed while a CUDA graph is being captured")
 
 
@@ -139,6 +163,7 @@ def measure(
     *,
     rounds: int = 9,
     warmup_ms: float = WARMUP_MS,
+    may_capture: bool = True,
 ) -> dict[_Key, Timing]:
     """Times `contender(*inputs)` for each contender, on the same sets of inputs.
 
@@ -147,7 +172,8 @@ def measure(
     in the heat of another. Sets too small to overflow L2 are flushed from it before each replay.
     """
     index = next(x.device.index for x in sets[0] if isinstance(x, torch.Tensor) and x.is_cuda)
-    refuse_capture()
+    refuse_capture(index)
+    record = _capture if may_capture else _Uncaptured
     l2_bytes = driver.describe(index).l2_bytes
     log.counters["benchmarked"] += len(contenders)
 
@@ -157,7 +183,7 @@ def measure(
         probes = {}
         for key, run in contenders.items():
             result = run(*sets[0])  # loads, tunes and allocates outside the capture
-            probes[key] = _capture(run, sets, len(sets), pool)
+            probes[key] = record(run, sets, len(sets), pool)
         outputs = result if isinstance(result, list | tuple) else [result]
         cycle_bytes = len(sets) * (tensor_bytes(sets[0]) + tensor_bytes(outputs))
         del result, outputs
@@ -169,11 +195,11 @@ def measure(
         replay_us = 0.0
         for key, probe in probes.items():
             probe.replay()  # a graph's first launch also uploads it
-            cycle_us = _timed(probe.replay)()
+            cycle_us = _timed_replay(probe)()
             most = 1 if flush is not None else max(1, MAX_CALLS // len(sets))
             cycles = min(most, math.ceil(REPLAY_US / cycle_us))
             calls[key] = cycles * len(sets)
-            graphs[key] = _capture(contenders[key], sets, calls[key], pool) if cycles > 1 else probe
+            graphs[key] = record(contenders[key], sets, calls[key], pool) if cycles > 1 else probe
             replay_us += cycles * cycle_us
 
         # Nothing waits from here on, so the host stays ahead and the GPU never idles.
@@ -186,7 +212,7 @@ def measure(
             for key in order:
                 if flush is not None:
                     flush.sum()  # reading evicts, and leaves no dirty lines to write back
-                pending[key].append(_timed(graphs[key].replay))
+                pending[key].append(_timed_replay(graphs[key]))
             shuffler.shuffle(order)
         samples = {key: [us() / calls[key] for us in each] for key, each in pending.items()}
         return {key: Timing(each) for key, each in levelled(samples).items()}

@@ -199,7 +199,7 @@ def _program(problem: GemmProblem, device: torch.device) -> tuple[Program, bool]
     is_final = True
     if is_empty:
         winner = template.generate()
-    elif torch.cuda.is_current_stream_capturing() and not settings.frozen():
+    elif driver.is_capturing(device.index) and not settings.frozen():
         result = loop.stored(template)
         winner, is_final = (result.winner, True) if result else (template.generate(), False)
     else:

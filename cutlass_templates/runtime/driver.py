@@ -106,9 +106,9 @@ def ptx_function(text: str, name: str, index: int) -> Any:
         return check(cu.cuModuleGetFunction(module, name.encode()), f"find {name}")
 
 
-def is_capturing(index: int) -> bool:
-    """Whether torch's current stream of that GPU, which may not be the current GPU, is captured."""
-    with torch.cuda.device(index):
+def is_capturing(index: int | None) -> bool:
+    """Whether torch's current stream of that GPU, or else of the current one, is being captured."""
+    with torch.cuda.device(-1 if index is None else index):
         return torch.cuda.is_current_stream_capturing()
 
 

@@ -5,6 +5,7 @@ import sys
 import torch
 
 from cutlass_templates import log, settings
+from cutlass_templates.bench.neighbours import returning_memory
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.codegen.families import lineup
 from cutlass_templates.codegen.template import CUTLASSTemplate
@@ -16,6 +17,14 @@ from cutlass_templates.spec.siblings import ALONE, Siblings
 from cutlass_templates.tune import loop
 from cutlass_templates.tune.judge import GpuJudge
 from cutlass_templates.tune.result import AutotuneResult
+
+
+def _tune(
+    template: CUTLASSTemplate, device: torch.device, effort: str | None, top: int | None = None
+) -> AutotuneResult:
+    problem, siblings = template.problem, template._siblings
+    with returning_memory():
+        return loop.tune(template, GpuJudge(problem, device, siblings), effort, top, device.index)
 
 
 def autotune(
@@ -39,8 +48,7 @@ def autotune(
     index = driver.current_index()
     if (present := driver.describe(index)).arch != template.device.arch:
         raise DeviceError(f"the template is for {template.device.name}, not this {present.name}")
-    judge = GpuJudge(template.problem, torch.device("cuda", index))
-    result = loop.tune(template._on(present), judge, effort, gpu_index=index)
+    result = _tune(template._on(present), torch.device("cuda", index), effort)
     if verbose:
         print(result, file=sys.stderr)
     return result
@@ -67,8 +75,7 @@ def tuned(
     top: int | None = None,
 ) -> CUTLASSTemplateCaller:
     """The winner, with its binary built, for callers that tune as a side effect."""
-    judge = GpuJudge(template.problem, device, template._siblings)
-    result = loop.tune(template, judge, effort, top, device.index)
+    result = _tune(template, device, effort, top)
     if result.cached:
         result.winner.precompile()
     else:

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from cutlass_templates.bench.inputs import cut, timing_sets
+from cutlass_templates.bench.neighbours import beside_captures, others_may_use_gpu
 from cutlass_templates.bench.reference import SLACK, WIDE_SLACK, Reference
-from cutlass_templates.bench.timer import Timing, measure
+from cutlass_templates.bench.timer import Timing, gpu_lock, measure
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.runtime import trials
+from cutlass_templates.runtime import driver, trials
 from cutlass_templates.spec.collective import CollectiveConfig
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
@@ -38,7 +39,7 @@ class GpuJudge:
         is_wide = self._problem.graph.is_wide and isinstance(caller.config, CollectiveConfig)
         slack = WIDE_SLACK if is_wide else SLACK
         if slack not in self._references:
-            if torch.cuda.is_current_stream_capturing():
+            if driver.is_capturing(self._device.index):
                 raise InvalidInputError("nothing can be tuned while a CUDA graph is being captured")
             self._references[slack] = Reference(self._problem, self._device, slack=slack)
         return self._references[slack]
@@ -48,6 +49,10 @@ class GpuJudge:
         return timing_sets(self._problem, self._device, self._siblings)
 
     def check(self, caller: CUTLASSTemplateCaller) -> str | None:
+        with gpu_lock, beside_captures():
+            return self._mismatch(caller)
+
+    def _mismatch(self, caller: CUTLASSTemplateCaller) -> str | None:
         problem, siblings, reference = self._problem, self._siblings, self._reference(caller)
         outs = reference.poisoned_outputs()
         views = cut(problem.outputs, outs, siblings)
@@ -62,4 +67,7 @@ class GpuJudge:
     def time(
         self, callers: Sequence[CUTLASSTemplateCaller], rounds: int
     ) -> Mapping[CUTLASSTemplateCaller, Timing]:
-        return measure({each: contender(each) for each in callers}, self._sets, rounds=rounds)
+        contenders = {each: contender(each) for each in callers}
+        with gpu_lock, beside_captures():
+            may_capture = not others_may_use_gpu()
+            return measure(contenders, self._sets, rounds=rounds, may_capture=may_capture)

@@ -124,6 +124,7 @@ def tune(
         # A candidate whose build was cut short deserves its chance next time.
         if not any(isinstance(error, InterruptedBuildError) for error in search.errors):
             winners.save(path, template, result)
+        search.errors.clear()  # they refer to the search, which holds the judge's tensors
     return result
 
 

@@ -14,10 +14,11 @@ def test_tuning_leaves_no_trace_and_is_done_once(setting, cache_dir, capsys):
     setting("CACHE_DIR", cache_dir)
     problem = ct.GemmProblem(1024, 1024, 512, epilogue="relu(acc + bias[n])")
     ints(8, 8).double() @ ints(8, 8).double()  # cuBLAS keeps a workspace from its first call on
-    random_state, memory = torch.cuda.get_rng_state(), torch.cuda.memory_allocated()
+    torch.cuda.empty_cache()
+    random_state, memory = torch.cuda.get_rng_state(), torch.cuda.memory_reserved()
     result = ct.autotune(problem, effort="fast")
     assert torch.equal(torch.cuda.get_rng_state(), random_state)
-    assert torch.cuda.memory_allocated() - memory < 2**20
+    assert torch.cuda.memory_reserved() <= memory
     assert all(each.time_us > 0 and not each.rejection for each in result.candidates)
     assert result.winner.name in capsys.readouterr().err
 

@@ -64,7 +64,7 @@ class StandIn:
             monkeypatch.setattr(rivals, "real_tensors", lambda _: real_tensors(torch.device("cpu")))
             monkeypatch.setattr(driver, "has_gpu", lambda: True)
             monkeypatch.setattr(driver, "current_index", lambda: 0)
-            monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+            monkeypatch.setattr(driver, "is_capturing", lambda index: False)
             monkeypatch.setattr(api, "GpuJudge", Judge)
             monkeypatch.setattr(race, "_measure", run_race)
             call._plans.clear()

@@ -1,0 +1,63 @@
+"""Keeps tuning out of the way of the process's other threads, and gives its memory back."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import thread as executor_threads
+from contextvars import ContextVar
+
+import torch
+from cuda.bindings import driver as cu
+from torch._guards import CompileContext
+
+from cutlass_templates import log
+from cutlass_templates.runtime import driver
+
+_BUILDERS = "nvcc_"
+_is_nested = ContextVar("is_nested", default=False)
+
+
+def others_may_use_gpu() -> bool:
+    """Whether another thread may be at work: one that is no daemon, builder or idle executor.
+
+    While a graph is captured, CUDA fails any thread's `torch.cuda.synchronize()`, and torch fails
+    its random numbers. So we then capture nothing. A compilation does not count, since torch's
+    own compiler captures and synchronises, and a backward one runs beside the waiting main thread.
+    """
+    if CompileContext.try_get():
+        return False
+    frames = sys._current_frames()
+    return any(
+        (frame := frames.get(each.ident or 0))
+        and frame.f_code is not executor_threads._worker.__code__
+        for each in threading.enumerate()
+        if each is not threading.current_thread()
+        and not each.daemon
+        and not each.name.startswith(_BUILDERS)
+    )
+
+
+@contextlib.contextmanager
+def beside_captures() -> Iterator[None]:
+    """Lets this thread allocate and wait, which would otherwise break another thread's capture."""
+    own_only = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+    before = driver.check(cu.cuThreadExchangeStreamCaptureMode(own_only), "set the capture mode")
+    try:
+        yield
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(before)
+
+
+@contextlib.contextmanager
+def returning_memory() -> Iterator[None]:
+    """Empties torch's cache after any search or race. Graphs' pools would stay there, unused."""
+    before = (log.counters["tuned"], log.counters["benchmarked"])
+    is_outermost, token = not _is_nested.get(), _is_nested.set(True)
+    try:
+        yield
+    finally:
+        _is_nested.reset(token)
+    has_worked = before != (log.counters["tuned"], log.counters["benchmarked"])
+    if is_outermost and has_worked and not others_may_use_gpu():
+        torch.cuda.empty_cache()
