@@ -25,7 +25,8 @@ def logger() -> logging.Logger:
     return _logger
 
 
-def warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
+def warn_once(message: str, topic: str | None = None) -> None:
+    """Given a topic, only the first message about it is shown."""
+    if (topic or message) not in _warned:
+        _warned.add(topic or message)
         logger().warning("%s", message)

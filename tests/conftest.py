@@ -1,5 +1,6 @@
 import logging
 import os
+import sys
 
 import pytest
 import torch
@@ -37,6 +38,8 @@ def cache_dir(monkeypatch, tmp_path):
     monkeypatch.setenv("CUTLASS_TEMPLATES_CACHE_DIR", str(tmp_path / "cache"))
     log.counters.clear()
     log._warned.clear()
+    if dispatch := sys.modules.get("cutlass_templates.inductor.dispatch"):
+        dispatch._abandoned.clear()
     return tmp_path / "cache"
 
 

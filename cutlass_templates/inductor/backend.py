@@ -1,23 +1,28 @@
 """`backend="cutlass"` and `ct.inductor_options()`. Both come down to one graph pass."""
 
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._inductor import config, list_mode_options
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.exc import InductorError
 
 from cutlass_templates import settings
+from cutlass_templates.bench.neighbours import returning_memory
 from cutlass_templates.build.files import digest
 from cutlass_templates.build.package import source_hash
 from cutlass_templates.codegen.families import FAMILIES
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.inductor import choices, fusion, recording
 from cutlass_templates.inductor import templates as _  # noqa: F401  (joins fresh_cache)
-from cutlass_templates.runtime.supervisor import keeping_workers
+from cutlass_templates.inductor.fallback import leaving_to_stock, report_failure, retry_token
+from cutlass_templates.inductor.rollback import Checkpoint
+from cutlass_templates.runtime.supervisor import keeping_workers, stop_all
 from cutlass_templates.workload import recorder
 
 _PASS = "post_grad_custom_post_pass"
@@ -41,27 +46,36 @@ class CutlassPass(CustomGraphPass):  # type: ignore[misc]
     def __call__(self, graph: torch.fx.Graph) -> None:
         for each in self.chained:
             each(graph)
-        with keeping_workers():
+        checkpoint, failures = Checkpoint(graph), list[str]()
+        with leaving_to_stock("the graph", failures), keeping_workers(), returning_memory():
+            choices.install(_is_active)
             (recording.note_graph if recorder.targets() else fusion.fuse)(graph)
-        choices.install(_is_active)
+        if failures:
+            checkpoint.restore(failures[0])
 
     def uuid(self) -> str | None:
         """None turns Inductor's graph cache off, for a recording or a chained pass with no uuid."""
         theirs = [
             each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.chained
         ]
-        if not all(theirs) or recorder.targets():
-            return None
+        with leaving_to_stock("the graph cache", []):
+            if all(theirs) and not recorder.targets():
+                return digest(*self._identity(), [*map(repr, theirs)])
+        return None
+
+    @staticmethod
+    def _identity() -> tuple[object, ...]:
         compilers = [family.fingerprint() for family in FAMILIES.values()]
         caches = [*map(str, settings.cache_dirs())]
         chosen = (
             settings.effort(),
             settings.force(),
             settings.frozen(),
+            settings.strict(),
             settings.families(),
             caches,
         )
-        return digest(source_hash(), chosen, compilers, [*map(repr, theirs)])
+        return source_hash(), chosen, compilers, retry_token()
 
 
 def inductor_options(
@@ -89,6 +103,32 @@ def inductor_options(
     return result
 
 
+def _compile_or_leave(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Compiles a forward or backward graph. If that fails with us, it is tried without."""
+    modules = [each for each in gm.modules() if isinstance(each, torch.fx.GraphModule)]
+    checkpoints = [Checkpoint(each.graph) for each in modules]
+    try:
+        with keeping_workers(), returning_memory():
+            return compile_fx_inner(gm, *args, **kwargs)
+    except InductorError as error:
+        if settings.strict():
+            raise
+        failure = error.inner_exception
+    traceback.clear_frames(failure.__traceback__)
+    stop_all()
+    for module, checkpoint in zip(modules, checkpoints, strict=True):
+        checkpoint.restore(f"left to stock, since Inductor met a {type(failure).__name__} with us")
+        module.recompile()
+    passes = _passes(getattr(config, _PASS))
+    theirs = [
+        x for each in passes for x in (each.chained if isinstance(each, CutlassPass) else [each])
+    ]
+    with config.patch({_PASS: theirs if len(theirs) > 1 else next(iter(theirs), None)}):
+        compiled = compile_fx_inner(gm, *args, **kwargs)  # an error here is stock's own
+    report_failure("the graph", failure)
+    return compiled
+
+
 class _Backend:
     __name__ = "cutlass"
 
@@ -106,8 +146,7 @@ class _Backend:
     ) -> Any:
         patches = inductor_options(mode, options)
         self._uses_cuda_graphs |= patches.get("triton.cudagraphs", config.triton.cudagraphs)
-        with keeping_workers():
-            return compile_fx(gm, example_inputs, config_patches=patches)
+        return compile_fx(gm, example_inputs, _compile_or_leave, config_patches=patches)
 
     def reset(self) -> None:
         if self._uses_cuda_graphs:

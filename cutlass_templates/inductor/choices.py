@@ -13,6 +13,7 @@ from torch._inductor.select_algorithm import ExternKernelCaller
 from torch._inductor.virtualized import V
 
 from cutlass_templates import log, settings
+from cutlass_templates.bench.neighbours import returning_memory
 from cutlass_templates.codegen import torch_ops
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import CantImplementError
@@ -118,7 +119,9 @@ class _Choice(ExternKernelCaller):  # type: ignore[misc]
     def benchmark(self, *args: torch.Tensor, out: torch.Tensor) -> float:
         if self._outcome and self._cublas_ms:
             return min(self._cublas_ms) * self._outcome.ours_us / self._outcome.stock_us
-        return float(super().benchmark(*args[-self._input_count :], out=out))
+        with leaving_to_stock(self.name, []):
+            return float(super().benchmark(*args[-self._input_count :], out=out))
+        return math.inf
 
     def output_node(self) -> Any:
         self._on_win()
@@ -145,6 +148,11 @@ class Choices:
         )
         if op_name not in TABLE_OPS or not self._is_active():
             return stock
+        with leaving_to_stock(op_name, []), returning_memory():
+            return self._with_ours(kernel_inputs, stock)
+        return stock
+
+    def _with_ours(self, kernel_inputs: Any, stock: list[Any]) -> list[Any]:
         if recorder.targets():
             return _record(kernel_inputs, stock)
         if _is_for_the_pass(kernel_inputs):

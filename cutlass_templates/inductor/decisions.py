@@ -93,6 +93,15 @@ def record(gemms: Iterable[Node], decision: Decision) -> Decision:
     return decision
 
 
+def tally() -> dict[str, int]:
+    return {key: count for key, count in counters["inductor"].items() if key.startswith(_PREFIX)}
+
+
+def reset_to(earlier_tally: dict[str, int]) -> None:
+    for key in tally():
+        counters["inductor"][key] = earlier_tally.get(key, 0)
+
+
 def report(*, clear: bool = False) -> Report:
     """Each GEMM that this process has compiled with us, or loaded from Inductor's cache.
 

@@ -18,10 +18,12 @@ from torch._inductor.lowering import register_lowering
 from torch._inductor.select_algorithm import ExternKernelChoice, extern_kernels
 from torch.utils import _pytree as pytree
 
+from cutlass_templates import settings
 from cutlass_templates.build import pool
 from cutlass_templates.codegen.families import FAMILIES, family_of
 from cutlass_templates.errors import CantImplementError
-from cutlass_templates.inductor import rivals
+from cutlass_templates.inductor import eager, rivals
+from cutlass_templates.inductor.fallback import report_failure
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.inductor.verdict import Route
 from cutlass_templates.runtime import driver, trials
@@ -116,10 +118,30 @@ def _runners(spec: str, device: torch.device) -> list[tuple[float, Runner]]:
     return [(m, _runner(task_of(spec), x, device)) for m, x in programs_of(spec, device)]
 
 
+#: The specs whose kernels could not be built or launched in this process.
+_abandoned: set[str] = set()
+
+
+def _abandon(spec: str, error: Exception) -> None:
+    """The graph is compiled already, so it is too late for Inductor's own kernels."""
+    if settings.strict() or isinstance(error, torch.OutOfMemoryError):
+        raise error
+    report_failure(task_of(spec), error)
+    _abandoned.add(spec)
+
+
 def cutlass_fused(spec: str, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    a = inputs[0]
-    m = a.shape[-2]
-    return next(run for max_m, run in _runners(spec, a.device) if m <= max_m)(inputs)
+    if spec not in _abandoned:
+        a = inputs[0]
+        m = a.shape[-2]
+        try:
+            return next(run for max_m, run in _runners(spec, a.device) if m <= max_m)(inputs)
+        except Exception as error:
+            _abandon(spec, error)
+    task = task_of(spec)
+    results = task.empty_results(inputs)
+    eager.compute(task, inputs, task.outputs_in(results) if task.packed else results)
+    return results
 
 
 def cutlass_fused_one(spec: str, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -129,9 +151,15 @@ def cutlass_fused_one(spec: str, inputs: Sequence[torch.Tensor]) -> torch.Tensor
 def cutlass_gemm(*args: torch.Tensor, spec: str, out: torch.Tensor) -> None:
     """Takes the arguments of mm and bmm, or of addmm, whose bias comes first."""
     inputs, outs = (*args[-2:], *args[:-2]), (out,)
-    ((_, program),) = programs_of(spec, out.device)
-    assert program
-    program.plan(inputs, outs)(inputs, outs, are_fresh=True)
+    if spec not in _abandoned:
+        try:
+            ((_, program),) = programs_of(spec, out.device)
+            assert program
+            program.plan(inputs, outs)(inputs, outs, are_fresh=True)
+            return
+        except Exception as error:
+            _abandon(spec, error)
+    eager.compute(task_of(spec), inputs, outs)
 
 
 #: The entry of a plain GEMM in Inductor's autotune table.

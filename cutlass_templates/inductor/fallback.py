@@ -2,18 +2,27 @@
 
 import contextlib
 import math
+import re
+import traceback
+import uuid
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
+from torch._inductor.runtime.runtime_utils import cache_dir
 
 from cutlass_templates import log, settings
+from cutlass_templates.build import files
+from cutlass_templates.build.nvcc import InterruptedBuildError
 from cutlass_templates.codegen.families import has_kernels_for
 from cutlass_templates.errors import CantImplementError, CutlassTemplatesError, FrozenMissError
-from cutlass_templates.runtime import driver
+from cutlass_templates.runtime import driver, supervisor
 from cutlass_templates.space import sm90
 from cutlass_templates.spec.problem import GemmProblem
 
 MIN_MULTIPLY_ADDS = 2**24
+#: In the words of torch, the driver and cuBLAS, however the error has been wrapped since.
+_OUT_OF_MEMORY = re.compile("OutOfMemoryError|CUDA error: out of memory|OUT_OF_MEMORY|ALLOC_FAILED")
 _FROZEN_MISS = f"the cache lacks them and {settings.PREFIX}FROZEN is set; ct.report() lists them"
 
 
@@ -40,6 +49,38 @@ def require_worth_building(problem: GemmProblem, device: torch.device) -> None:
         raise CantImplementError("it is too small to repay the building of collective kernels")
 
 
+def _retry_file() -> Path:
+    return Path(cache_dir(), "cutlass_templates_retry")
+
+
+def retry_token() -> str:
+    """Changes after a failure that may pass, so that Inductor's cache does not make it last."""
+    try:
+        return _retry_file().read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def report_failure(subject: object, error: Exception) -> str:
+    """Warns, once for each kind of failure, and returns the reason for `ct.report()`."""
+    is_ours = isinstance(error, CutlassTemplatesError)
+    cause = str(error) if is_ours else f"{type(error).__name__}: {error}".partition("\n")[0]
+    general, topic = cause, type(error).__name__
+    if isinstance(error, FrozenMissError):
+        general = _FROZEN_MISS
+    if is_full := bool(_OUT_OF_MEMORY.search(cause)):
+        general = cause = topic = "the GPU ran out of memory while tuning"
+        supervisor.stop_all()
+    if is_full or isinstance(error, InterruptedBuildError):
+        with contextlib.suppress(OSError):
+            files.write_file(_retry_file(), uuid.uuid4().hex.encode())
+    log.warn_once(f"leaving GEMMs to stock Inductor: {general}", topic)
+    reason = f"left to stock, since {cause}"
+    log.logger().info("%s: %s", subject, reason, exc_info=None if is_ours or is_full else error)
+    traceback.clear_frames(error.__traceback__)  # they hold the tuner's tensors
+    return reason
+
+
 @contextlib.contextmanager
 def leaving_to_stock(subject: object, reasons: list[str]) -> Iterator[None]:
     """A model that stock can compile must still compile when we fail. Adds to `reasons`."""
@@ -51,9 +92,4 @@ def leaving_to_stock(subject: object, reasons: list[str]) -> Iterator[None]:
     except Exception as error:
         if settings.strict():
             raise
-        is_ours = isinstance(error, CutlassTemplatesError)
-        cause = str(error) if is_ours else f"{type(error).__name__}: {error}"
-        general = _FROZEN_MISS if isinstance(error, FrozenMissError) else cause
-        log.warn_once(f"leaving GEMMs to stock Inductor: {general}")
-        reasons.append(f"left to stock, since {cause}")
-        log.logger().info("%s: %s", subject, reasons[-1], exc_info=not is_ours)
+        reasons.append(report_failure(subject, error))

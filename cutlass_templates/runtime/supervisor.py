@@ -199,6 +199,12 @@ def keeping_workers() -> Iterator[None]:
         _keepers.discard(keeper)
 
 
+def stop_all() -> None:
+    """Gives their memory back now. The next trial starts a new one."""
+    for each in list(_supervisors.values()):
+        each.stop()
+
+
 @atexit.register
 def _kill_all() -> None:
     """Takes no lock, since a daemon thread may be in a trial."""

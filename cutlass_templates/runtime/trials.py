@@ -121,7 +121,8 @@ def run(
     try:
         word, text = supervisor.of_gpu(index).ask(trial, _limit_s(problem, bindings))
     except supervisor.NoWorkerError as error:
-        log.warn_once(f"new kernels run with no trial in a separate process, since {error}")
+        what = "new kernels run with no trial in a separate process"
+        log.warn_once(f"{what}, since {error}", topic=what)
         _has_run[job.key] = True
         return
     log.counters["tried"] += 1

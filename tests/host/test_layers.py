@@ -28,7 +28,7 @@ def test_every_public_name_loads():
     assert [getattr(ct, name).__name__ for name in ct.__all__] == ct.__all__
 
 
-@pytest.mark.parametrize("name", ["EFFORT", "FORCE", "JOBS"])
+@pytest.mark.parametrize("name", ["EFFORT", "FORCE", "JOBS", "TRIAL_SECONDS"])
 def test_a_bad_setting_is_named(setting, name):
     setting(name, "lots")
     with pytest.raises(ct.InvalidInputError, match=f"CUTLASS_TEMPLATES_{name} is 'lots'"):
