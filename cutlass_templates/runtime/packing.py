@@ -12,9 +12,10 @@ from cutlass_templates.runtime.calls import Geometry, Layout, TensorMap
 from cutlass_templates.runtime.tensors import Binding, View
 from cutlass_templates.spec import launch as spec
 from cutlass_templates.spec.collective import AlignedArg
-from cutlass_templates.spec.problem import Argument, GemmProblem
+from cutlass_templates.spec.problem import MAX_SIZE, TMA_ALIGNMENT_BYTES, Argument, GemmProblem
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_BOX = 256
 
 
 class Slot(NamedTuple):
@@ -60,6 +61,13 @@ def geometry(launch: spec.Launch, bindings: Sequence[Binding], resident_clusters
 def _tensor_map(arg: spec.TensorMapArg, view: View, size_bytes: int, rounds: bool) -> TensorMap:
     """TMA only moves bytes, but it can round to TF32, where the tensor cores would truncate."""
     span = arg.box[0] * size_bytes
+    if max(view.shape) > MAX_SIZE:
+        raise CantImplementError(f"{arg.source} has a size of more than {MAX_SIZE}")
+    if span % TMA_ALIGNMENT_BYTES or not all(0 < side <= MAX_BOX for side in arg.box):
+        raise CantImplementError(
+            f"{arg.name} has the box {arg.box}, but TMA takes sides from 1 to {MAX_BOX}, "
+            f"and a first side that is a multiple of {TMA_ALIGNMENT_BYTES} bytes"
+        )
     return TensorMap(
         arg.source,
         "TFLOAT32" if rounds else f"UINT{8 * size_bytes}",

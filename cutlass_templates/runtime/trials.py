@@ -20,6 +20,8 @@ from cutlass_templates.spec.problem import Argument, GemmProblem
 MARK = "has-run"
 #: The time limit grows by what the slowest kernel that is worth having would need.
 SLOWEST_MULTIPLY_ADDS_PER_S = 10**11
+#: On some GPUs, TMA may touch this much from the start of a tensor, however small that is.
+_TMA_WINDOW_BYTES = 2**17
 
 #: By a job's key: whether its binary has run, here or elsewhere.
 _has_run: dict[str, bool] = {}
@@ -79,12 +81,14 @@ def _even_offsets(binding: Binding) -> bytes:
     return array.array("i", [end for end in ends for _ in range(max(1, stride))]).tobytes()
 
 
-def _stand_in(argument: Argument, binding: Binding, value: Any) -> worker.Buffer | float:
+def _stand_in(
+    argument: Argument, binding: Binding, value: Any, least_bytes: int
+) -> worker.Buffer | float:
     if argument.dtype is None:
         return float(value)
     size_bytes = binding.views[argument.field].span * argument.dtype.size_bytes
     return worker.Buffer(
-        value._packed.numel() if isinstance(value, SparseWeight) else size_bytes,
+        max(least_bytes, value._packed.numel() if isinstance(value, SparseWeight) else size_bytes),
         value.data_ptr() % worker.BLOCK_BYTES,
         argument.role == "output",
         _even_offsets(binding) if argument.role == "offsets" else b"",
@@ -115,7 +119,10 @@ def run(
     """Raises TrialError unless this process may go on to launch the kernel."""
     index, binary = bindings[0].device.index, get_binary(job)
     pairs = zip(packing.slots(problem, len(bindings)), values, strict=True)
-    stand_ins = [_stand_in(x.argument, bindings[x.member], value) for x, value in pairs]
+    least_bytes = _TMA_WINDOW_BYTES if geometry is None or layout.maps else 0
+    stand_ins = [
+        _stand_in(x.argument, bindings[x.member], value, least_bytes) for x, value in pairs
+    ]
     sm_count = driver.describe(index).sm_count
     trial = worker.Trial(job.name, binary.cubin, layout, geometry, sm_count, stand_ins)
     try:

@@ -76,6 +76,14 @@ def test_two_graphs_of_one_caller_replay_at_once_with_fresh_inputs(family):
         assert_exact(torch.stack(outs), exact(a, b))
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("family", CALLERS)
+def test_tensors_on_a_gpu_that_is_not_the_current_one(family):
+    a, b = ints(200, 512).to(1), ints(512, 264).to(1)
+    assert_exact(CALLERS[family]()(a, b), exact(a, b))
+    assert torch.cuda.current_device() == 0
+
+
 def test_first_calls_from_several_threads_tune_each_problem_once(untuned):
     a, weights = ints(256, 144), [ints(264, 144).T, ints(272, 144).T]
     found = together(lambda i: ct.gemm(a, weights[i % 2]))

@@ -18,7 +18,7 @@ from cutlass_templates import log
 from cutlass_templates.build.binaries import get_binary
 from cutlass_templates.runtime import driver, supervisor, tensors, trials, worker
 from cutlass_templates.spec.device import named_device
-from cutlass_templates.tune import loop
+from cutlass_templates.tune import api, loop
 from tests.host.stand_in import Judge, ints
 from tests.processes import comes_true, is_running
 
@@ -117,6 +117,22 @@ def test_a_worker_sees_only_its_gpu_and_imports_little(gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
     assert ask("tell", index=1)[1] == "GPU-10111213-1415-1617-1819-1a1b1c1d1e1f set()"
     assert gpus.asked == {1}
+
+
+def test_tuning_for_one_gpu_asks_about_no_other(gpus, monkeypatch, fake_nvcc):
+    def describe(index):
+        gpus.asked.add(index)
+        return named_device("h200" if index else "a100")
+
+    monkeypatch.setattr(driver, "describe", describe)
+    monkeypatch.setattr(api, "GpuJudge", Judge)
+    device = torch.device("cuda", 1)
+    winner = api.tuned(api.template_for(PROBLEM, device), device, "none")
+    assert (winner.request._job.arch, gpus.asked, set(supervisor._supervisors)) == (
+        "sm_90a",
+        {1},
+        {1},
+    )
 
 
 def test_an_idle_worker_ends_unless_it_is_kept(monkeypatch):
