@@ -6,7 +6,8 @@ from collections import Counter
 
 from cutlass_templates import settings
 
-#: compiled (nvcc runs), benchmarked (contenders timed) and tuned (problems).
+#: compiled (nvcc runs), tried (trials in the worker), benchmarked (contenders timed) and
+#: tuned (problems).
 counters: Counter[str] = Counter()
 
 _logger = logging.getLogger("cutlass_templates")
@@ -24,7 +25,8 @@ def logger() -> logging.Logger:
     return _logger
 
 
-def warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
+def warn_once(message: str, topic: str | None = None) -> None:
+    """Given a topic, only the first message about it is shown."""
+    if (topic or message) not in _warned:
+        _warned.add(topic or message)
         logger().warning("%s", message)
