@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from cutlass_templates.runtime.launch import tma_view
+from cutlass_templates.runtime.packing import tma_view
 from cutlass_templates.runtime.program import Plan
 from cutlass_templates.spec.launch import TensorMapArg
 from tests import collective_cases
