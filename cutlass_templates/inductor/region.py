@@ -113,7 +113,8 @@ class _Lowering:
             return operand
         dtype = nodes.value(node).dtype
         if name in torch_ops.COMPARISONS:
-            dtype = torch.result_type(*map_arg(node.args, nodes.value))
+            sides: Any = map_arg(node.args, nodes.value)
+            dtype = torch.result_type(*sides)
         is_kept = nodes.value(argument).dtype in (dtype, torch.bool) or not dtype.is_floating_point
         return operand if is_kept else torch_ops.cast(self.builder, operand, dtype)
 
