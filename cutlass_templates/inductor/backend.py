@@ -1,6 +1,5 @@
 """`backend="cutlass"` and `ct.inductor_options()`. Both come down to one graph pass."""
 
-import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,9 +19,14 @@ from cutlass_templates.codegen.families import FAMILIES
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.inductor import choices, fusion, recording
 from cutlass_templates.inductor import templates as _  # noqa: F401  (joins fresh_cache)
-from cutlass_templates.inductor.fallback import leaving_to_stock, report_failure, retry_token
+from cutlass_templates.inductor.fallback import (
+    give_memory_back,
+    leaving_to_stock,
+    report_failure,
+    retry_token,
+)
 from cutlass_templates.inductor.rollback import Checkpoint
-from cutlass_templates.runtime.supervisor import keeping_workers, stop_all
+from cutlass_templates.runtime.supervisor import keeping_workers
 from cutlass_templates.workload import recorder
 
 _PASS = "post_grad_custom_post_pass"
@@ -114,8 +118,7 @@ def _compile_or_leave(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> An
         if settings.strict():
             raise
         failure = error.inner_exception
-    traceback.clear_frames(failure.__traceback__)
-    stop_all()
+    give_memory_back(failure)
     for module, checkpoint in zip(modules, checkpoints, strict=True):
         checkpoint.restore(f"left to stock, since Inductor met a {type(failure).__name__} with us")
         module.recompile()

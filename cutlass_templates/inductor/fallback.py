@@ -61,6 +61,13 @@ def retry_token() -> str:
         return ""
 
 
+def give_memory_back(error: BaseException) -> None:
+    """Stock's small tensors would otherwise split the tuner's large blocks, and pin them."""
+    traceback.clear_frames(error.__traceback__)  # they hold the tuner's tensors
+    supervisor.stop_all()
+    torch.cuda.empty_cache()
+
+
 def report_failure(subject: object, error: Exception) -> str:
     """Warns, once for each kind of failure, and returns the reason for `ct.report()`."""
     is_ours = isinstance(error, CutlassTemplatesError)
@@ -70,14 +77,13 @@ def report_failure(subject: object, error: Exception) -> str:
         general = _FROZEN_MISS
     if is_full := bool(_OUT_OF_MEMORY.search(cause)):
         general = cause = topic = "the GPU ran out of memory while tuning"
-        supervisor.stop_all()
+        give_memory_back(error)
     if is_full or isinstance(error, InterruptedBuildError):
         with contextlib.suppress(OSError):
             files.write_file(_retry_file(), uuid.uuid4().hex.encode())
     log.warn_once(f"leaving GEMMs to stock Inductor: {general}", topic)
     reason = f"left to stock, since {cause}"
     log.logger().info("%s: %s", subject, reason, exc_info=None if is_ours or is_full else error)
-    traceback.clear_frames(error.__traceback__)  # they hold the tuner's tensors
     return reason
 
 

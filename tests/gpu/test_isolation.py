@@ -22,12 +22,12 @@ SPIN = """
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
   do {
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  } while (now - start < 4000000000ull);
+  } while (now - start < 7000000000ull);
 """
 #: By tile: a statement that the kernel starts with, and the reason for its rejection.
 FAULTS = {
     16: ("__trap();", "failed its trial in a separate process: CUDA_ERROR_"),
-    32: (SPIN, "did not finish in 1.5 s"),
+    32: (SPIN, "did not finish in 4 s"),
     4: ("return;", "is nan"),
     10: ("params.out0(0, params.m, 0) = 1;", "CUDA_ERROR_ILLEGAL_ADDRESS"),
     12: ("*const_cast<float*>(params.a.data) = 1;", "failed its trial"),
@@ -70,7 +70,7 @@ def check_product(caller, dtype=torch.float32):
 
 def test_bad_candidates_are_rejected_and_the_context_lives(setting, cache_dir):
     setting("CACHE_DIR", cache_dir)
-    setting("TRIAL_SECONDS", 1.5)
+    setting("TRIAL_SECONDS", 4)
     result = ct.autotune(Faulty(PROBLEM), effort="fast")
     reasons = {each.config.tile: each.rejection for each in result.candidates}
     for tile, (_, reason) in FAULTS.items():
