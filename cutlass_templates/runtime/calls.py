@@ -13,6 +13,9 @@ from cutlass_templates.errors import DeviceError
 from cutlass_templates.spec.epilogue import to_fp32
 
 MAX_PORTABLE_CLUSTER = 8
+NEWER_NVCC_CURE = (
+    "if nvcc is newer, update the driver or set CUTLASS_TEMPLATES_NVCC to an older nvcc."
+)
 _TENSOR_MAP_BYTES = 128  # as in spec.launch, which is not imported since it needs sympy
 _PACK_POINTER = struct.Struct("Q").pack_into
 
@@ -190,7 +193,7 @@ def load_library(name: str, image: bytes, path: Path | None = None) -> ctypes.CD
 def library_enqueue(name: str, library: ctypes.CDLL, sm_count: int, params: Params) -> Enqueue:
     """Prepares the library for the current context, which costs little after the first time."""
     if error := library.ct_prepare():
-        raise DeviceError(f"cannot load {name} on this GPU: {error.decode()}")
+        raise DeviceError(f"the driver refused {name} ({error.decode()}); {NEWER_NVCC_CURE}")
     launch = library.ct_launch
 
     def enqueue(stream: int) -> None:

@@ -30,8 +30,7 @@ class Kernel:
             if status:
                 raise DeviceError(
                     f"the driver refused {job.name} ({status.name}). It supports CUDA "
-                    "{}.{}; if nvcc is newer, update the driver or ".format(*driver.version())
-                    + "set CUTLASS_TEMPLATES_NVCC to an older nvcc."
+                    "{}.{}; {}".format(*driver.version(), calls.NEWER_NVCC_CURE)
                 )
             self.function = calls.find_function(module, job.name)
             calls.allow(self.function, launch.smem_bytes, launch.cluster)

@@ -28,7 +28,7 @@ def test_a_model_that_leaves_no_room_to_tune_runs_on_stock(own_cache, setting, l
     setting("STRICT", 0)
     a, b = ints(8192, 72), ints(8192, 72).T
     torch.cuda.empty_cache()
-    allowed = torch.cuda.memory_reserved() + 400 * 2**20
+    allowed = torch.cuda.memory_reserved() + 600 * 2**20  # stock's own search takes over 400
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     try:
         found = torch.compile(function, backend="cutlass")(a, b)
