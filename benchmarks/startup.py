@@ -7,6 +7,7 @@ backend  the same on our backend
 frozen   a cache that was recorded, warmed, exported and imported elsewhere, with no nvcc
 
 It needs `transformers`. Our package is first imported by torch.compile, so that time is counted.
+Stock gets the ptxas that our backend would choose, without which torch 2.11 is twice as slow.
 """
 
 import argparse
@@ -120,6 +121,9 @@ def main() -> None:
         print(json.dumps(first_call(args.model, args.layers, args.child)))
         return
 
+    from cutlass_templates.inductor import ptxas
+
+    ptxas.share_with_workers()  # through the environment, which each start inherits
     with tempfile.TemporaryDirectory() as folder:
         results = compare(Path(folder), args.model, args.layers)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")

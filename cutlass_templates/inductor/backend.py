@@ -17,7 +17,7 @@ from cutlass_templates.build.files import digest
 from cutlass_templates.build.package import source_hash
 from cutlass_templates.codegen.families import FAMILIES
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.inductor import choices, fusion, recording
+from cutlass_templates.inductor import choices, fusion, ptxas, recording
 from cutlass_templates.inductor import templates as _  # noqa: F401  (joins fresh_cache)
 from cutlass_templates.inductor.fallback import (
     give_memory_back,
@@ -94,6 +94,7 @@ def inductor_options(
     modes = list_mode_options()
     if mode is not None and mode not in modes:
         raise InvalidInputError(f"unknown mode {mode!r}; use one of {', '.join(modes)}")
+    ptxas.share_with_workers()
     result = dict(modes[mode or "default"])
     result |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
     if not any(result.get(x, getattr(config, x)) for x in ("max_autotune", "max_autotune_gemm")):

@@ -14,7 +14,7 @@ from torch._inductor import config, list_mode_options
 
 from cutlass_templates import settings
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
-from cutlass_templates.inductor import race, rivals
+from cutlass_templates.inductor import ptxas, race, rivals
 from cutlass_templates.inductor.race import Against, Outcome
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.tune import api, loop
@@ -123,6 +123,7 @@ def rehearse(
     task: Task, symbolic: frozenset[str], options: Mapping[str, Any], device: torch.device
 ) -> None:
     """Stores all that `decide` could ask for, at any first M. The default mode is max-autotune."""
+    ptxas.share_with_workers()
     with config.patch(dict(options) or list_mode_options("max-autotune-no-cudagraphs")):
         decide(task, symbolic, device)
         for each, effort in bucket_tasks(task, symbolic):

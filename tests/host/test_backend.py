@@ -1,9 +1,13 @@
 """The backend's plumbing, through the real Inductor on the CPU."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.runtime import compile_tasks
 from torch._inductor.utils import fresh_cache
 
 import cutlass_templates as ct
@@ -132,3 +136,21 @@ def test_a_padded_weight_is_read_in_the_layout_that_inductor_gives_it(gpu, setti
     assert torch.equal(torch.compile(padded, backend="cutlass")(A, weight), padded(A, weight))
     assert len(gpu.launches) == 1
     assert "copying argument" not in logged.text
+
+
+@pytest.mark.parametrize("named", [None, "/mine/ptxas"])
+def test_triton_gets_the_ptxas_of_inductors_workers(named, monkeypatch, tmp_path):
+    """Each release of torch looks for it in one of these two folders."""
+    for folder in ("bin", "_inductor/bin"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "ptxas").touch(0o755)
+    monkeypatch.setattr(compile_tasks, "__file__", str(tmp_path / "_inductor/runtime/tasks.py"))
+    choose = compile_tasks._set_triton_ptxas_path
+    monkeypatch.setattr(
+        compile_tasks, "_set_triton_ptxas_path", getattr(choose, "__wrapped__", choose)
+    )
+    with mock.patch.dict(os.environ, TRITON_PTXAS_PATH=named or ""):
+        if not named:
+            del os.environ["TRITON_PTXAS_PATH"]
+        ct.inductor_options()
+        assert os.environ["TRITON_PTXAS_PATH"].startswith(named or str(tmp_path))
