@@ -1,6 +1,5 @@
 """`backend="cutlass"` and `ct.inductor_options()`. Both come down to one graph pass."""
 
-import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +17,16 @@ from cutlass_templates.build.files import digest
 from cutlass_templates.build.package import source_hash
 from cutlass_templates.codegen.families import FAMILIES
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.inductor import choices, fusion, recording
+from cutlass_templates.inductor import choices, fusion, ptxas, recording
 from cutlass_templates.inductor import templates as _  # noqa: F401  (joins fresh_cache)
-from cutlass_templates.inductor.fallback import leaving_to_stock, report_failure, retry_token
+from cutlass_templates.inductor.fallback import (
+    give_memory_back,
+    leaving_to_stock,
+    report_failure,
+    retry_token,
+)
 from cutlass_templates.inductor.rollback import Checkpoint
-from cutlass_templates.runtime.supervisor import keeping_workers, stop_all
+from cutlass_templates.runtime.supervisor import keeping_workers
 from cutlass_templates.workload import recorder
 
 _PASS = "post_grad_custom_post_pass"
@@ -90,6 +94,7 @@ def inductor_options(
     modes = list_mode_options()
     if mode is not None and mode not in modes:
         raise InvalidInputError(f"unknown mode {mode!r}; use one of {', '.join(modes)}")
+    ptxas.share_with_workers()
     result = dict(modes[mode or "default"])
     result |= {name.replace("-", "_"): value for name, value in (options or {}).items()}
     if not any(result.get(x, getattr(config, x)) for x in ("max_autotune", "max_autotune_gemm")):
@@ -114,8 +119,7 @@ def _compile_or_leave(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> An
         if settings.strict():
             raise
         failure = error.inner_exception
-    traceback.clear_frames(failure.__traceback__)
-    stop_all()
+    give_memory_back(failure)
     for module, checkpoint in zip(modules, checkpoints, strict=True):
         checkpoint.restore(f"left to stock, since Inductor met a {type(failure).__name__} with us")
         module.recompile()
