@@ -243,7 +243,8 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
     """Raises CantImplementError, with the reason, for a config that cannot be built."""
     _check_config(config)
     weights = tuple(x.field for x in problem.inputs[1:] if x.role == "operand")
-    a = (("a",), problem.layout[0] == "r")
+    # A group may start on any row, and a TMA box must start on 16 bytes. So such an A is copied.
+    a = (("a",), problem.layout[0] == "r" or problem.grouped)
     b = (weights, problem.layout[1] == "c")
     left, right = (b, a) if config.swap_ab else (a, b)
     depth = ROW_BYTES // DTYPES[problem.dtype].size_bytes

@@ -141,6 +141,12 @@ def test_fast_accumulation_is_never_served_in_place_of_promoted(direct):
     assert [each.fast_accum for each in direct.problems] == [True, False, True, False]
 
 
+def test_a_column_major_a_is_copied_for_groups_that_start_on_any_row(direct):
+    a, b = torch.randn(32, 24).bfloat16().T, torch.eye(32).bfloat16().expand(2, 32, 32)
+    assert torch.equal(ct.grouped_gemm(a, b, torch.tensor([3, 24], dtype=torch.int32)), a)
+    assert direct.values[0][0].stride() == (32, 1)
+
+
 def test_rows_past_the_last_group_survive_a_copy(direct):
     out = torch.full((N, M), 7.0, dtype=BF16).T
     ct.grouped_gemm(ints(M, 64), WEIGHTS[0], OFFSETS.clamp(max=100), out=out)
