@@ -32,7 +32,7 @@ class Call:
         self.shapes = random.Random(f"{key} shapes {index // 2}")
         self.values = random.Random(f"{key} values {index}")
         self.generator = torch.Generator(device).manual_seed(self.values.getrandbits(32))
-        self.is_small = index < SMALL_CALLS
+        self.is_first, self.is_small = index < 2, index < SMALL_CALLS
         #: Whether the tensors are such that the kernel can use them with no copy.
         self.is_tidy = self.is_small or self.shapes.random() < 0.7
         self.may_start_late = not self.is_small and self.values.random() < 0.2
@@ -66,7 +66,9 @@ class Call:
             "k": self._size(128, most["k"] * (2 if self.is_small else 1), 16 if whole_k else 1),
             "batch": rng.choice([None, None, 1, 2, 3]),
         }
-        if problem.grouped:
+        if self.is_first:  # several tiles, and more than a lap of the ring of stages in each
+            sizes |= {"batch": 3, "k": sizes["k"] + self.largest // 64 * 48}
+        elif problem.grouped:
             sizes["batch"] = rng.choice(
                 [1, 2, 3, 8, 40 if max(most.values()) < self.largest else 5]
             )

@@ -130,7 +130,7 @@ def callers(name, seed):
     template, config = draw(name, seed)
     rng = random.Random(f"{name} {seed}")
     result = []
-    for clusters in (2, None, 1, 5):
+    for clusters in (1, None, 2, 5):
         knobs = {"swizzle": rng.choice([1, 2, 3, 8, 16]), "band_cols": rng.random() < 0.5}
         caller = template.generate(config, **knobs)
         result.append(_on_fewer_ctas(caller, clusters) if clusters else caller)
