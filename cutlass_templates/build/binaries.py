@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cutlass_templates import settings
-from cutlass_templates.build import files
+from cutlass_templates.build import files, records
 from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.build.toolchain import Compiler
 from cutlass_templates.errors import BuildError, FrozenMissError
 
-FORMAT = 1
 #: What the kinds of job may call their files.
 BINARY_FILES = ("kernel.cubin", "kernel.so", "kernel.o")
 SOURCE_FILES = ("kernel.cu", "kernel.py")
@@ -75,14 +74,15 @@ def get_binary(
 def _load(job: CompileJob, folder: Path) -> Binary | None:
     if folder in _unsaved:
         return _unsaved[folder]
-    if (record := files.read_record(folder / "entry.json", FORMAT)) is None:
+    if (record := files.read_record(folder / "entry.json")) is None:
         return None
     path = folder / job.binary_file
     try:
         cubin = path.read_bytes()
     except OSError:
         cubin = b""
-    if hashlib.sha256(cubin).hexdigest() != record.get("sha256"):
+    # A library has no symbol of its kernel's name, so another's would load, and run.
+    if (record["name"], record["sha256"]) != (job.name, hashlib.sha256(cubin).hexdigest()):
         if folder.exists():  # or else it has just been pruned
             files.warn_damaged(folder)
         return None
@@ -101,10 +101,10 @@ def _save(job: CompileJob, toolchain: Compiler, folder: Path, cubin: bytes, repo
     contents = {
         job.binary_file: cubin,
         job.source_file: job.source.encode(),
-        "entry.json": files.record_bytes(FORMAT, record),
+        "entry.json": records.to_bytes(record),
     }
     try:
-        if not files.is_newer(folder / "entry.json", FORMAT):
+        if not files.is_newer(folder / "entry.json"):
             files.write_folder(folder, contents)
             return Binary(cubin, folder / job.binary_file, report)
     except OSError as error:

@@ -8,11 +8,14 @@ import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from filelock import FileLock
 
 from cutlass_templates import log, settings
+from cutlass_templates.build import records
+
+_WRITE_TRIES = 3
 
 
 def digest(*parts: object) -> str:
@@ -31,6 +34,14 @@ def warn_damaged(path: Path) -> None:
     log.warn_once(f"ignoring the damaged cache entry {path}")
 
 
+def warn_newer(path: Path) -> None:
+    root = next(filter(path.is_relative_to, settings.cache_dirs()), path)
+    log.warn_once(
+        f"{root} has entries from a newer cutlass-templates, which are left as they are and not "
+        f"used. Upgrade, or set {settings.PREFIX}CACHE_DIR to another folder."
+    )
+
+
 @contextlib.contextmanager
 def locked(key: str) -> Iterator[None]:
     """Excludes other threads and processes. The system frees the lock of a holder that dies."""
@@ -44,33 +55,29 @@ def locked(key: str) -> Iterator[None]:
         yield
 
 
-def is_newer(path: Path, version: int) -> bool:
-    """Whether a later release wrote this record. Such a record is never replaced."""
+def is_newer(path: Path) -> bool:
+    """Whether a later release wrote this record. Such a record is never replaced or removed."""
     try:
-        return bool(json.loads(path.read_bytes())["format"] > version)
-    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        found = records.is_newer(path.read_bytes())
+    except OSError:
         return False
+    if found:
+        warn_newer(path)
+    return found
 
 
-def read_record(path: Path, version: int) -> dict[str, Any] | None:
-    """The JSON object at `path`, or None if it is missing, damaged or of a later format."""
+def read_record(path: Path) -> records.Record | None:
+    """None if it is missing, damaged or of a later format."""
     try:
-        record = json.loads(path.read_bytes())
+        record = records.parse(path, path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError, RecursionError):
-        record = None
-    if isinstance(record, dict) and record.get("format") == version:
-        return record
-    if is_newer(path, version):
-        log.warn_once(f"{path} is from a newer cutlass-templates, and is left as it is")
-    else:
+    except OSError as error:
+        log.warn_once(f"cannot read the cache entry {path}: {error.strerror}")
+        return None
+    if record is None and not is_newer(path):
         warn_damaged(path)
-    return None
-
-
-def record_bytes(version: int, record: dict[str, Any]) -> bytes:
-    return (json.dumps({"format": version, **record}, indent=2) + "\n").encode()
+    return record
 
 
 def draft_in(folder: Path) -> Path:
@@ -92,9 +99,16 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_file(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        file.write(data)
+    """`cache prune` may take the folder away at any moment, so there is more than one try."""
+    for tries_left in reversed(range(_WRITE_TRIES)):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as file:
+                file.write(data)
+            return
+        except FileNotFoundError:
+            if not tries_left:
+                raise
 
 
 def write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
@@ -111,12 +125,12 @@ def write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def write_record(path: Path, version: int, record: dict[str, Any]) -> bool:
+def write_record(path: Path, record: records.Record) -> bool:
     """Returns whether the record is now on disk."""
-    if is_newer(path, version):
+    if is_newer(path):
         return False
     try:
-        write_file(path, record_bytes(version, record))
+        write_file(path, records.to_bytes(record))
     except OSError as error:
         warn_unwritable(error)
         return False

@@ -22,6 +22,7 @@ _LIBRARY_FLAGS = (
 @dataclass(frozen=True)
 class LibraryJob(CompileJob):
     binary_file: ClassVar[str] = "kernel.so"
+    memory_bytes: ClassVar[int] = 3 * 2**30  # nvcc peaks at 2.9 GiB on a builder's kernel
 
     flags: tuple[str, ...] = (*FLAGS, *_LIBRARY_FLAGS)
 

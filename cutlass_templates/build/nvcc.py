@@ -1,6 +1,8 @@
 """One run of nvcc: from a self-contained job to its binary."""
 
 import re
+import signal
+import struct
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -17,6 +19,17 @@ from cutlass_templates.errors import BuildError
 FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-Xptxas=-v")
 TIMEOUT_S = 900
 _ERROR_LINES = 20
+#: How nvcc, g++ and Python say that a step of theirs was killed or had no memory, or no disk.
+_NO_MEMORY = re.compile(
+    r"Killed|due to signal 9|out of memory|memory exhausted|Cannot allocate memory|MemoryError"
+    r"|bad_alloc|Memory allocation failure"
+)
+_NO_DISK = re.compile(r"No space left on device|Disk quota exceeded")
+_MEMORY_CURE = f"If memory ran out, lower {settings.PREFIX}JOBS."
+_DISK_CURE = "Free some space, or set TMPDIR to another folder."
+#: nvcc runs its steps through a shell, and passes on the status that a shell gives for a signal.
+_STOPPED = {128 + each: each for each in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)}
+_ELF_MAGIC = b"\x7fELF"
 
 
 class InterruptedBuildError(BuildError):
@@ -32,6 +45,8 @@ class CompileJob:
 
     source_file: ClassVar[str] = "kernel.cu"
     binary_file: ClassVar[str] = "kernel.cubin"
+    #: What to set aside for its compiler.
+    memory_bytes: ClassVar[int] = 2**30
 
     name: str
     source: str
@@ -71,16 +86,37 @@ def run_compiler(
                 errors="replace",
                 timeout=TIMEOUT_S,
             )
-            if result.returncode == 0:
-                return (folder / job.binary_file).read_bytes(), result
+            binary = None if result.returncode else (folder / job.binary_file).read_bytes()
     except (OSError, subprocess.TimeoutExpired) as error:
         raise InterruptedBuildError(f"{tool} could not build {job.name}: {error}") from error
-    if result.returncode < 0:
-        raise InterruptedBuildError(
-            f"{tool} was killed by signal {-result.returncode} while it built {job.name}. "
-            "If memory ran out, lower CUTLASS_TEMPLATES_JOBS."
-        )
-    return None, result
+    if mishap := _mishap(job, binary, result):
+        raise InterruptedBuildError(f"{tool} {mishap}")
+    return binary, result
+
+
+def _mishap(
+    job: CompileJob, binary: bytes | None, result: subprocess.CompletedProcess[str]
+) -> str | None:
+    """What the machine, and not the source, did to a build."""
+    status, said = result.returncode, result.stderr + result.stdout
+    no_disk = f"ran out of space in {tempfile.gettempdir()} while it built {job.name}. {_DISK_CURE}"
+    if binary is not None:
+        return no_disk if _is_cut_short(binary) else None
+    if number := -status if status < 0 else _STOPPED.get(status):
+        return f"was killed by signal {number:d} while it built {job.name}. {_MEMORY_CURE}"
+    if found := _NO_MEMORY.search(said):
+        return f"stopped with `{found[0]}` while it built {job.name}. {_MEMORY_CURE}"
+    return no_disk if _NO_DISK.search(said) else None
+
+
+def _is_cut_short(binary: bytes) -> bool:
+    """ptxas reports success even if it could not write. An ELF file ends with its two tables."""
+    if not _ELF_MAGIC.startswith(binary[:4]):
+        return False
+    if len(binary) < 64:
+        return True
+    segments, sections, *sizes = struct.unpack_from("<QQ6x4H", binary, 32)
+    return bool(len(binary) < max(segments + sizes[0] * sizes[1], sections + sizes[2] * sizes[3]))
 
 
 def compile_cubin(job: CompileJob, toolchain: Toolchain) -> tuple[bytes, str]:
@@ -101,6 +137,11 @@ def run_nvcc(job: CompileJob, toolchain: Toolchain, *options: str) -> tuple[byte
     binary, result = run_compiler("nvcc", job, command, files)
     if binary is not None:
         return binary, result.stderr
+    if "Unsupported gpu architecture" in result.stderr:
+        raise BuildError(
+            f"{toolchain} cannot build for {job.arch}. Set {settings.PREFIX}NVCC to another: "
+            "Blackwell needs 12.8 or newer."
+        )
     lines = (result.stderr + result.stdout).strip().splitlines()
     first = next((i for i, line in enumerate(lines) if re.search(r"error|fatal", line)), 0)
     raise BuildError(

@@ -1,5 +1,6 @@
 """Parallel builds. The work is in nvcc's processes, so threads are enough to drive them."""
 
+import math
 import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,9 +10,8 @@ import psutil
 
 from cutlass_templates import settings
 from cutlass_templates.build.binaries import Binary, get_binary
-from cutlass_templates.build.nvcc import CompileJob
+from cutlass_templates.build.nvcc import CompileJob, InterruptedBuildError
 
-BYTES_PER_BUILD = 2**30
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -23,14 +23,17 @@ def _cgroup_limits(name: str) -> list[int]:
         return []
 
 
+def _free_bytes() -> int:
+    return min([int(psutil.virtual_memory().available), *_cgroup_limits("memory.max")])
+
+
 def worker_count() -> int:
     if jobs := settings.jobs():
         return jobs
     cores = len(os.sched_getaffinity(0))
     if quota := _cgroup_limits("cpu.max"):
         cores = min(cores, quota[0] // quota[1])
-    memory = min([psutil.virtual_memory().available, *_cgroup_limits("memory.max")])
-    return max(1, min(cores, memory // BYTES_PER_BUILD))
+    return max(1, min(cores, _free_bytes() // CompileJob.memory_bytes))
 
 
 class _Pool:
@@ -45,16 +48,36 @@ class _Pool:
         self._lock = threading.RLock()
         self._executor: ThreadPoolExecutor | None = None
         self._pending: dict[str, Future[Binary]] = {}
+        self._memory = threading.Condition()
+        self._budget_bytes, self._taken_bytes, self._is_exiting = math.inf, 0, False
 
     def submit(self, job: CompileJob) -> Future[Binary]:
         with self._lock:
             if (future := self._pending.get(job.key)) is None or future.done():
-                self._executor = self._executor or ThreadPoolExecutor(worker_count(), "nvcc")
-                future = self._pending[job.key] = self._executor.submit(get_binary, job)
+                if self._executor is None:
+                    self._executor = ThreadPoolExecutor(worker_count(), "nvcc")
+                    self._budget_bytes = math.inf if settings.jobs() else _free_bytes()
+                future = self._pending[job.key] = self._executor.submit(self._build, job)
                 future.add_done_callback(lambda _: self._pending.pop(job.key, None))
             return future
 
+    def _build(self, job: CompileJob) -> Binary:
+        """Waits until there is memory for it. One that is larger than the budget runs alone."""
+        with self._memory:
+            while self._taken_bytes and self._taken_bytes + job.memory_bytes > self._budget_bytes:
+                self._memory.wait()
+            if self._is_exiting:
+                raise InterruptedBuildError(f"{job.name} was not built, as the process is ending")
+            self._taken_bytes += job.memory_bytes
+        try:
+            return get_binary(job)
+        finally:
+            with self._memory:
+                self._taken_bytes -= job.memory_bytes
+                self._memory.notify_all()
+
     def _cancel_all(self) -> None:
+        self._is_exiting = True
         for future in list(self._pending.values()):
             future.cancel()
 

@@ -105,7 +105,7 @@ def _version(nvcc: Path) -> tuple[int, ...] | None:
             [nvcc, "--version"],
             env=settings.environment(),
             capture_output=True,
-            text=True,
+            errors="replace",
             timeout=60,
         )
     except (OSError, subprocess.TimeoutExpired):

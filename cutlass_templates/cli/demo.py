@@ -7,10 +7,11 @@ from cutlass_templates.bench.profile import kernel_counts, ours_among
 from cutlass_templates.bench.timer import measure
 from cutlass_templates.build import pool
 from cutlass_templates.cli.doctor import has_hopper
-from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
+from cutlass_templates.codegen.families import lineup
 from cutlass_templates.inductor import survey
 from cutlass_templates.inductor.backend import backend
 from cutlass_templates.runtime import driver
+from cutlass_templates.spec.device import named_device
 
 TOKENS, WIDTH, LAYERS = 8192, 768, 4
 #: The benchmarker captures its own CUDA graph, for both sides alike.
@@ -52,7 +53,7 @@ def _build(model: Model, x: torch.Tensor) -> None:
     problems = dict.fromkeys(
         region.problem for region in survey.regions(survey.trace(model, x).graph)
     )
-    callers = [CuteGemmTemplate(problem, "h100").generate() for problem in problems]
+    callers = [lineup(problem, named_device("h100")).generate() for problem in problems]
     for caller, build in [(each, pool.submit(each.request._job)) for each in callers]:
         binary = build.result()
         print(f"\n{caller.name}: {caller.config}\n  {caller.request.problem}\n  {binary.path}")

@@ -12,12 +12,14 @@ from cutlass_templates.build.nvcc import compile_cubin
 from cutlass_templates.build.pool import worker_count
 from cutlass_templates.build.toolchain import find_toolchain
 from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
+from cutlass_templates.codegen.families import has_kernels_for, lineup
 from cutlass_templates.errors import CutlassTemplatesError, DeviceError
 from cutlass_templates.runtime import driver
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.tune.judge import GpuJudge
 
 _PROBLEM = GemmProblem(200, 264, 136, epilogue="relu(acc + bias[n])")
+_NOT_NEEDED = f"not needed under {settings.PREFIX}FROZEN"
 
 
 def has_hopper() -> bool:
@@ -35,6 +37,7 @@ def _settings() -> str:
     on = "".join(f", {flag.__name__}" for flag in flags if flag())
     settings.log_level()
     settings.code_cache()
+    settings.families()
     return f"effort {settings.effort()}, {worker_count()} parallel builds{on}"
 
 
@@ -52,6 +55,8 @@ def _cache() -> str:
 
 
 def _toolchain() -> str:
+    if settings.frozen():
+        return _NOT_NEEDED
     toolchain = find_toolchain()
     job = CuteGemmTemplate(_PROBLEM, "h100").generate().request._job
     compile_cubin(job, toolchain)
@@ -67,9 +72,11 @@ def _gpu() -> str:
     index = driver.current_index()
     device = driver.describe(index)
     found = "{}, {}, driver for CUDA {}.{}".format(device.name, device.arch, *driver.version())
-    if not has_hopper():
+    if not has_kernels_for(device):
         return f"{found}: there are no kernels for it, so torch.compile will use stock"
-    caller = CuteGemmTemplate(_PROBLEM).generate()
+    if settings.frozen():
+        return found
+    caller = lineup(_PROBLEM, device).generate()
     if wrong := GpuJudge(_PROBLEM, torch.device("cuda", index)).check(caller):
         raise DeviceError(f"{found}: {wrong}")
     return f"{found}: {caller.name} ran and matched the reference"
@@ -82,7 +89,7 @@ def run_doctor() -> bool:
         "settings": _settings,
         "cache": _cache,
         "toolchain": _toolchain,
-        "dsl": lambda: str(find_dsl()),
+        "dsl": lambda: _NOT_NEEDED if settings.frozen() else str(find_dsl()),
         "gpu": _gpu,
     }
     healthy = True

@@ -5,9 +5,10 @@ Inductor's cache, or from an exported package, works in a new process, which loa
 builds it again.
 """
 
+import contextlib
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cache
 from typing import Any
@@ -20,7 +21,7 @@ from torch.utils import _pytree as pytree
 
 from cutlass_templates.build import pool
 from cutlass_templates.codegen.families import FAMILIES, family_of
-from cutlass_templates.errors import CantImplementError
+from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.inductor import rivals
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.inductor.verdict import Route
@@ -58,16 +59,26 @@ def make_spec(task: Task, routes: Sequence[Route]) -> str:
     return text.replace('"', "'")  # cpp_wrapper puts it between double quotes as it is
 
 
-def read_spec(spec: str) -> dict[str, Any]:
-    data: dict[str, Any] = json.loads(spec.replace("'", '"'))
-    if data["format"] > FORMAT:
-        raise CantImplementError("this model was compiled by a later cutlass-templates; upgrade it")
-    return data
+@contextlib.contextmanager
+def _reading(spec: str) -> Iterator[dict[str, Any]]:
+    """A spec may come from a file, so whatever its fields cause is reported as damage."""
+    try:
+        data = json.loads(spec.replace("'", '"'))
+        if data["format"] > FORMAT:
+            raise CantImplementError(
+                "this model was compiled by a later cutlass-templates; upgrade it"
+            )
+        yield data
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise InvalidInputError(
+            f"a call in this compiled model is damaged ({error!r}); compile it again"
+        ) from error
 
 
 @cache
 def task_of(spec: str) -> Task:
-    return Task.from_json(read_spec(spec))
+    with _reading(spec) as data:
+        return Task.from_json(data)
 
 
 @cache
@@ -75,15 +86,18 @@ def programs_of(spec: str, device: torch.device) -> list[tuple[float, Program | 
     """Pairs of the largest M and its kernel, or None for stock. All their binaries are built."""
     task, gpu = task_of(spec), driver.describe(device.index)
     result = []
-    for route in read_spec(spec)["routes"]:
-        program = None
-        if kernel := route["kernel"]:
-            family = FAMILIES[kernel.get("family", _UNNAMED_FAMILY)]
-            caller = family.template(task.problem, gpu, task.siblings).generate(
-                family.config_type(**kernel["config"]), **kernel["runtime_args"]
-            )
-            program = caller.request._program.for_any_size
-        result.append((route["max_m"] or math.inf, program))
+    with _reading(spec) as data:
+        for route in data["routes"]:
+            program = None
+            if kernel := route["kernel"]:
+                family = FAMILIES[kernel.get("family", _UNNAMED_FAMILY)]
+                caller = family.template(task.problem, gpu, task.siblings).generate(
+                    family.config_type(**kernel["config"]), **kernel["runtime_args"]
+                )
+                program = caller.request._program.for_any_size
+            result.append((route["max_m"] or math.inf, program))
+        if max(max_m for max_m, _ in result) != math.inf:
+            raise ValueError("it has no route for a large M")
     for build in [pool.submit(program.job) for _, program in result if program]:
         build.result()
     return result

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from cutlass_templates.codegen.template import CUTLASSTemplate
+from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime.tensors import torch_dtype
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
@@ -69,7 +70,12 @@ class Task:
     def from_json(cls, data: dict[str, Any]) -> "Task":
         axis, *sizes = data["siblings"]
         siblings = Siblings(axis, tuple(sizes))
-        return cls(GemmProblem(**data["problem"]), siblings, data["stacked"], tuple(data["packed"]))
+        problem, packed = GemmProblem(**data["problem"]), tuple(data["packed"])
+        if axis not in ("m", "n") or any(type(x) is not int or x < 0 for x in (*sizes, *packed)):
+            raise InvalidInputError("its siblings or its packed outputs are not whole numbers")
+        if len(set(packed) & set(range(len(problem.outputs)))) < len(packed):
+            raise InvalidInputError("it packs an output that it lacks, or one twice")
+        return cls(problem, siblings, data["stacked"], packed)
 
     @property
     def title(self) -> str:

@@ -2,8 +2,10 @@
 
 import ast
 import difflib
+import keyword
 import math
 import re
+import sys
 import warnings
 from functools import lru_cache
 
@@ -40,7 +42,7 @@ _RESERVED = re.compile(r"a|b|epilogue|out|out_dtype|stream")
 def check_input_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,63}", name):
         raise InvalidInputError(f"{name!r} is not a name of up to 64 ASCII letters and digits")
-    if _RESERVED.fullmatch(name) or name in (*PLAIN, *GATED, *_CONSTANTS):
+    if _RESERVED.fullmatch(name) or name in (*PLAIN, *GATED, *_CONSTANTS, *keyword.kwlist):
         raise InvalidInputError(f"`{name}` is reserved, and cannot name an epilogue input")
     return name
 
@@ -74,7 +76,7 @@ class _Parser:
 
         match node:
             case ast.Constant(value=int() | float() as number):
-                return float(number) if number < 2**1000 else math.inf
+                return float(number) if number <= sys.float_info.max else math.inf
             case ast.Name(id=name):
                 return self.name(name)
             case ast.Subscript(value=ast.Name(id=name), slice=index):

@@ -22,7 +22,7 @@ def load(path: Path, configs: Sequence[Params]) -> Params | None:
         return None
     found = [x for x in configs if files.digest(describe(x)) == files.digest(record.get("best"))]
     if not found:
-        files.warn_damaged(path)
+        winners.warn_damaged(path)
     return found[0] if len(found) == 1 else None
 
 

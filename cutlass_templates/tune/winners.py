@@ -17,7 +17,6 @@ from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import CutlassTemplatesError
 from cutlass_templates.tune.result import AutotuneResult, Candidate
 
-FORMAT = 1
 _FINE_BUCKETS_FROM = 256
 _WINNER = "[0-9a-f]" * 64 + ".json"
 
@@ -46,15 +45,21 @@ def folder(template: CUTLASSTemplate) -> Path:
 def read(path: Path) -> dict[str, Any] | None:
     """The record in the first cache that has it."""
     for place in (root / path for root in settings.cache_dirs()):
-        if record := _unsaved.get(place) or files.read_record(place, FORMAT):
+        if record := _unsaved.get(place) or files.read_record(place):
             files.mark_used(place)
             return record
     return None
 
 
 def write(path: Path, record: dict[str, Any]) -> None:
-    if not files.write_record(place := settings.cache_dir() / path, FORMAT, record):
+    if not files.write_record(place := settings.cache_dir() / path, record):
         _unsaved[place] = record
+
+
+def warn_damaged(path: Path) -> None:
+    """For a record that `read` gave, whose values make no sense."""
+    places = (root / path for root in settings.cache_dirs())
+    files.warn_damaged(next(filter(Path.exists, places), path))
 
 
 def listed(home: Path, pattern: str = _WINNER) -> list[Path]:
@@ -107,7 +112,7 @@ def load(path: Path, template: CUTLASSTemplate, same_source: bool = True) -> Aut
         )
         winner = template.generate(candidates[0].config, **(candidates[0].runtime_args or {}))
     except (KeyError, TypeError, ValueError, CutlassTemplatesError):
-        files.warn_damaged(path)
+        warn_damaged(path)
         return None
     if same_source and winner.name != candidates[0].name:
         return None
@@ -148,22 +153,29 @@ def _bucket_record(template: CUTLASSTemplate) -> tuple[Path, dict[str, Any]]:
     return Path("winners", "buckets", f"{files.digest(subject)}.json"), subject | {"tuned_at": own}
 
 
-def _speaker(path: Path) -> dict[str, int] | None:
-    found = (read(path) or {}).get("tuned_at")
-    sizes = {name: found.get(name) if isinstance(found, dict) else None for name in ("batch", "m")}
-    return sizes if all(type(x) is int and x > 0 for x in sizes.values()) else None  # type: ignore[return-value]
+def _speaker(path: Path, template: CUTLASSTemplate) -> dict[str, int] | None:
+    if (record := read(path)) is None:
+        return None
+    own = _own_sizes(template)
+    sizes = {name: int(record["tuned_at"][name]) for name in own}
+    if any(bucket(sizes[name]) != bucket(own[name]) for name in own):
+        warn_damaged(path)
+        return None
+    return sizes
 
 
 def speak_for_bucket(template: CUTLASSTemplate) -> None:
     """Lets this problem's winner serve its bucket, unless another's does."""
     path, record = _bucket_record(template)
-    if not ((sizes := _speaker(path)) and listed(_folder_of(_with_sizes(template, sizes)))):
+    if not (
+        (sizes := _speaker(path, template)) and listed(_folder_of(_with_sizes(template, sizes)))
+    ):
         write(path, record)
 
 
 def is_known(template: CUTLASSTemplate) -> bool:
     """Whether this problem, or another of its bucket, has been seen."""
-    return bool(listed(folder(template)) or _speaker(_bucket_record(template)[0]))
+    return bool(listed(folder(template)) or _speaker(_bucket_record(template)[0], template))
 
 
 def representative(template: CUTLASSTemplate) -> dict[str, int]:
@@ -175,10 +187,10 @@ def representative(template: CUTLASSTemplate) -> dict[str, int]:
     if listed(folder(template)):
         return _own_sizes(template)
     path, record = _bucket_record(template)
-    if (sizes := _speaker(path)) or settings.frozen():
+    if (sizes := _speaker(path, template)) or settings.frozen():
         return sizes or _own_sizes(template)
     with files.locked(path.stem):
-        if (sizes := _speaker(path)) is None:
+        if (sizes := _speaker(path, template)) is None:
             write(path, record)
     return sizes or _own_sizes(template)
 

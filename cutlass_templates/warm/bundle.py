@@ -1,7 +1,7 @@
 """Bundles: a part of a cache as one zip file, with a manifest of every file's sha256."""
 
 import hashlib
-import json
+import lzma
 import zipfile
 import zlib
 from collections import Counter
@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import IO
 
 from cutlass_templates import log, settings
-from cutlass_templates.build import binaries, files
+from cutlass_templates.build import binaries, files, records
 from cutlass_templates.errors import CutlassTemplatesError, InvalidInputError
 from cutlass_templates.warm import inventory
 from cutlass_templates.warm.inventory import BinaryEntry, Entry
 
-FORMAT = 1
 MANIFEST = "manifest.json"
 MAX_FILE_BYTES = 256 * 2**20
 MAX_BYTES = 16 * 2**30
+_FROM_LATER = "it is from a later cutlass-templates; upgrade that"
+#: What zipfile raises for a damaged archive.
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
 
 
 def _kind(path: str) -> str | None:
@@ -33,8 +35,8 @@ def _sound_files(entries: Iterable[Entry]) -> Iterator[tuple[str, bytes]]:
         if isinstance(entry, BinaryEntry):
             contents = entry.whole_contents() or {}
         else:
-            contents = {k: v for k, v in entry.contents().items() if inventory.parse_record(v)}
-        if len(contents) < len(entry.paths) and entry.folder.exists():
+            contents = {k: v for k, v in entry.contents().items() if records.parse(k, v)}
+        if len(contents) < len(entry.paths) and entry.folder.exists() and not entry.is_newer:
             files.warn_damaged(entry.folder)
         yield from contents.items()
 
@@ -46,7 +48,7 @@ def pack(entries: Iterable[Entry], target: IO[bytes]) -> Counter[str]:
             if path not in hashes:  # the writable cache comes first, and hides those beneath it
                 hashes[path] = hashlib.sha256(data).hexdigest()
                 archive.writestr(path, data)
-        archive.writestr(MANIFEST, json.dumps({"format": FORMAT, "sha256": hashes}, indent=2))
+        archive.writestr(MANIFEST, records.to_bytes({"sha256": hashes}))
     return Counter(filter(None, map(_kind, hashes)))
 
 
@@ -58,34 +60,40 @@ def worth_shipping() -> list[Entry]:
     current = [each for each in problems if each.tunings or each.folder.name not in tuned]
     needed = set().union(*(each.needed_kernels for each in current))
     built = [each for root in roots for each in inventory.binaries(root)]
+    buckets = [*map(inventory.buckets, roots)]
+    inventory.warn_of_newer([*problems, *built, *buckets])
     if missing := needed - {each.name for each in built}:
         log.warn_once(
             f"{len(missing)} binaries are not in the cache; run `warm` again to build them"
         )
     shipped = [each for each in built if each.name in needed or not problems]
-    return [*problems, *map(inventory.buckets, roots), *shipped]
+    return [*problems, *buckets, *shipped]
 
 
 def export(path: Path) -> Counter[str]:
     entries = worth_shipping()
     if not any(each.paths for each in entries):
         raise InvalidInputError(f"the cache in {settings.cache_dir()} is empty")
-    if path.exists() and not _is_bundle(path):
-        raise InvalidInputError(f"{path} exists and is no bundle, so it is not replaced")
     try:
+        _require_replaceable(path)
         with files.replacing(path) as file:
             return pack(entries, file)
     except OSError as error:
         raise InvalidInputError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _is_bundle(path: Path) -> bool:
-    """An empty file passes, since a caller may have made one to reserve the name."""
+def _require_replaceable(path: Path) -> None:
+    """An empty file is, since a caller may have made one to reserve the name."""
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return
     try:
         with zipfile.ZipFile(path) as archive:
-            return MANIFEST in archive.namelist()
-    except (OSError, zipfile.BadZipFile):
-        return path.is_file() and not path.stat().st_size
+            manifest = archive.read(MANIFEST)
+    except (OSError, KeyError, *_ZIP_ERRORS):
+        manifest = b""
+    if not records.parse(MANIFEST, manifest):
+        what = "from a later cutlass-templates" if records.is_newer(manifest) else "no bundle"
+        raise InvalidInputError(f"{path} exists and is {what}, so it is not replaced")
 
 
 def _verified_paths(archive: zipfile.ZipFile) -> list[str]:
@@ -93,11 +101,10 @@ def _verified_paths(archive: zipfile.ZipFile) -> list[str]:
     if max(sizes, default=0) > MAX_FILE_BYTES or sum(sizes) > MAX_BYTES:
         raise InvalidInputError("it unpacks to more than a cache can hold")
     names = archive.namelist()
-    manifest = inventory.parse_record(archive.read(MANIFEST)) if MANIFEST in names else None
-    if manifest and manifest["format"] > FORMAT:
-        raise InvalidInputError("it is from a later cutlass-templates; upgrade that")
-    if not manifest or not isinstance(hashes := manifest.get("sha256"), dict):
-        raise InvalidInputError("it has no manifest")
+    data = archive.read(MANIFEST) if MANIFEST in names else b""
+    if not (manifest := records.parse(MANIFEST, data)):
+        raise InvalidInputError(_FROM_LATER if records.is_newer(data) else "it has no manifest")
+    hashes = manifest["sha256"]
     paths = [name for name in names if name != MANIFEST]
     if strange := [x for x in (*paths, *hashes) if not inventory.FILE.fullmatch(x)]:
         raise InvalidInputError(f"{strange[0][:200]!r} is no path of a cache")
@@ -107,8 +114,10 @@ def _verified_paths(archive: zipfile.ZipFile) -> list[str]:
         data = archive.read(path)
         if hashlib.sha256(data).hexdigest() != hashes[path]:
             raise InvalidInputError(f"{path} has the wrong hash")
-        if path.startswith("winners/") and not inventory.parse_record(data):
-            raise InvalidInputError(f"{path} is no record")
+        if path.endswith(".json") and not records.parse(path, data):
+            raise InvalidInputError(
+                _FROM_LATER if records.is_newer(data) else f"{path} is no record"
+            )
     for folder in {path.rpartition("/")[0] for path in paths if path.startswith("binaries/")}:
         own = (f"{folder}/{name}" for name in ("entry.json", *binaries.BINARY_FILES))
         if not inventory.is_whole({x: archive.read(x) for x in own if x in hashes}):
@@ -126,7 +135,7 @@ def _merge(archive: zipfile.ZipFile, paths: list[str]) -> Counter[str]:
         folder = root / name
         with files.locked(name.split("/")[1]):
             if name.startswith("binaries/"):
-                is_newer = files.is_newer(folder / "entry.json", binaries.FORMAT)
+                is_newer = files.is_newer(folder / "entry.json")
                 if is_new := not is_newer and not BinaryEntry(root, folder).whole_contents():
                     contents = {x.rpartition("/")[2]: archive.read(x) for x in members}
                     files.write_folder(folder, contents)
@@ -134,7 +143,7 @@ def _merge(archive: zipfile.ZipFile, paths: list[str]) -> Counter[str]:
                 continue
             for path in members:
                 target = root / path
-                if is_new := not (target.exists() and inventory.parse_record(target.read_bytes())):
+                if is_new := not files.is_newer(target) and not files.read_record(target):
                     files.write_file(target, archive.read(path))
                 counts["records" if is_new else "kept"] += 1
     return counts
@@ -153,5 +162,5 @@ def unpack(source: Path | IO[bytes]) -> Counter[str]:
     except OSError as error:
         doing = f"read {label}" if paths is None else f"write to {settings.cache_dir()}"
         raise CutlassTemplatesError(f"cannot {doing}: {error.strerror or error}") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+    except _ZIP_ERRORS as error:
         raise InvalidInputError(f"{label} is damaged, or is no bundle: {error}") from error

@@ -2,14 +2,14 @@
 
 import contextlib
 import hashlib
-import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from cutlass_templates.build import files, records
 from cutlass_templates.build.binaries import BINARY_FILES, SOURCE_FILES
 
 _KEY = "[0-9a-f]{64}"
@@ -18,15 +18,7 @@ _BINARY = f"binaries/{_KEY}/{_KEY}/(?:{_NAMES})"
 _RECORD = rf"winners/(?:{_KEY}/(?:(?:race-)?{_KEY}|candidates)|buckets/{_KEY})\.json"
 #: Every path that a cache may hold, from its root.
 FILE = re.compile(f"{_BINARY}|{_RECORD}")
-
-
-def parse_record(data: bytes) -> dict[str, Any] | None:
-    """A JSON object with a format, be it a later one. None for anything else."""
-    try:
-        record = json.loads(data)
-    except (ValueError, RecursionError):
-        return None
-    return record if isinstance(record, dict) and type(record.get("format")) is int else None
+_KERNEL_NAME = re.compile(rb"cutlass_[0-9a-f]{8}")
 
 
 @dataclass(frozen=True)
@@ -53,13 +45,28 @@ class Entry:
         return result
 
     @cached_property
-    def records(self) -> dict[str, dict[str, Any] | None]:
-        """By the name of the file. None for a damaged one."""
+    def _texts(self) -> dict[Path, bytes]:
         result = {}
         for path in (self.root / each for each in self.paths if each.endswith(".json")):
             with contextlib.suppress(OSError):
-                result[path.name] = parse_record(path.read_bytes())
+                result[path] = path.read_bytes()
         return result
+
+    @cached_property
+    def records(self) -> dict[str, dict[str, Any] | None]:
+        """By the name of the file. None for a damaged one, and those of a later format left out."""
+        known = ((k, v) for k, v in self._texts.items() if not records.is_newer(v))
+        return {path.name: records.parse(path, data) for path, data in known}
+
+    @property
+    def is_newer(self) -> bool:
+        """Whether a later release has written any of it."""
+        return len(self.records) < len(self._texts)
+
+    @property
+    def mentioned_kernels(self) -> set[str]:
+        """All that can be said of what a record of a later format needs."""
+        return {x.decode() for data in self._texts.values() for x in _KERNEL_NAME.findall(data)}
 
     @cached_property
     def _stats(self) -> list[Any]:
@@ -81,7 +88,7 @@ class Entry:
 def is_whole(contents: Mapping[str, bytes]) -> bool:
     """Whether these files, by their paths, are one binary and the record of its hash."""
     by_name = {path.rpartition("/")[2]: data for path, data in contents.items()}
-    record = parse_record(by_name.get("entry.json", b"")) or {}
+    record = records.parse("entry.json", by_name.get("entry.json", b"")) or {}
     hashes = [hashlib.sha256(by_name[x]).hexdigest() for x in BINARY_FILES if x in by_name]
     return hashes == [record.get("sha256")]
 
@@ -99,16 +106,21 @@ class BinaryEntry(Entry):
 class ProblemEntry(Entry):
     @property
     def tunings(self) -> list[dict[str, Any]]:
-        found = (each or {} for each in self.records.values())
-        return [each for each in found if isinstance(each.get("winner"), dict)]
+        found = (each for name, each in self.records.items() if re.match(_KEY, name))
+        return [each for each in found if each and "winner" in each]
 
     @property
     def needed_kernels(self) -> set[str]:
         """The names of its winners or, while it has none, of its candidates."""
         if self.tunings:
-            return {str(each["winner"].get("name")) for each in self.tunings}
-        names = (self.records.get("candidates.json") or {}).get("names")
-        return set(map(str, names)) if isinstance(names, list) else set()
+            return {each["winner"]["name"] for each in self.tunings}
+        return set((self.records.get("candidates.json") or {}).get("names", ()))
+
+
+def warn_of_newer(entries: Iterable[Entry]) -> None:
+    for entry in entries:
+        if entry.is_newer:
+            files.warn_newer(entry.folder)
 
 
 def _folders(parent: Path) -> Iterator[Path]:

@@ -3,7 +3,9 @@
 Each binary and winner is stored as soon as it exists, so a run that is cut short loses nothing.
 """
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +21,9 @@ from cutlass_templates.tune.result import progress
 from cutlass_templates.warm import plan
 from cutlass_templates.warm.workers import Workers
 from cutlass_templates.workload.row import Row
+
+#: How far planning runs ahead of the oldest unfinished row: enough to keep a cluster building.
+ROWS_AHEAD = 256
 
 
 @dataclass
@@ -63,26 +68,47 @@ class _Builds:
         return [known[config] for config in configs]
 
 
-def _cause(error: Exception) -> str:
-    return str(error) if isinstance(error, CutlassTemplatesError) else repr(error)
+@contextlib.contextmanager
+def _noting_failure(row: Row, summary: Summary) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # such as a GPU out of memory, which the next row may not be
+        is_ours = isinstance(error, CutlassTemplatesError)
+        summary.failures[row] = str(error) if is_ours else repr(error)
 
 
 def warm(rows: Iterable[Row], workers: Workers, top: int | None, summary: Summary) -> None:
     builds = _Builds(workers)
-    needs: dict[Row, list[_Build]] = {}
     distinct = list(dict.fromkeys(rows))
+    threads = ThreadPoolExecutor(max(1, workers.tuners))
+
+    def begin(row: Row) -> Callable[[], int]:
+        """Starts a row's builds. The result waits for the rest, and counts the problems tuned."""
+        finish = partial(_finish, row, _start(row, workers, top, builds), workers, top)
+        # A lone tuner stays on this thread, where Ctrl-C can reach it.
+        return threads.submit(finish).result if workers.tuners > 1 else finish
+
+    under_way: deque[tuple[Row, Callable[[], int]]] = deque()
+    title = "building and tuning" if workers.tuners else "building"
     try:
-        with progress("planning", len(distinct)) as advance:
+        with progress(title, len(distinct)) as advance:
+
+            def finish_all_but(count: int) -> None:
+                while len(under_way) > count:
+                    row, finish = under_way.popleft()
+                    with _noting_failure(row, summary):
+                        summary.tuned += finish()
+                    advance()
+
             for row in distinct:
-                try:
-                    needs[row] = _start(row, workers, top, builds)
-                except CutlassTemplatesError as error:
-                    summary.failures[row] = str(error)
-                advance()
-        title = "building and tuning" if workers.tuners else "building"
-        with progress(title, len(needs)) as advance:
-            _finish(needs, workers, top, summary, advance)
+                with _noting_failure(row, summary):
+                    under_way.append((row, begin(row)))
+                if row in summary.failures:
+                    advance()
+                finish_all_but(ROWS_AHEAD)
+            finish_all_but(0)
     finally:
+        threads.shutdown(wait=False, cancel_futures=True)
         for build in builds.by_key.values():
             if not build.future.cancel() and build.future.done() and not build.future.exception():
                 summary.kernels[build.name] = build.future.result().path
@@ -99,35 +125,8 @@ def _start(row: Row, workers: Workers, top: int | None, builds: _Builds) -> list
     return result
 
 
-def _finish(
-    needs: dict[Row, list[_Build]],
-    workers: Workers,
-    top: int | None,
-    summary: Summary,
-    advance: Callable[[], None],
-) -> None:
-    def complete(row: Row) -> int:
-        for build in needs[row]:
-            if build.future.result().path is None:
-                raise CutlassTemplatesError(
-                    f"the cache in {settings.cache_dir()} cannot be written"
-                )
-        return workers.tune(row, top) if workers.tuners else 0
-
-    threads = ThreadPoolExecutor(max(1, workers.tuners))
-    try:
-        # A lone tuner stays on this thread, where Ctrl-C can reach it.
-        results = {
-            row: threads.submit(complete, row).result
-            if workers.tuners > 1
-            else partial(complete, row)
-            for row in needs
-        }
-        for row, result in results.items():
-            try:
-                summary.tuned += result()
-            except Exception as error:  # such as a GPU out of memory, which the next row may not be
-                summary.failures[row] = _cause(error)
-            advance()
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+def _finish(row: Row, needs: list[_Build], workers: Workers, top: int | None) -> int:
+    for build in needs:
+        if build.future.result().path is None:
+            raise CutlassTemplatesError(f"the cache in {settings.cache_dir()} cannot be written")
+    return workers.tune(row, top) if workers.tuners else 0

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cutlass_templates import settings
-from cutlass_templates.build import binaries, files
+from cutlass_templates.build import files
 from cutlass_templates.errors import CutlassTemplatesError
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.warm import inventory
@@ -36,10 +36,11 @@ def _lines(entry: inventory.ProblemEntry) -> Iterator[str]:
 def listing(root: Path) -> list[str]:
     lines: list[str] = []
     problems, built = inventory.problems(root), inventory.binaries(root)
+    inventory.warn_of_newer([*problems, *built])
     for entry in problems:
         try:
             lines += _lines(entry)
-        except (KeyError, TypeError, ValueError):
+        except (TypeError, ValueError):
             lines.append(f"{entry.folder}\n    this release cannot read it")
     megabytes = sum(each.size_bytes for each in (*problems, *built)) / 1e6
     tuned = sum(bool(each.tunings) for each in problems)
@@ -48,17 +49,19 @@ def listing(root: Path) -> list[str]:
 
 
 def faults() -> Iterator[str]:
-    """Entries of a later format are not ours to judge."""
     roots = settings.cache_dirs()
     # A winner is written after its binary, so one that is read first finds its binary there.
-    problems = [each for root in roots for each in inventory.problems(root) if each.records]
+    problems = [x for root in roots for x in inventory.problems(root) if x.records or x.is_newer]
+    built = [each for root in roots for each in inventory.binaries(root)]
+    buckets = [*map(inventory.buckets, roots)]
+    inventory.warn_of_newer([*problems, *built, *buckets])
     names = set()
-    for entry in (each for root in roots for each in inventory.binaries(root)):
-        if entry.whole_contents() or files.is_newer(entry.folder / "entry.json", binaries.FORMAT):
-            names.add(entry.name)
+    for entry in built:
+        if entry.is_newer or entry.whole_contents():
+            names |= entry.mentioned_kernels
         elif entry.folder.exists() and not BinaryEntry(entry.root, entry.folder).whole_contents():
             yield f"{entry.folder} is damaged"
-    for each in (*problems, *map(inventory.buckets, roots)):
+    for each in (*problems, *buckets):
         yield from (f"{each.folder / k} is damaged" for k, v in each.records.items() if not v)
     for problem in problems:
         if problem.tunings and problem.folder.exists():
@@ -79,6 +82,8 @@ def _remove(entry: Entry, pruned: Pruned) -> None:
     size_bytes = entry.size_bytes
     trash = files.draft_in(entry.root)
     with files.locked(entry.folder.parent.name if is_binary else entry.folder.name):
+        if Entry(entry.root, entry.folder).is_newer:  # as it is now, and not as it was listed
+            return
         try:
             entry.folder.rename(trash)
         except FileNotFoundError:
@@ -108,13 +113,16 @@ def prune(max_age_s: float | None, max_bytes: float | None) -> Pruned:
     """Prunes the writable cache. A binary stays for as long as a problem needs it.
 
     To reach a size, the binaries that nothing needs go first, and then the problems that were
-    used longest ago, each with its own.
+    used longest ago, each with its own. What a later release wrote stays, with its binaries.
     """
     root, pruned = settings.cache_dir(), Pruned()
     _remove_drafts(root)
     problems = sorted(inventory.problems(root), key=lambda each: each.last_used)
     built = sorted(inventory.binaries(root), key=lambda each: each.last_used)
     total_bytes = sum(each.size_bytes for each in (*problems, *built))
+    inventory.warn_of_newer([*problems, *built, inventory.buckets(root)])
+    spared = set().union(*(each.mentioned_kernels for each in problems if each.is_newer))
+    built = [each for each in built if each.name not in spared]
     oldest = 0 if max_age_s is None else time.time() - max_age_s
 
     def remove_if_due(entry: Entry) -> bool:

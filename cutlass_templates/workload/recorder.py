@@ -9,10 +9,11 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from cutlass_templates import settings
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.workload.row import COLUMNS, FORMAT, FORMAT_COLUMN, Row
+from cutlass_templates.workload.row import COLUMNS, FORMAT, FORMAT_COLUMN, REQUIRED, Row
 
 #: Called when a recording starts or ends, to forget what would let a problem pass unseen.
 on_switch: list[Callable[[], object]] = []
@@ -30,6 +31,23 @@ def _csv_line(values: object) -> str:
     return text.getvalue()
 
 
+def _first_row(lines: list[str], is_csv: bool) -> dict[str, Any]:
+    try:
+        found = next(csv.DictReader(lines), {}) if is_csv else json.loads(lines[0])
+    except (ValueError, RecursionError, csv.Error):
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def _require_recording(path: Path, lines: list[str], header: str | None) -> None:
+    """Whatever else the file is, it must not be added to."""
+    row = _first_row(lines, header is not None)
+    if (version := str(row.get(FORMAT_COLUMN))).isdecimal() and float(version) > FORMAT:
+        raise InvalidInputError(f"{path} is from a later cutlass-templates; record to a new file")
+    if not (lines[0] == header if header else row.keys() >= set(REQUIRED)):
+        raise InvalidInputError(f"{path} holds something else; record to a new file")
+
+
 def _append(path: Path, row: Row | None) -> None:
     """Processes may share the file. It keeps all that it holds, and gets no row twice."""
     fields = {**(row.to_fields() if row else {}), FORMAT_COLUMN: FORMAT}
@@ -43,8 +61,8 @@ def _append(path: Path, row: Row | None) -> None:
             file.seek(0)
             text = file.read()
             lines = text.splitlines()
-            if lines and not (lines[0] == header if is_csv else lines[0].startswith("{")):
-                raise InvalidInputError(f"{path} holds something else; record to a new file")
+            if lines:
+                _require_recording(path, lines, header if is_csv else None)
             added = [header] * (is_csv and not lines) + [line] * bool(row and line not in lines)
             is_open = bool(added and text and not text.endswith("\n"))
             file.write("\n" * is_open + "".join(f"{each}\n" for each in added))

@@ -1,3 +1,4 @@
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -5,12 +6,14 @@ import torch
 from torch._inductor.utils import fresh_cache
 
 import cutlass_templates as ct
+from cutlass_templates.build import dsl, pool
 from tests.host.stand_in import StandIn
 
 FAKE_NVCC = """#!/bin/sh
 if [ "$1" = --version ]; then echo "Cuda compilation tools, release 13.0, V{version}"; exit; fi
 echo run >> {folder}/runs
 if [ -e {folder}/before ]; then . {folder}/before; fi
+if [ -e kernel.py ]; then exec cp kernel.py kernel.cubin; fi
 for output; do :; done
 cp kernel.cu "$output"
 """
@@ -45,3 +48,30 @@ def fake_nvcc(tmp_path, setting):
         runs=lambda: (tmp_path / "runs").read_text().count("run"),
         before_each_build=(tmp_path / "before").write_text,
     )
+
+
+@pytest.fixture
+def fake_dsl(fake_nvcc, tmp_path, monkeypatch):
+    """The same compiler, in place of the Python that would run the DSL."""
+    python = SimpleNamespace(executable=tmp_path / "nvcc-13.0.88", path=sys.path)
+    monkeypatch.setattr(dsl, "sys", python)
+
+
+@pytest.fixture
+def no_dsl(monkeypatch):
+    """Gives a function that uninstalls it."""
+
+    def uninstall():
+        monkeypatch.setattr(dsl, "_release", lambda name: None)
+        dsl._find.cache_clear()
+
+    return uninstall
+
+
+@pytest.fixture
+def own_pool(monkeypatch):
+    """Its threads start in this test, and end with it."""
+    monkeypatch.setattr(pool, "submit", (fresh := pool._Pool()).submit)
+    yield
+    if fresh._executor:
+        fresh._executor.shutdown()

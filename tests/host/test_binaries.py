@@ -1,10 +1,15 @@
+"""The keys of binaries, and what can go wrong with a compiler, for every family."""
+
 import json
-import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
+import sys
+import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,110 +17,155 @@ import pytest
 import cutlass_templates as ct
 from cutlass_templates.build import pool, toolchain
 from cutlass_templates.build.binaries import get_binary
-from cutlass_templates.build.nvcc import CompileJob
+from cutlass_templates.build.dsl import DSLJob
+from cutlass_templates.build.library import LibraryJob
+from cutlass_templates.build.nvcc import CompileJob, InterruptedBuildError
+from tests.host.helpers import wait_for
+from tests.host.keys import edit_keeping_the_time, keys
+from tests.host.stores import FORK
 
 JOB = CompileJob("cutlass_00000000", "the source", (("ct/a.cuh", "a header"),), "sm_90a")
-SPAWN = multiprocessing.get_context("spawn")
 
 
-def test_a_binary_is_built_once(fake_nvcc, cache_dir):
-    first = get_binary(JOB)
-    assert first == get_binary(JOB)
-    assert (first.path.read_bytes(), fake_nvcc.runs()) == (b"the source", 1)
-    assert str(cache_dir.parent) not in first.path.with_name("entry.json").read_text()
+@pytest.fixture(params=[CompileJob, LibraryJob, DSLJob])
+def job(request, fake_dsl):
+    return request.param(JOB.name, JOB.source, JOB.headers, JOB.arch)
 
 
-def test_all_that_the_compiler_sees_is_in_the_key(fake_nvcc, monkeypatch, tmp_path):
+def test_all_that_the_compiler_sees_is_in_the_key(job, fake_nvcc):
     changes = [
         {},
         {"source": "x"},
         {"headers": (("ct/a.cuh", "x"),)},
         {"arch": "sm_80"},
-        {"flags": ()},
+        {"flags": ("-G",)},
     ]
-    for change in changes:
-        get_binary(replace(JOB, **change))
+    for change in changes * 2:
+        get_binary(replace(job, **change))
+    assert fake_nvcc.runs() == len(changes)
+
+
+@pytest.mark.parametrize("job", [CompileJob, LibraryJob], indirect=True)
+def test_another_toolchain_builds_afresh(job, fake_nvcc, monkeypatch, tmp_path):
+    get_binary(job)
     fake_nvcc.install("13.1.0")
-    get_binary(JOB)
+    get_binary(job)
     monkeypatch.setenv("NVCC_APPEND_FLAGS", "-G")
-    get_binary(JOB)
-    (tmp_path / "cutlass/include/cute/config.hpp").write_text("edited")
+    get_binary(job)
+    edit_keeping_the_time(tmp_path / "cutlass/include/cute/config.hpp")
     toolchain._find.cache_clear()
-    get_binary(JOB)
-    assert fake_nvcc.runs() == len(changes) + 3
+    get_binary(job)
+    assert fake_nvcc.runs() == 4
 
 
-def test_sixteen_processes_on_one_cold_key_compile_once(fake_nvcc):
-    fake_nvcc.before_each_build("sleep 3")
-    with SPAWN.Pool(16) as processes:
-        binaries = processes.map(get_binary, [JOB] * 16, chunksize=1)
-    assert ({each.cubin for each in binaries}, fake_nvcc.runs()) == ({b"the source"}, 1)
+def test_another_install_path_and_hash_seed_hit_and_an_edited_header_misses(
+    fake_nvcc, tmp_path, setting
+):
+    root, fingerprint = Path(__file__).parents[2], toolchain.find_toolchain().fingerprint
+    for name in ("cutlass_templates", "templates"):
+        shutil.copytree(root / name, tmp_path / "elsewhere" / name)
+    env = os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": str(root)}
+    run = [sys.executable, "-m", "tests.host.keys"]
+    out = subprocess.check_output(run, cwd=tmp_path / "elsewhere", env=env)
+    moved, edited = json.loads(out)
+    assert moved == keys()
+    assert not set(edited) & set(moved)
+
+    setting("NVCC", shutil.copy(tmp_path / "nvcc-13.0.88", tmp_path / "elsewhere"))
+    setting("CUTLASS_DIR", shutil.move(tmp_path / "cutlass", tmp_path / "elsewhere"))
+    assert toolchain.find_toolchain().fingerprint == fingerprint
 
 
-def test_a_builder_that_is_killed_leaves_nothing_in_the_way(fake_nvcc):
+def test_a_builder_that_is_killed_leaves_nothing_in_the_way(job, fake_nvcc):
     fake_nvcc.before_each_build("sleep 2")
-    builder = SPAWN.Process(target=get_binary, args=(JOB,))
+    builder = FORK.Process(target=get_binary, args=(job,))
     builder.start()
-    while builder.is_alive() and not fake_nvcc.runs():
-        time.sleep(0.02)
+    wait_for(lambda: fake_nvcc.runs() or not builder.is_alive())
     os.kill(builder.pid, signal.SIGKILL)
     builder.join()
     fake_nvcc.before_each_build("")
-    assert (get_binary(JOB).cubin, fake_nvcc.runs()) == (b"the source", 2)
+    assert (get_binary(job).cubin, fake_nvcc.runs()) == (b"the source", 2)
 
 
-@pytest.mark.parametrize(
-    ("name", "content"), [("kernel.cubin", b"the"), ("entry.json", b""), ("entry.json", b"[1\xff")]
-)
-def test_damage_is_repaired_with_one_warning(fake_nvcc, logged, name, content):
-    get_binary(JOB).path.with_name(name).write_bytes(content)
-    assert get_binary(JOB).cubin == get_binary(JOB).cubin == b"the source"
-    assert (fake_nvcc.runs(), logged.text.count("damaged")) == (2, 1)
+@pytest.mark.parametrize("damage", ["truncated", "missing", "another's"])
+def test_a_damaged_binary_is_built_again_with_one_warning(job, fake_nvcc, logged, damage):
+    path, other = (get_binary(x).path for x in (job, replace(job, name="other", source="other")))
+    if damage == "truncated":
+        path.write_bytes(b"the")
+    elif damage == "missing":
+        path.unlink()
+    else:
+        shutil.copytree(other.parent, path.parent, dirs_exist_ok=True)
+    assert get_binary(job).cubin == get_binary(job).cubin == b"the source"
+    assert (fake_nvcc.runs(), logged.text.count("the damaged cache entry")) == (3, 1)
 
 
-def test_an_entry_of_a_newer_format_is_left_alone(fake_nvcc, logged):
-    entry = get_binary(JOB).path.with_name("entry.json")
-    entry.write_text('{"format": 99}')
-    assert get_binary(JOB).cubin == b"the source"
-    assert json.loads(entry.read_text()) == {"format": 99}
-    assert "from a newer cutlass-templates" in logged.text
-
-
-def test_a_cache_that_cannot_be_written_costs_one_warning(fake_nvcc, cache_dir, logged):
+def test_a_file_in_place_of_the_cache_costs_one_warning(fake_nvcc, cache_dir, logged):
     cache_dir.write_text("a file is in the way")
     assert get_binary(JOB).cubin == get_binary(JOB).cubin == b"the source"
     assert (fake_nvcc.runs(), logged.text.count("cannot write to the cache")) == (1, 1)
 
 
-@pytest.mark.parametrize(
-    ("name", "value", "cause"),
-    [("NVCC", "/no/such/nvcc", "nvcc was not found.*pip install"), ("FROZEN", 1, "FROZEN forbids")],
-)
-def test_a_moved_cache_needs_no_compiler(fake_nvcc, cache_dir, setting, name, value, cause):
-    get_binary(JOB)
-    setting("CACHE_DIR", shutil.move(cache_dir, cache_dir.with_name("moved")))
-    setting(name, value)
-    assert get_binary(JOB).cubin == b"the source"
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_a_miss_with_no_compiler_names_cause_and_cure(job, setting, no_dsl, frozen):
+    setting("NVCC", "/no/such/nvcc")
+    setting("FROZEN", frozen)
+    no_dsl()
+    cause = "FROZEN forbids" if frozen else "(nvcc was not found|is not installed).*pip install"
     with pytest.raises(ct.BuildError, match=cause):
-        get_binary(replace(JOB, source="another"))
+        get_binary(job)
 
 
 @pytest.mark.parametrize(
     ("failure", "cause"),
-    [("echo 'kernel.cu(3): error: oops' >&2; exit 2", "error: oops"), ("kill -9 $$", "signal 9")],
+    [
+        ("kill -9 $$", "signal 9.*JOBS"),
+        ("echo Killed >&2; exit 137", "signal 9.*JOBS"),
+        ("echo 'g++: fatal error: Killed signal terminated program' >&2; exit 1", "Killed.*JOBS"),
+        ("echo 'a.h(9): catastrophic error: out of memory' >&2; exit 1", "out of memory.*JOBS"),
+        ("echo 'fatal error: No space left on device' >&2; exit 1", "out of space.*TMPDIR"),
+        ("for x in kernel.*; do head -c 4096 /bin/sh > $x; done", "out of space.*TMPDIR"),
+    ],
 )
-def test_a_failure_is_reported_and_not_cached(fake_nvcc, failure, cause):
+def test_a_passing_failure_is_told_from_a_bad_source(job, fake_nvcc, failure, cause):
     fake_nvcc.before_each_build(failure)
-    with pytest.raises(ct.BuildError, match=cause):
-        pool.submit(JOB).result()
+    with pytest.raises(InterruptedBuildError, match=cause):
+        pool.submit(job).result()
     fake_nvcc.before_each_build("")
-    assert pool.submit(JOB).result().cubin == b"the source"
+    assert pool.submit(job).result().cubin == b"the source"
+
+
+def test_a_bad_source_is_reported_and_not_cached(job, fake_nvcc):
+    fake_nvcc.before_each_build("echo 'error: oops' >&2; exit 2")
+    with pytest.raises(ct.BuildError, match=f"failed on {job.name}: error: oops") as failure:
+        pool.submit(job).result()
+    assert not isinstance(failure.value, InterruptedBuildError)
+    fake_nvcc.before_each_build("")
+    assert pool.submit(job).result().cubin == b"the source"
 
 
 def test_an_old_nvcc_is_named(fake_nvcc):
+    fake_nvcc.before_each_build("echo \"Unsupported gpu architecture 'compute_100a'\" >&2; exit 1")
+    with pytest.raises(ct.BuildError, match=r"cannot build for sm_100a.*needs 12\.8"):
+        get_binary(replace(JOB, arch="sm_100a"))
     fake_nvcc.install("11.8.89")
     with pytest.raises(ct.BuildError, match=r"is version 11\.8\.89"):
         get_binary(JOB)
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """Gives a function that makes this one of 64 cores."""
+
+    def pretend(gib, limits):
+        for name, text in ({"cpu.max": "max 100", "memory.max": "max"} | limits).items():
+            (tmp_path / name).write_text(text)
+        monkeypatch.setattr(pool, "_CGROUP", tmp_path)
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+        memory = SimpleNamespace(available=int(gib * 2**30))
+        monkeypatch.setattr(pool.psutil, "virtual_memory", lambda: memory)
+
+    return pretend
 
 
 @pytest.mark.parametrize(
@@ -128,12 +178,21 @@ def test_an_old_nvcc_is_named(fake_nvcc):
         (512, {"memory.max": str(2**33)}, 8),
     ],
 )
-def test_jobs_are_capped_by_cores_and_by_memory(monkeypatch, tmp_path, gib, limits, jobs):
-    for name, text in ({"cpu.max": "max 100", "memory.max": "max"} | limits).items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(pool, "_CGROUP", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    monkeypatch.setattr(
-        pool.psutil, "virtual_memory", lambda: SimpleNamespace(available=int(gib * 2**30))
-    )
+def test_jobs_are_capped_by_cores_and_by_memory(machine, gib, limits, jobs):
+    machine(gib, limits)
     assert pool.worker_count() == jobs
+
+
+@pytest.mark.parametrize(
+    ("kind", "gib", "at_once"), [(CompileJob, 16, 16), (LibraryJob, 16, 5), (LibraryJob, 2, 1)]
+)
+def test_large_builds_take_a_larger_share(machine, own_pool, monkeypatch, kind, gib, at_once):
+    machine(gib, {})
+    started, go_on = [], threading.Event()
+    monkeypatch.setattr(pool, "get_binary", lambda job: started.append(job) or go_on.wait(120))
+    builds = [pool.submit(kind(JOB.name, str(i), (), JOB.arch)) for i in range(20)]
+    wait_for(lambda: len(started) >= at_once)
+    time.sleep(0.1)
+    running = len(started)
+    go_on.set()
+    assert (running, [each.result(120) for each in builds]) == (at_once, [True] * 20)

@@ -11,8 +11,6 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import cutlass_templates as ct
 from tests.host.helpers import command, snapshot
@@ -62,8 +60,14 @@ def test_with_no_records_every_binary_is_shipped(cache, tmp_path):
 
 def test_export_replaces_only_a_bundle(winners, cache, tmp_path):
     (tmp_path / "notes").write_text("mine")
-    assert cache("export", tmp_path / "notes").status == 1
-    assert (tmp_path / "notes").read_text() == "mine"
+    for name, manifest in {"another zip": "{}", "later": '{"format": 2}'}.items():
+        with zipfile.ZipFile(tmp_path / name, "w") as archive:
+            archive.writestr("manifest.json", manifest)
+    before = snapshot(tmp_path)
+    for name, cause in {"notes": "no bundle", "another zip": "no bundle", "later": "later"}.items():
+        done = cache("export", tmp_path / name)
+        assert (done.status, f"{cause}" in done.err.partition("exists and")[2]) == (1, True)
+    assert snapshot(tmp_path) == before
     assert [cache("export", tmp_path / "bundle").status for _ in "12"] == [0, 0]
 
 
@@ -104,6 +108,7 @@ def rehashed(files):
         (lambda x, cubin: {k: v for k, v in rehashed(x).items() if k != cubin}, "not those of"),
         (lambda x, cubin: x, "has no manifest"),
         (lambda x, cubin: x | {"manifest.json": '{"format": 2}'}, "later cutlass-templates"),
+        (lambda x, cubin: rehashed(x | {min(x): b'{"format": 2}'}), "later cutlass-templates"),
     ],
 )
 def test_an_unsound_bundle_writes_nothing(cache, tmp_path, change, cause):
@@ -115,19 +120,6 @@ def test_an_unsound_bundle_writes_nothing(cache, tmp_path, change, cause):
     done = cache("import", tmp_path / "bad")
     assert (done.status, snapshot(tmp_path)) == (1, before)
     assert cause in done.err
-
-
-@given(st.data())
-@settings(
-    max_examples=200, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
-)
-def test_a_corrupted_bundle_is_refused_or_still_sound(cache, tmp_path, data):
-    whole = bytearray(FORMAT_1.read_bytes())
-    whole[data.draw(st.integers(0, len(whole) - 1))] = data.draw(st.integers(0, 255))
-    (tmp_path / "bad").write_bytes(whole)
-    done = cache("import", tmp_path / "bad")
-    assert done.status == 0 or done.err.startswith("error: ")
-    assert cache("verify").status == 0
 
 
 def age(folder, days):

@@ -28,11 +28,6 @@ def is_dsl(config):
     return isinstance(config, ct.CuteDSLGemmConfig)
 
 
-@pytest.fixture
-def fake_dsl(monkeypatch):
-    monkeypatch.setattr(dsl.DSLJob, "build", lambda job, compiler: (job.source.encode(), ""))
-
-
 def test_the_source_is_python_that_opens_with_its_config_and_holds_no_size():
     config = ct.CuteDSLGemmConfig(tile_n=192, cluster_m=2)
     callers = [
@@ -111,9 +106,10 @@ def test_a_missing_dsl_is_named_and_the_others_still_work(
     assert entered().generate().precompile().exists()
 
 
-def test_another_release_of_the_dsl_builds_afresh(fake_dsl, monkeypatch, tmp_path):
+def test_another_release_of_the_dsl_builds_afresh(fake_dsl, monkeypatch, request):
     caller = ct.CuteDSLGemmTemplate(PROBLEM, "h100").generate()
     first = caller.precompile()
     monkeypatch.setattr(dsl, "_release", lambda name: "99.0.0")
-    monkeypatch.syspath_prepend(tmp_path)
+    dsl._find.cache_clear()
+    request.addfinalizer(dsl._find.cache_clear)
     assert caller.precompile().parent != first.parent

@@ -13,7 +13,9 @@ from cutlass_templates.inductor import dispatch
 from tests.host.stand_in import ints
 
 #: A spec as the first release wrote it. Exported packages hold these, so it must stay readable.
-FORMAT_1 = (Path(__file__).parent / "spec_format_1.txt").read_text().strip()
+FORMAT_1, *OF_OTHER_FAMILIES = (
+    Path(__file__).with_name("spec_format_1.txt").read_text().splitlines()
+)
 
 
 class Model(torch.nn.Module):
@@ -66,6 +68,14 @@ def test_a_spec_of_format_1_still_runs(gpu):
     found = torch.ops.cutlass_templates.fused(FORMAT_1, [x, q.T, x, k.T])
     torch.testing.assert_close(found, [F.linear(x, w).relu() for w in (q, k)], rtol=0, atol=0)
     assert len(gpu.launches) == 1
+
+
+def test_specs_of_format_1_name_their_families(gpu):
+    x, w = ints(24, 16), ints(32, 16)
+    for spec in OF_OTHER_FAMILIES:
+        found = torch.ops.cutlass_templates.fused_one(spec, [x, w.T])
+        torch.testing.assert_close(found, F.linear(x, w).relu(), rtol=0, atol=0)
+    assert [type(each.job).__name__ for each in gpu.launches] == ["DSLJob", "LibraryJob"]
 
 
 def test_a_range_that_runs_stock_ignores_the_callers_autocast(gpu):

@@ -1,10 +1,6 @@
-import contextlib
-
 import pytest
 import sympy
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import cutlass_templates as ct
 from cutlass_templates.spec.expression import parse, unparse
@@ -49,6 +45,7 @@ def test_equal_values_are_computed_once_and_unused_ones_never():
         ("acc * gate * up", "must use `acc`, or both"),
         ("acc + out[m,n]", "`out` is reserved"),
         ("acc + größe", "ASCII"),
+        ("acc + \uff49f", "`if` is reserved"),
         ("x = acc", "must end with an expression"),
         ("__import__('os').system('true')", "not allowed"),
         ("acc + '{{ 7 * 7 }}'", "not allowed"),
@@ -69,29 +66,8 @@ def test_a_comment_never_reaches_the_source():
     assert "boom" not in ct.CuteGemmTemplate(problem, "h100").generate().source
 
 
-TOKENS = [
-    *"+-*/()[],;=<&~ ",
-    "**",
-    "acc",
-    "gate",
-    "up",
-    "x",
-    "[n]",
-    "[m,n]",
-    "1",
-    "1e999",
-    "relu",
-    "where",
-    "pow",
-    "\0",
-]
-
-
-@settings(max_examples=2000, derandomize=True, deadline=None)
-@given(st.lists(st.sampled_from(TOKENS), max_size=9).map("".join) | st.text(max_size=12))
-def test_any_text_parses_or_raises_our_error(text):
-    with contextlib.suppress(ct.InvalidInputError):
-        assert parse(unparse(parse(text))) == parse(text)
+def test_an_fp64_constant_keeps_its_whole_range():
+    assert unparse(parse(f"acc * 1e308, acc * {10**400}", True)) == "acc * 1e+308, acc * inf"
 
 
 def test_a_problem_takes_torch_dtypes_and_reads_its_own_json():

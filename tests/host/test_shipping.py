@@ -148,12 +148,27 @@ def test_direct_calls_are_recorded_once_and_not_timed(gpu, tmp_path, name, setti
     assert not log.counters["benchmarked"]
 
 
-def test_a_recording_never_spoils_another_file(tmp_path):
-    (tmp_path / "notes.csv").write_text("m,n,k\n1,2,3\n")
-    for path, cause in (
-        (tmp_path / "notes.csv", "holds something else"),
-        (tmp_path, "cannot record"),
-    ):
-        with pytest.raises(ct.InvalidInputError, match=cause), ct.record(path):
-            pass
-    assert (tmp_path / "notes.csv").read_text() == "m,n,k\n1,2,3\n"
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("notes.csv", "m,n,k\n1,2,3\n", "holds something else"),
+        ("config.json", '{\n  "layers": 2\n}', "holds something else"),
+        ("log.jsonl", '{"loss": 2}\n', "holds something else"),
+        ("later.csv", "m,n,k,workload_format\n1,2,3,2\n", "later cutlass-templates"),
+        (
+            "later.jsonl",
+            '{"m": 1, "n": 2, "k": 3, "workload_format": 2}',
+            "later cutlass-templates",
+        ),
+    ],
+)
+def test_a_recording_never_spoils_another_file(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ct.InvalidInputError, match=cause), ct.record(tmp_path / name):
+        pass
+    assert (tmp_path / name).read_text() == text
+
+
+def test_a_recording_that_cannot_be_written_says_so(tmp_path):
+    with pytest.raises(ct.InvalidInputError, match="cannot record"), ct.record(tmp_path):
+        pass

@@ -81,17 +81,9 @@ def test_the_code_cache_can_be_cleared_and_turned_off(renders, setting):
     assert (len(renders), ct.CUTLASSTemplate.code_cache) == (3, {})
 
 
-def test_the_name_is_the_same_in_another_process():
-    code = (
-        "import sys, cutlass_templates as ct\n"
-        "assert not {'torch', 'cuda.bindings'} & sys.modules.keys()\n"
-        "from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate\n"
-        f"problem = ct.GemmProblem(**{PROBLEM.to_json()})\n"
-        "print(CuteGemmTemplate(problem, 'h100').generate().name)"
-    )
-    env = os.environ | {"PYTHONHASHSEED": "7"}
-    name = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
-    assert name.strip() == template().generate().name
+def test_importing_the_package_imports_neither_torch_nor_cuda():
+    code = "import sys, cutlass_templates; print({'torch', 'cuda.bindings'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 def test_run_time_arguments():

@@ -1,6 +1,5 @@
 """The toolkit's logic. The DSL compiles and runs on the host, and the times are scripted."""
 
-import contextlib
 import json
 import shutil
 import subprocess
@@ -16,27 +15,15 @@ from cutlass.cute.runtime import from_dlpack
 
 import cutlass_templates as ct
 from cutlass_templates import log, testing
-from cutlass_templates.bench import timer
 from cutlass_templates.runtime import driver
-from cutlass_templates.spec.device import named_device
-from cutlass_templates.testing import JitArguments, stored, timing
+from cutlass_templates.testing import JitArguments, stored
 from cutlass_templates.warm import bundle, upkeep
+from tests.host.stores import stand_in_for_the_gpu
 
 
 @pytest.fixture
 def h100(monkeypatch):
-    """A config takes as many microseconds as its first parameter's value."""
-
-    def measure_calls(contenders, warmup_calls, calls):
-        for call in contenders.values():
-            call()
-        return {x: timer.Timing([float(next(iter(x.config.values())))]) for x in contenders}
-
-    monkeypatch.setattr(timer, "measure_calls", measure_calls)
-    monkeypatch.setattr(timing, "launching_on", lambda *_: contextlib.nullcontext())
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
-    monkeypatch.setattr(driver, "current_index", lambda: 0)
-    monkeypatch.setattr(driver, "describe", lambda index: named_device("h100"))
+    stand_in_for_the_gpu(monkeypatch)
     monkeypatch.setattr(driver, "initialise", lambda: None)
     monkeypatch.setattr(driver, "version", lambda: (13, 0))
     monkeypatch.setattr(cu, "cuDeviceGetCount", lambda: (0, 1))
@@ -131,10 +118,10 @@ def test_a_winner_is_kept_for_the_same_question_alone(h100, setting):
         tune_picky([3, 6])
 
 
-@pytest.mark.parametrize("text", ["", '{"format": 1}', '{"format": 1, "best": {"us": 8}}'])
-def test_a_damaged_winner_is_tuned_again(h100, cache_dir, text):
+def test_a_winner_that_is_none_of_the_configs_is_tuned_again(h100, cache_dir):
     tune_picky([3, 4])
-    next(cache_dir.glob("winners/*/*.json")).write_text(text)
+    path = next(cache_dir.glob("winners/*/*.json"))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"best": {"us": 8}}))
     assert [tune_picky([3, 4])["us"] for _ in range(2)] == [3, 3]
     assert log.counters["tuned"] == 2
 

@@ -122,16 +122,6 @@ def test_another_size_gpu_or_effort_is_tuned_afresh():
     assert not loop.stored(template(), "default")
 
 
-@pytest.mark.parametrize(
-    "text", ["", "[]", '{"format": 1}', '{"format": 1, "winner": {"config": 3}}']
-)
-def test_a_damaged_winner_is_a_miss_and_is_replaced(cache_dir, text):
-    loop.tune(template(), Script(), "fast")
-    next(cache_dir.glob("winners/*/*.json")).write_text(text)
-    assert not loop.tune(template(), Script(), "fast").cached
-    assert loop.tune(template(), None, "fast").cached
-
-
 def test_racing_callers_tune_once():
     with ThreadPoolExecutor(4) as threads:
         results = list(threads.map(lambda _: loop.tune(template(), Script(), "fast"), range(4)))

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import cutlass_templates as ct
+from cutlass_templates.warm import plan, run
 from tests.host.helpers import command, wait_for
 from tests.host.stand_in import StandIn, ints
 
@@ -100,6 +101,16 @@ def test_with_a_gpu_the_winner_serves_a_call_at_any_m_of_the_range(
     assert len(gpu.launches) == 6
     with pytest.raises(ct.BuildError, match="no winner for 65x32x16"):
         ct.gemm(ints(65, 16), ints(32, 16).T, "relu(acc)")
+
+
+def test_tuning_does_not_wait_for_a_long_workload_to_be_planned(workload, capsys, monkeypatch):
+    StandIn(monkeypatch, real_stores=True)
+    events, start = [], run._start
+    monkeypatch.setattr(run, "ROWS_AHEAD", 2)
+    monkeypatch.setattr(run, "_start", lambda row, *x: events.append(row.m) or start(row, *x))
+    monkeypatch.setattr(plan, "tune", lambda row, *_: events.append(-row.m))
+    assert warm(capsys, workload(*(f"{m};8;8" for m in range(1, 6))), "--top", 1).status == 0
+    assert events == [1, 2, 3, -1, 4, -2, 5, -3, -4, -5]
 
 
 def test_a_narrow_search_stands_until_a_wider_one_is_asked_for(workload, capsys, monkeypatch):

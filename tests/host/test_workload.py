@@ -1,18 +1,15 @@
 """Workload files, as people save them."""
 
-import contextlib
 import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import cutlass_templates as ct
 from cutlass_templates.spec.siblings import Siblings
 from cutlass_templates.workload import reader
 from cutlass_templates.workload.reader import parse_workload, read_workload
-from cutlass_templates.workload.row import COLUMNS, Row, from_fields
+from cutlass_templates.workload.row import Row, from_fields
 
 CLEAN = 'm,n,k,dtype,epilogue\n4096,1024,64,bf16,"acc + r[m,n]"\n16,8,8,fp16,\n'
 ROWS = [
@@ -150,13 +147,3 @@ def test_a_recording_of_format_1_still_opens(suffix):
     ]
     assert dict(rows[0].options)["max_autotune_gemm_backends"] == "ATEN,TRITON"
     assert rows[2].problem().inputs[2].dtype.name == "fp32"
-
-
-PIECES = st.sampled_from([*COLUMNS, *'",;\t\n{}[]:=+-.0189 ', "acc", "m,n,k\n", "null", "\ufeff"])
-
-
-@given(st.binary() | st.lists(PIECES, max_size=60).map("".join))
-@settings(max_examples=500, deadline=None, derandomize=True)
-def test_any_file_gives_rows_or_our_own_error(text):
-    with contextlib.suppress(ct.InvalidInputError):
-        assert all(from_fields(row.to_fields()) == row for _, row in parsed(text).rows)

@@ -1,0 +1,36 @@
+"""Each family's keys. As a script, it prints them before and after it edits its own headers."""
+
+import json
+import os
+from pathlib import Path
+
+import cutlass_templates as ct
+from cutlass_templates import settings
+from cutlass_templates.build import package
+from cutlass_templates.codegen.families import FAMILIES, lineup
+from cutlass_templates.spec.device import named_device
+from cutlass_templates.tune import loop
+
+
+def edit_keeping_the_time(path):
+    times = path.stat()
+    path.write_text(path.read_text() + "\n")
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+
+def keys():
+    """Those of a binary and a winner, then what Inductor's cache of our decisions goes by."""
+    problem, result = ct.GemmProblem(500, 512, 512, epilogue="acc * s[m] + bias[n]"), []
+    for family in FAMILIES:
+        with settings.overridden(FAMILY=family):
+            template = lineup(problem, named_device("h100"))
+        result += [template.generate().request._job.key, str(loop._record_path(template, "fast"))]
+    return [*result, package.source_hash.__wrapped__()]
+
+
+if __name__ == "__main__":
+    assert package.TEMPLATES.parent == Path.cwd() != Path(__file__).parents[2], "edit only a copy"
+    before = keys()
+    for header in ("include/ct/math.cuh", "dsl/ct_dsl/ptx.py"):
+        edit_keeping_the_time(package.TEMPLATES / header)
+    print(json.dumps([before, keys()]))
