@@ -18,6 +18,7 @@ from cutlass_templates.errors import BuildError
 
 FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-Xptxas=-v")
 TIMEOUT_S = 900
+BYTES_PER_BUILD = 2**30
 _ERROR_LINES = 20
 #: How nvcc, g++ and Python say that a step of theirs was killed or had no memory, or no disk.
 _NO_MEMORY = re.compile(
@@ -45,8 +46,6 @@ class CompileJob:
 
     source_file: ClassVar[str] = "kernel.cu"
     binary_file: ClassVar[str] = "kernel.cubin"
-    #: What to set aside for its compiler.
-    memory_bytes: ClassVar[int] = 2**30
 
     name: str
     source: str
@@ -58,6 +57,11 @@ class CompileJob:
     @cached_property
     def key(self) -> str:
         return digest(self.source, self.headers, self.arch, self.flags)
+
+    @property
+    def memory_bytes(self) -> int:
+        """What to set aside for its compiler."""
+        return BYTES_PER_BUILD
 
     def find_compiler(self) -> Compiler:
         return find_toolchain()

@@ -10,7 +10,7 @@ import psutil
 
 from cutlass_templates import settings
 from cutlass_templates.build.binaries import Binary, get_binary
-from cutlass_templates.build.nvcc import CompileJob, InterruptedBuildError
+from cutlass_templates.build.nvcc import BYTES_PER_BUILD, CompileJob, InterruptedBuildError
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -33,7 +33,7 @@ def worker_count() -> int:
     cores = len(os.sched_getaffinity(0))
     if quota := _cgroup_limits("cpu.max"):
         cores = min(cores, quota[0] // quota[1])
-    return max(1, min(cores, _free_bytes() // CompileJob.memory_bytes))
+    return max(1, min(cores, _free_bytes() // BYTES_PER_BUILD))
 
 
 class _Pool:

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from cutlass_templates.build import pool
+from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.runtime.library import open_library
 from cutlass_templates.spec import launch as spec
 from tests.collective_cases import BLACKWELL_CASES, CASES
@@ -24,11 +25,18 @@ EXPECTED = {
     "fp64": ("sm_90a", r"DMMA\.16x8x4"),
     "fp32": ("sm_80", r"FFMA"),
 }
+#: Built with their host code, which about doubles the time. A GPU runs all but Blackwell's.
+LIBRARIES = ("fp64", "sm100")
 
 
 def caller_of(name):
     case = (CASES | BLACKWELL_CASES)[name]
     return case.template().generate(case.config)
+
+
+def job_of(name):
+    job = caller_of(name).request._job
+    return job if name in LIBRARIES else CompileJob(job.name, job.source, job.headers, job.arch)
 
 
 def sass(library):
@@ -43,7 +51,7 @@ def sass(library):
 def binaries(shared_cache):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUTLASS_TEMPLATES_CACHE_DIR", shared_cache)
-        builds = {name: pool.submit(caller_of(name).request._job) for name in EXPECTED}
+        builds = {name: pool.submit(job_of(name)) for name in EXPECTED}
         return {name: build.result() for name, build in builds.items()}
 
 
@@ -57,7 +65,7 @@ def test_a_kernel_uses_its_gpus_matrix_instruction(name, binaries):
     assert bool(re.search(r"\b(UTC|H|HG|D)\w?MMA\b", code)) == (name != "fp32")
 
 
-@pytest.mark.parametrize("name", ["fp64", "sm100"])
+@pytest.mark.parametrize("name", LIBRARIES)
 @pytest.mark.parametrize(
     ("m", "pointer", "cause"),
     [(2**32 + 64, 1024, "a size is not between"), (64, 1025, r"A is not aligned|address A")],

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import cutlass_templates as ct
-from cutlass_templates.build import pool
+from cutlass_templates.build.binaries import get_binary
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.launch import TENSOR_MAP_BYTES
 from examples.custom_template import SimpleGemmTemplate
@@ -26,23 +26,32 @@ def sass(cubin):
     return subprocess.check_output([tool, "-c", cubin], text=True)
 
 
-@pytest.fixture(scope="module")
-def binaries(shared_cache):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CUTLASS_TEMPLATES_CACHE_DIR", shared_cache)
-        builds = {
-            cases.case_id(x): pool.submit(
-                cases.template_for_any_size(x[0]).generate(x[1]).request._job
-            )
-            for x in cases.CASES
-        }
-        return {key: build.result() for key, build in builds.items()}
+#: Each schedule, layout and kind of input and output. A GPU runs all of `cases.CASES`.
+SAMPLE = [
+    ({"layout": "rc", "dtype": "fp16"}, cases.COOPERATIVE),
+    ({"layout": "rr", "dtype": "bf16"}, cases.THREE_GROUPS),
+    ({"layout": "cr", "dtype": "bf16"}, cases.PINGPONG),
+    ({"layout": "cc", "dtype": "fp16"}, cases.SWAPPED),
+    *((cases.EVERY_INPUT, x) for x in (cases.PINGPONG, cases.MULTICAST_SPLIT, cases.SWAPPED_SPLIT)),
+    (cases.SEVERAL_OUTPUTS, cases.config(128, 64)),
+    ({**cases.EVERY_INPUT, "aligned": False}, cases.config(128, 80)),
+    ({"aligned": False}, cases.WORKSPACE),
+    ({"epilogue": "silu(gate) * up", "layout": "rc"}, cases.config(128, 96, cluster_m=2)),
+    ({"epilogue": "silu(gate) * up", "layout": "rr"}, cases.SPLIT),
+    ({"epilogue": "gelu_tanh(acc + bias[n])"}, cases.PINGPONG),
+    ({"epilogue": "sin(acc) + log1p(abs(acc)) / (2 + cos(acc))"}, cases.PINGPONG),
+]
 
 
-@pytest.mark.parametrize("case", cases.CASES, ids=cases.case_id)
-def test_a_kernel_uses_hoppers_instructions(case, binaries):
+def pytest_generate_tests(metafunc):
+    if "case" in metafunc.fixturenames:
+        chosen = cases.CASES if metafunc.config.getoption("--every-config") else SAMPLE
+        metafunc.parametrize("case", chosen, ids=cases.case_id)
+
+
+def test_a_kernel_uses_hoppers_instructions(case):
     options, config = case
-    binary = binaries[cases.case_id(case)]
+    binary = get_binary(cases.template_for_any_size(options).generate(config).request._job)
     code = sass(binary.path)
     assert "HGMMA.64x" in code
     assert "UTMALDG.3D" in code
@@ -59,7 +68,7 @@ def test_a_kernel_uses_hoppers_instructions(case, binaries):
 @pytest.mark.parametrize(("axis", "layout", "config"), cases.SIBLING_CASES[::3], ids=str)
 def test_siblings_index_their_parameters_in_place(axis, layout, config):
     job = cases.sibling_template(axis, layout).generate(config).request._job
-    stack_bytes = int(re.search(r"(\d+) bytes stack frame", pool.submit(job).result().report)[1])
+    stack_bytes = int(re.search(r"(\d+) bytes stack frame", get_binary(job).report)[1])
     assert stack_bytes < TENSOR_MAP_BYTES  # a spilled register is allowed, but no copied `Params`
 
 

@@ -22,7 +22,7 @@ from cutlass_templates.build.library import LibraryJob
 from cutlass_templates.build.nvcc import CompileJob, InterruptedBuildError
 from tests.host.helpers import wait_for
 from tests.host.keys import edit_keeping_the_time, keys
-from tests.host.stores import FORK
+from tests.host.stores import FORK, PROBLEM
 
 JOB = CompileJob("cutlass_00000000", "the source", (("ct/a.cuh", "a header"),), "sm_90a")
 
@@ -184,13 +184,14 @@ def test_jobs_are_capped_by_cores_and_by_memory(machine, gib, limits, jobs):
 
 
 @pytest.mark.parametrize(
-    ("kind", "gib", "at_once"), [(CompileJob, 16, 16), (LibraryJob, 16, 5), (LibraryJob, 2, 1)]
+    ("gpu", "gib", "at_once"), [("a100", 16, 16), ("b200", 16, 5), ("b200", 2, 1)]
 )
-def test_large_builds_take_a_larger_share(machine, own_pool, monkeypatch, kind, gib, at_once):
+def test_large_builds_take_a_larger_share(machine, own_pool, monkeypatch, gpu, gib, at_once):
     machine(gib, {})
+    job = ct.CollectiveGemmTemplate(PROBLEM, gpu).generate().request._job
     started, go_on = [], threading.Event()
     monkeypatch.setattr(pool, "get_binary", lambda job: started.append(job) or go_on.wait(120))
-    builds = [pool.submit(kind(JOB.name, str(i), (), JOB.arch)) for i in range(20)]
+    builds = [pool.submit(replace(job, flags=(str(i),))) for i in range(20)]
     wait_for(lambda: len(started) >= at_once)
     time.sleep(0.1)
     running = len(started)

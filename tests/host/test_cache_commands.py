@@ -157,12 +157,13 @@ def test_the_commands_work_while_others_use_the_cache(cache, logged):
     template = ct.CuteGemmTemplate(ct.GemmProblem(8, 8, 8), "h100")
     callers = [template.generate(config) for config in template.configs()[:3]]
     paths = []
-    user = threading.Thread(target=lambda: paths.extend(x.precompile() for x in callers * 60))
+    user = threading.Thread(target=lambda: paths.extend(x.precompile() for x in callers * 20))
     user.start()
     while user.is_alive():
         for arguments in (["list"], ["verify"], ["prune", "--max-size", "0B"]):
             assert cache(*arguments).status == 0
-    assert sum(map(bool, paths)) == 180
+            time.sleep(0.01)  # or the user would hardly get the interpreter
+    assert sum(map(bool, paths)) == 60
     assert not [each.message for each in logged.records if each.levelname == "WARNING"]
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -82,7 +83,9 @@ def test_a_run_that_is_cut_short_is_resumed(workload, capsys, fake_nvcc, tmp_pat
         f"while [ $(wc -l < {tmp_path}/runs) -gt 2 ] && [ ! -e {gate} ]; do sleep 0.05; done"
     )
     arguments = ["-m", "cutlass_templates.cli.main", "warm", path, "--top", "6", "--jobs", "1"]
-    with subprocess.Popen([sys.executable, *arguments], start_new_session=True) as process:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    start = {"start_new_session": True, "preexec_fn": heed}
+    with subprocess.Popen([sys.executable, *arguments], **start) as process:
         wait_for(lambda: fake_nvcc.runs() == 3)
         os.killpg(process.pid, how)
     assert process.returncode == status
