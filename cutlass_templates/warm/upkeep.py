@@ -36,7 +36,7 @@ def _lines(entry: inventory.ProblemEntry) -> Iterator[str]:
 def listing(root: Path) -> list[str]:
     lines: list[str] = []
     problems, built = inventory.problems(root), inventory.binaries(root)
-    inventory.warn_of_newer([*problems, *built])
+    inventory.warn_of_newer([*problems, *built, inventory.buckets(root)])
     for entry in problems:
         try:
             lines += _lines(entry)

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._inductor import codecache
 from torch._inductor.utils import fresh_cache
 
 import cutlass_templates as ct
@@ -17,6 +18,15 @@ if [ -e kernel.py ]; then exec cp kernel.py kernel.cubin; fi
 for output; do :; done
 cp kernel.cu "$output"
 """
+
+
+@pytest.fixture(autouse=True)
+def quick_cpu_kernels(monkeypatch):
+    """Stock's CPU kernels are not under test: each is built once, with no search for an ISA."""
+    monkeypatch.setattr(codecache.CppPythonBindingsCodeCache, "cache_clear", lambda: None)
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
+        yield
 
 
 @pytest.fixture
