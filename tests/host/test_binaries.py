@@ -1,5 +1,6 @@
 """The keys of binaries, and what can go wrong with a compiler, for every family."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from cuda.bindings import driver as cu
 
 import cutlass_templates as ct
 from cutlass_templates.build import pool, toolchain
@@ -20,9 +22,10 @@ from cutlass_templates.build.binaries import get_binary
 from cutlass_templates.build.dsl import DSLJob
 from cutlass_templates.build.library import LibraryJob
 from cutlass_templates.build.nvcc import CompileJob, InterruptedBuildError
+from cutlass_templates.runtime import driver, launch
 from tests.host.helpers import wait_for
 from tests.host.keys import edit_keeping_the_time, keys
-from tests.host.stores import FORK, PROBLEM
+from tests.host.stores import FORK, H100, PROBLEM
 
 JOB = CompileJob("cutlass_00000000", "the source", (("ct/a.cuh", "a header"),), "sm_90a")
 
@@ -151,6 +154,18 @@ def test_an_old_nvcc_is_named(fake_nvcc):
     fake_nvcc.install("11.8.89")
     with pytest.raises(ct.BuildError, match=r"is version 11\.8\.89"):
         get_binary(JOB)
+
+
+@pytest.mark.parametrize("family", [ct.CuteGemmTemplate, ct.CuteDSLGemmTemplate])
+def test_a_driver_that_is_older_than_the_compiler_is_named(family, fake_dsl, monkeypatch):
+    request = family(PROBLEM, H100).generate().request
+    refusal = (cu.CUresult.CUDA_ERROR_INVALID_IMAGE, None)
+    monkeypatch.setattr(cu, "cuModuleLoadData", lambda image: refusal)
+    monkeypatch.setattr(driver, "describe", lambda index: H100)
+    monkeypatch.setattr(driver, "version", lambda: (12, 4))
+    monkeypatch.setattr(driver, "pushed_context", contextlib.nullcontext)
+    with pytest.raises(ct.DeviceError, match=r"supports CUDA 12\.4.*update the driver"):
+        launch.Kernel(request._job, request._launch, 0)
 
 
 @pytest.fixture
