@@ -42,6 +42,11 @@ _BUCKET = {"tuned_at": {"batch": _is_size, "m": _is_size}}
 _RACE = {"kernel": _is_word, "ours_us": _is_time, "stock_us": _is_time}
 _GEMM_WINNER = {**_SUBJECT, "winner": _CANDIDATE, "others": [_CANDIDATE]}
 _FUNCTION_WINNER = {"function": object, "best": object, "tried": list}
+_BY_NAME: dict[str, Record] = {
+    "entry.json": _BINARY,
+    "manifest.json": _MANIFEST,
+    "candidates.json": _CANDIDATES,
+}
 
 
 def _fits(value: Any, shape: Any) -> bool:
@@ -60,9 +65,8 @@ def _fits(value: Any, shape: Any) -> bool:
 
 
 def _shape(path: PurePath, record: Record) -> Record:
-    named = {"entry.json": _BINARY, "manifest.json": _MANIFEST, "candidates.json": _CANDIDATES}
-    if path.name in named:
-        return dict(named[path.name])
+    if path.name in _BY_NAME:
+        return _BY_NAME[path.name]
     if path.parent.name == "buckets":
         return _BUCKET
     if path.name.startswith("race-"):
