@@ -1,7 +1,8 @@
 """What became of each GEMM, for the log and for `ct.report()`.
 
 Decisions are kept among Inductor's counters. Inductor stores those with a compiled graph and adds
-them again on a cache hit, so a process that compiled nothing can still give a report.
+them again on a cache hit, so a process that compiled nothing can still give a report. They
+need no format version, since a graph's key covers our sources, and no other release finds it.
 """
 
 import json

@@ -190,7 +190,10 @@ def load_library(name: str, image: bytes, path: Path | None = None) -> ctypes.CD
 def library_enqueue(name: str, library: ctypes.CDLL, sm_count: int, params: Params) -> Enqueue:
     """Prepares the library for the current context, which costs little after the first time."""
     if error := library.ct_prepare():
-        raise DeviceError(f"cannot load {name} on this GPU: {error.decode()}")
+        raise DeviceError(
+            f"cannot load {name} on this GPU: {error.decode()}. If nvcc is newer than the driver, "
+            "update the driver or set CUTLASS_TEMPLATES_NVCC to an older nvcc."
+        )
     launch = library.ct_launch
 
     def enqueue(stream: int) -> None:

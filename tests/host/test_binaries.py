@@ -22,7 +22,7 @@ from cutlass_templates.build.binaries import get_binary
 from cutlass_templates.build.dsl import DSLJob
 from cutlass_templates.build.library import LibraryJob
 from cutlass_templates.build.nvcc import CompileJob, InterruptedBuildError
-from cutlass_templates.runtime import driver, launch
+from cutlass_templates.runtime import calls, driver, launch
 from tests.host.helpers import wait_for
 from tests.host.keys import edit_keeping_the_time, keys
 from tests.host.stores import FORK, H100, PROBLEM
@@ -166,6 +166,12 @@ def test_a_driver_that_is_older_than_the_compiler_is_named(family, fake_dsl, mon
     monkeypatch.setattr(driver, "pushed_context", contextlib.nullcontext)
     with pytest.raises(ct.DeviceError, match=r"supports CUDA 12\.4.*update the driver"):
         launch.Kernel(request._job, request._launch, 0)
+
+
+def test_a_library_whose_runtime_is_newer_than_the_driver_gives_the_cure():
+    library = SimpleNamespace(ct_prepare=lambda: b"CUDA driver version is insufficient")
+    with pytest.raises(ct.DeviceError, match=r"insufficient.*update the driver"):
+        calls.library_enqueue(JOB.name, library, 132, None)
 
 
 @pytest.fixture
