@@ -5,11 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import cutlass_templates as ct
+from cutlass_templates.warm import plan, run
 from tests.host.helpers import command, wait_for
 from tests.host.stand_in import StandIn, ints
 
@@ -81,7 +83,9 @@ def test_a_run_that_is_cut_short_is_resumed(workload, capsys, fake_nvcc, tmp_pat
         f"while [ $(wc -l < {tmp_path}/runs) -gt 2 ] && [ ! -e {gate} ]; do sleep 0.05; done"
     )
     arguments = ["-m", "cutlass_templates.cli.main", "warm", path, "--top", "6", "--jobs", "1"]
-    with subprocess.Popen([sys.executable, *arguments], start_new_session=True) as process:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    start = {"start_new_session": True, "preexec_fn": heed}
+    with subprocess.Popen([sys.executable, *arguments], **start) as process:
         wait_for(lambda: fake_nvcc.runs() == 3)
         os.killpg(process.pid, how)
     assert process.returncode == status
@@ -100,6 +104,16 @@ def test_with_a_gpu_the_winner_serves_a_call_at_any_m_of_the_range(
     assert len(gpu.launches) == 6
     with pytest.raises(ct.BuildError, match="no winner for 65x32x16"):
         ct.gemm(ints(65, 16), ints(32, 16).T, "relu(acc)")
+
+
+def test_tuning_does_not_wait_for_a_long_workload_to_be_planned(workload, capsys, monkeypatch):
+    StandIn(monkeypatch, real_stores=True)
+    events, start = [], run._start
+    monkeypatch.setattr(run, "ROWS_AHEAD", 2)
+    monkeypatch.setattr(run, "_start", lambda row, *x: events.append(row.m) or start(row, *x))
+    monkeypatch.setattr(plan, "tune", lambda row, *_: events.append(-row.m))
+    assert warm(capsys, workload(*(f"{m};8;8" for m in range(1, 6))), "--top", 1).status == 0
+    assert events == [1, 2, 3, -1, 4, -2, 5, -3, -4, -5]
 
 
 def test_a_narrow_search_stands_until_a_wider_one_is_asked_for(workload, capsys, monkeypatch):
