@@ -48,7 +48,7 @@ HEAVY_CONFIGS = [
 ]
 #: A shape for the fit times the best-ranked configs, and a sample of the rest.
 BEST_RANKED, OTHERS = 64, 24
-#: The fastest of a first round are timed again, with care.
+#: The fastest of a first round are timed again with care, and so are the model's own picks.
 FINALISTS = 30
 #: The fit treats estimates this close as a toss-up.
 PICK_SPREAD = 0.015
@@ -112,7 +112,8 @@ def time_configs(template: ct.CuteGemmTemplate, configs: list[Any]) -> dict[Any,
     sets = timing_sets(template.problem, torch.device("cuda", torch.cuda.current_device()))
     runs = {config: contender(template.generate(config)) for config in configs}
     first = measure(runs, sets, rounds=1, warmup_ms=0)
-    final = measure({x: runs[x] for x in sorted(first, key=first.get)[:FINALISTS]}, sets, rounds=7)
+    finalists = [*sorted(first, key=first.get)[:FINALISTS], *configs[: CANDIDATES["default"]]]
+    final = measure({x: runs[x] for x in finalists}, sets, rounds=7)
     scale = statistics.median(us / first[config] for config, us in final.items())
     return {config: final.get(config, us * scale) for config, us in first.items()}
 

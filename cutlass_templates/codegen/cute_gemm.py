@@ -88,13 +88,15 @@ class CuteGemmTemplate(CUTLASSTemplate):
             raise InvalidInputError(f"swizzle must be from 1 to {MAX_SWIZZLE}, not {swizzle!r}")
         # Each band reads all of the other operand again, so that one should be the smaller.
         sizes = self.problem.sizes()
-        rows = sizes["m"] / max(1, sizes["batch"]) if self.problem.grouped else sizes["m"]
-        wide = sizes["n"] * len(self.problem.graph.products) > rows
+        wide = sizes["n"] * len(self.problem.graph.products) > sizes["m"]
         return [swizzle, bool(given.get("band_cols", wide))]
 
     def generate(self, config: Any = None, **runtime_args: Any) -> CUTLASSTemplateCaller:
         config = self.configs()[0] if config is None else config
-        if isinstance(config, GemmConfig) and config.cluster_m != config.cluster_n:
+        if self.problem.grouped:
+            # Uneven groups put the CTAs out of step, so those that share weights must be adjacent.
+            runtime_args = {"swizzle": 1, "band_cols": True} | runtime_args
+        elif isinstance(config, GemmConfig) and config.cluster_m != config.cluster_n:
             # Neighbouring clusters should share the operand that multicast does not.
             order = {"swizzle": 2 * DEFAULT_SWIZZLE, "band_cols": config.cluster_m > 1}
             runtime_args = order | runtime_args

@@ -128,6 +128,11 @@ def instruction(problem: GemmProblem, config: CollectiveConfig, device: Device) 
     return (16, 8, 16) if config.stages > 2 else (16, 8, 8)
 
 
+def products_per_cycle(problem: GemmProblem) -> int:
+    """About the most multiply-adds that a multistage kernel gets from one SM."""
+    return 2048 if _value_bytes(problem) == 2 else 128
+
+
 def _sum_bytes(problem: GemmProblem) -> int:
     """Of the sums behind one value of the result."""
     return len(problem.graph.products) * max(4, _value_bytes(problem))
@@ -153,13 +158,7 @@ def ctas_per_sm(problem: GemmProblem, config: CollectiveConfig, device: Device) 
 
 
 def check_config(problem: GemmProblem, config: CollectiveConfig, device: Device) -> None:
-    # Beside powers of two, CuTe has a WGMMA atom 192 wide.
-    width = (
-        1
-        if config.tile_n == 192 and config.kernel in ("pingpong", "cooperative")
-        else config.tile_n
-    )
-    sides = (config.tile_m, width, config.tile_k, config.warps, config.alignment_bytes)
+    sides = (config.tile_m, config.tile_n, config.tile_k, config.warps, config.alignment_bytes)
     _require(all(x.bit_count() == 1 for x in sides), "tiles, warps and alignment are powers of two")
     if config.is_multistage:
         _check_multistage(problem, config, device)

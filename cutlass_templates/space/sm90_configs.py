@@ -13,7 +13,7 @@ def _search_space() -> Iterator[GemmConfig]:
     widths = {
         ("pingpong", 64): (64, 128, 192, 256),
         ("pingpong", 128): range(64, 209, 16),
-        ("pingpong", 192): (96, 128),
+        ("pingpong", 192): (64, 96, 128),
         ("cooperative", 64): range(16, 129, 16),
         ("cooperative", 128): range(32, 257, 16),
         ("cooperative", 192): (128, 160, 192),

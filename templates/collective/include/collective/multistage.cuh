@@ -29,7 +29,6 @@ struct Multistage {
   static constexpr int kPitch = Tile::kN + 8;  // moves each row of a fragment to other banks
   static constexpr int kRowStep = kThreads / Tile::kN;
   static constexpr int kRowsInFlight = 8;
-  static constexpr int kSectorBytes = 32;
   static_assert(Mma::WarpCount::kK == 1 && kThreads % Tile::kN == 0);
   static_assert(Tile::kM % (kRowStep * kRowsInFlight) == 0);
 
@@ -43,7 +42,7 @@ struct Multistage {
     Params params;
     typename Mma::IteratorA::Params a;
     typename Mma::IteratorB::Params b[kProducts];
-    int tiles_down, tiles_across;
+    int tiles_down, tiles_across, first_wave;
   };
 
   struct Origin {
@@ -68,8 +67,21 @@ struct Multistage {
     asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
+    if (args.params.stagger && blockIdx.x < args.first_wave) stagger(args.params);
     multiply(args, origin, storage);
     finish(args.params, origin, storage);
+  }
+
+  // CTAs that start together all multiply at once, and then all wait for memory. So those of an SM
+  // start one after another, and each epilogue hides behind another's main loop. Where a warp sits
+  // in the SM is only a hint, and a wrong one costs only time.
+  static CT_INLINE void stagger(const Params& params) {
+    uint32_t seat;
+    asm volatile("mov.u32 %0, %%warpid;" : "=r"(seat));
+    const int turn = seat / Mma::WarpCount::kCount % Gemm::kCtasPerSm;
+    const int64_t loop_cycles = params.k * kProducts * Tile::kM * Tile::kN / Gemm::kProductsPerCycle;
+    const int64_t end = clock64() + turn * loop_cycles / 100 * params.stagger;
+    while (clock64() < end) __nanosleep(100);
   }
 
   static CT_INLINE void multiply(const Arguments& args, Origin origin, Storage& storage) {
@@ -88,12 +100,7 @@ struct Multistage {
       typename Mma::IteratorB b(args.b[i], start(Fusion::weight(params, i)), {k, n}, thread,
                                 {0, origin.col});
       sums[i].clear();
-      Mma mma(storage.stages, thread, warp, lane);
-      int steps = (k + Tile::kK - 1) / Tile::kK;
-      mma.prologue(a, b, steps);
-      mma.gmem_wait();
-      if (i == kProducts - 1) prefetch_inputs(params, origin);
-      mma.gemm_iters(steps, sums[i], a, b);
+      Mma(storage.stages, thread, warp, lane)((k + Tile::kK - 1) / Tile::kK, sums[i], a, b, sums[i]);
       __syncthreads();  // the stages are about to be overwritten
     }
 #pragma unroll
@@ -103,21 +110,6 @@ struct Multistage {
       place.store(sums[i]);
     }
     __syncthreads();  // each warp reads what the others have written
-  }
-
-  // The epilogue's matrices come to L2 during the main loop, but behind its first operands.
-  static CT_INLINE void prefetch_inputs(const Params& params, Origin origin) {
-    Fusion::for_each_matrix(params, [&](const auto& matrix) {
-      constexpr int kRunCols = kSectorBytes / sizeof(*matrix.data);
-      constexpr int kRuns = (Tile::kN + kRunCols - 1) / kRunCols;
-      if (matrix.col_stride != 1) return;
-      for (int run = threadIdx.x; run < Tile::kM * kRuns; run += kThreads) {
-        const int row = origin.row + run / kRuns, col = origin.col + run % kRuns * kRunCols;
-        if (row < params.m && col < params.n) {
-          asm volatile("prefetch.global.L2 [%0];" : : "l"(&matrix(origin.batch, row, col)));
-        }
-      }
-    });
   }
 
   static CT_INLINE void finish(const Params& params, Origin origin, const Storage& storage) {
@@ -144,7 +136,7 @@ struct Multistage {
     }
   }
 
-  static const char* launch(void (*kernel)(Arguments), const Params& params, int, void* stream) {
+  static const char* launch(void (*kernel)(Arguments), const Params& params, int sms, void* stream) {
     if (const char* error = check_sizes(params)) return error;
     constexpr int kBytes = Gemm::kAlignment * sizeof(typename Gemm::Element);
     constexpr bool kWalksK = std::is_same_v<typename Gemm::LayoutA, cutlass::layout::RowMajor> ||
@@ -155,7 +147,8 @@ struct Multistage {
     const int64_t down = (params.m + Tile::kM - 1) / Tile::kM;
     const int64_t across = (params.n + Tile::kN - 1) / Tile::kN;
     if (down * across > INT32_MAX / params.batch) return "there are more than 2^31 tiles";
-    Arguments args = {params, typename Gemm::LayoutA(params.a.row_stride), {}, int(down), int(across)};
+    Arguments args = {params, typename Gemm::LayoutA(params.a.row_stride), {}, int(down), int(across),
+                      sms * Gemm::kCtasPerSm};
     for (int i = 0; i < kProducts; ++i) {
       if (!is_aligned(Fusion::weight(params, i), kBytes)) return "B is not aligned as the kernel needs";
       args.b[i] = typename Gemm::LayoutB(Fusion::weight(params, i).row_stride);
