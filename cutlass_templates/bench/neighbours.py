@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import thread as executor_threads
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from cuda.bindings import driver as cu
@@ -38,15 +39,19 @@ def others_may_use_gpu() -> bool:
     )
 
 
+def _swap_capture_mode(mode: Any, index: int) -> Any:
+    with driver.pushed_context(index):  # this may be the process's first use of CUDA
+        return driver.check(cu.cuThreadExchangeStreamCaptureMode(mode), "set the capture mode")
+
+
 @contextlib.contextmanager
-def beside_captures() -> Iterator[None]:
+def beside_captures(index: int) -> Iterator[None]:
     """Lets this thread allocate and wait, which would otherwise break another thread's capture."""
-    own_only = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-    before = driver.check(cu.cuThreadExchangeStreamCaptureMode(own_only), "set the capture mode")
+    before = _swap_capture_mode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, index)
     try:
         yield
     finally:
-        cu.cuThreadExchangeStreamCaptureMode(before)
+        _swap_capture_mode(before, index)
 
 
 @contextlib.contextmanager

@@ -154,3 +154,16 @@ def test_a_cold_start_has_a_worker_until_it_exits_and_a_warm_start_has_none(sett
         mark.unlink()  # as in a bundle
     assert run() == [b"0"]
     assert not is_running(int(worker))
+
+
+FIRST_USE = """
+import torch, cutlass_templates as ct
+from cutlass_templates.tune.judge import GpuJudge
+problem = ct.GemmProblem(256, 264, 128)
+judge = GpuJudge(problem, torch.device("cuda", 0))
+print(judge.check(ct.CuteGemmTemplate(problem, "h100").generate()))
+"""
+
+
+def test_a_check_may_be_the_first_use_of_cuda():
+    assert subprocess.check_output([sys.executable, "-c", FIRST_USE]).split() == [b"None"]
