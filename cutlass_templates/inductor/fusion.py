@@ -28,7 +28,10 @@ from cutlass_templates.inductor.verdict import Route, Verdict
 from cutlass_templates.tune import loop
 
 
-def _likely_tasks(graph: Graph, stacked: dict[Node, Site]) -> Iterator[tuple[Task, torch.device]]:
+def _likely_tasks(
+    graph: Graph, stacked: dict[Node, Site]
+) -> Iterator[tuple[Task, torch.device, bool]]:
+    """Each with its device, and whether the pass races it, rather than Inductor's table."""
     covered: set[Node] = set()
     for gemm in nodes.gemms_in(graph):
         # The real attempt will meet the same error, and report it.
@@ -39,17 +42,20 @@ def _likely_tasks(graph: Graph, stacked: dict[Node, Site]) -> Iterator[tuple[Tas
                 continue
             if site := stacked.get(gemm) or next(sites.around(gemm), None):
                 covered.update(site.gemms)
-                yield site.task, device
+                yield site.task, device, True
             elif len(gemm.args) == 2 or nodes.value(gemm.all_input_nodes[0]).dim() == 1:
                 epilogue = None if len(gemm.args) == 2 else "acc + x0[n]"
-                yield Task(replace(products.plain_problem(gemm), epilogue=epilogue)), device
+                yield Task(replace(products.plain_problem(gemm), epilogue=epilogue)), device, False
 
 
 def _prebuild(graph: Graph, stacked: dict[Node, Site]) -> None:
     """Starts every GEMM's builds at once, so that nvcc works while the first ones are timed."""
-    for task, device in dict.fromkeys(_likely_tasks(graph, stacked)):
+    likely = dict.fromkeys(_likely_tasks(graph, stacked))
+    for task, device, _ in likely:
         with contextlib.suppress(CutlassTemplatesError):
             loop.prebuild(task.template(device))
+    with contextlib.suppress(CutlassTemplatesError):
+        verdict.prepare([(task, device) for task, device, is_raced in likely if is_raced])
 
 
 def _route_note(route: Route) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch._inductor import config
 
 from cutlass_templates import settings
-from cutlass_templates.bench.inputs import timing_sets
+from cutlass_templates.bench.inputs import cut, make_inputs, timing_sets
 from cutlass_templates.bench.stock import precision_of
 from cutlass_templates.bench.timer import measure
 from cutlass_templates.build import files
@@ -88,6 +88,13 @@ def with_one_weight(inputs: Sequence[Any]) -> list[Any]:
     is_k_major = gate.stride(-2) == 1
     whole = torch.cat([gate.mT, up.mT], -2).mT if is_k_major else torch.cat([gate, up], -1)
     return [a, *whole.chunk(2, -1), *rest]
+
+
+def give_head_start(task: Task, device: torch.device) -> None:
+    """Starts the builds of a later race against Inductor."""
+    inputs = cut(task.problem.inputs, make_inputs(task.problem, device), task.siblings)
+    with precision_of(task.problem):
+        rivals.start_building(task, with_one_weight(inputs) if task.is_stacked else inputs)
 
 
 def _measure(

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch._inductor
@@ -72,7 +72,7 @@ def stacked_weight(gate: torch.Tensor) -> torch.Tensor:
     return gate.as_strided((*gate.shape[:-1], 2 * gate.shape[-1]), gate.stride())
 
 
-def as_compiled(task: Task, inputs: Sequence[Any]) -> Rival:
+def as_compiled(task: Task, inputs: Sequence[Any], **options: Any) -> Rival:
     """What Inductor makes of the task under the options in force, for these sizes. For timing."""
     stages = Stages(task.problem)
 
@@ -86,9 +86,23 @@ def as_compiled(task: Task, inputs: Sequence[Any]) -> Rival:
         return [*others, whole] if task.packed else others
 
     if not task.is_stacked:
-        return _compile(apart, inputs)
-    compiled = _compile(stacked, (inputs[0], stacked_weight(inputs[1]), *inputs[3:]))
+        return _compile(apart, inputs, **options)
+    compiled = _compile(stacked, (inputs[0], stacked_weight(inputs[1]), *inputs[3:]), **options)
     return lambda a, gate, _up, *rest: compiled(a, stacked_weight(gate), *rest)
+
+
+class _Lowered(BaseException):
+    """Not an `Exception`, which Inductor would report as its own failure."""
+
+
+def _stop(_nodes: object) -> NoReturn:
+    raise _Lowered
+
+
+def start_building(task: Task, inputs: Sequence[Any]) -> None:
+    """Takes `as_compiled` only as far as lowering, which hands Triton's candidates to workers."""
+    with contextlib.suppress(_Lowered):
+        as_compiled(task, inputs, _pre_fusion_custom_pass=_stop, fx_graph_cache=False)
 
 
 def _shape(argument: Argument, m: Any, n: int) -> tuple[Any, ...]:

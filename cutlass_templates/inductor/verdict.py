@@ -5,7 +5,7 @@ symbolic each bucket gets its own kernel and its own race, all before compilatio
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -88,6 +88,25 @@ def contest(
         if against is None or settings.force():
             return Contest(task, ours, None)
         return Contest(task, ours, race.run(task, ours, against, device))
+
+
+def prepare(tasks: Sequence[tuple[Task, torch.device]]) -> None:
+    """Lets stock's candidates for all these races build side by side, as they would without us.
+
+    One race after another would wait each time for the slowest of Triton's kernels.
+    """
+    searches = config.max_autotune or config.max_autotune_gemm
+    if settings.frozen() or settings.force() or not searches:
+        return
+    new = [(task, device) for task, device in tasks if not loop.stored(task.template(device))]
+    if len(new) < 2 or "TRITON" not in config.max_autotune_gemm_backends.upper():
+        return
+    first, device = new[0]
+    with rivals.real_tensors(device):  # Inductor's workers start up meanwhile
+        api.tuned(first.template(device), device)
+    for task, device in new:
+        with rivals.real_tensors(device):
+            race.give_head_start(task, device)
 
 
 def decide(task: Task, symbolic: frozenset[str], device: torch.device) -> Verdict:

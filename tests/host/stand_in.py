@@ -42,6 +42,8 @@ class StandIn:
         self.launches = []
         #: The tensors of each launch.
         self.values = []
+        #: The tasks whose rivals began to build before their races.
+        self.head_starts = []
         #: Our time for a task, against a rival that takes 10 us.
         self.ours_us = lambda task, against: 1.0
 
@@ -56,6 +58,7 @@ class StandIn:
 
         for module in (choices, fusion):
             monkeypatch.setattr(module, "require_usable", lambda device: None)
+        monkeypatch.setattr(race, "give_head_start", lambda task, _: self.head_starts.append(task))
         monkeypatch.setattr(driver, "describe", lambda index: named_device("h100"))
         monkeypatch.setattr(tensors, "require_on_gpu", lambda *_: None)
         monkeypatch.setattr(program.Plan, "_launch", launch)
