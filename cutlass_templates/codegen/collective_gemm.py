@@ -38,7 +38,6 @@ _PLACES_AGAINST_COPIES = (2, 7)
 _MAX_THIN_SIDE, _MIN_COPIED_VALUES = 128, 2**20
 #: The row and the column at which an input is read.
 _PLACES = {("", ""): "0, 0", ("m", ""): "row, 0", ("", "n"): "0, col", ("m", "n"): "row, col"}
-_STAGGERS = (30, 60, 100)
 _SHARED_HEADERS = ("ct/math.cuh", "ct/tensor.cuh")
 _LAYOUTS = {"r": "cutlass::layout::RowMajor", "c": "cutlass::layout::ColumnMajor"}
 
@@ -65,8 +64,7 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
     """fp64, exact fp32, bf16 and fp16 from Ampere to Blackwell, and 2:4 sparse on Hopper.
 
     Its configs are `CollectiveConfig`s. Its run-time knob `swizzle` (1, 2, 4 or 8) is the width of
-    the bands in which tiles are walked. In a multistage kernel, the CTAs of an SM start `stagger`
-    percent of a main loop apart.
+    the bands in which tiles are walked.
     """
 
     template_file = TEMPLATES / "collective" / "gemm.cu.jinja"
@@ -93,19 +91,16 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
         return space.candidates(self.problem, self.device)
 
     def get_runtime_arg_info(self) -> list[ArgInfo]:
-        return [ArgInfo("swizzle", "int"), ArgInfo("stagger", "int")]
+        return [ArgInfo("swizzle", "int")]
 
     def get_runtime_arg_values(self, **given: Any) -> list[Any]:
         swizzle = given.get("swizzle", SWIZZLES[-1])
         if type(swizzle) is not int or swizzle not in SWIZZLES:
             raise InvalidInputError(f"swizzle must be one of {SWIZZLES}, not {swizzle!r}")
-        if type(stagger := given.get("stagger", 0)) is not int or not 0 <= stagger <= 100:
-            raise InvalidInputError(f"stagger must be from 0 to 100, not {stagger!r}")
-        return [swizzle, stagger]
+        return [swizzle]
 
     def runtime_variants(self, config: CollectiveConfig) -> list[dict[str, Any]]:
-        staggers = _STAGGERS if space.ctas_per_sm(self.problem, config, self.device) > 1 else ()
-        return [*({"swizzle": x} for x in SWIZZLES), *({"stagger": x} for x in staggers)]
+        return [{"swizzle": swizzle} for swizzle in SWIZZLES]
 
     def launch(self, config: CollectiveConfig) -> Launch:
         """Only the arguments: the library works out its own geometry."""
@@ -182,8 +177,6 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
             },
             "constants": {
                 "kStages": config.stages,
-                "kCtasPerSm": space.ctas_per_sm(problem, config, self.device),
-                "kProductsPerCycle": space.products_per_cycle(problem),
                 "kAlignment": config.alignment_bytes // DTYPES[problem.dtype].size_bytes,
                 "kDependent": self.device.capability >= 90,
             },

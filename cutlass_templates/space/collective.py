@@ -128,11 +128,6 @@ def instruction(problem: GemmProblem, config: CollectiveConfig, device: Device) 
     return (16, 8, 16) if config.stages > 2 else (16, 8, 8)
 
 
-def products_per_cycle(problem: GemmProblem) -> int:
-    """About the most multiply-adds that a multistage kernel gets from one SM."""
-    return 2048 if _value_bytes(problem) == 2 else 128
-
-
 def _sum_bytes(problem: GemmProblem) -> int:
     """Of the sums behind one value of the result."""
     return len(problem.graph.products) * max(4, _value_bytes(problem))

@@ -42,7 +42,7 @@ struct Multistage {
     Params params;
     typename Mma::IteratorA::Params a;
     typename Mma::IteratorB::Params b[kProducts];
-    int tiles_down, tiles_across, first_wave;
+    int tiles_down, tiles_across;
   };
 
   struct Origin {
@@ -67,21 +67,8 @@ struct Multistage {
     asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
-    if (args.params.stagger && blockIdx.x < args.first_wave) stagger(args.params);
     multiply(args, origin, storage);
     finish(args.params, origin, storage);
-  }
-
-  // CTAs that start together all multiply at once, and then all wait for memory. So those of an SM
-  // start one after another, and each epilogue hides behind another's main loop. Where a warp sits
-  // in the SM is only a hint, and a wrong one costs only time.
-  static CT_INLINE void stagger(const Params& params) {
-    uint32_t seat;
-    asm volatile("mov.u32 %0, %%warpid;" : "=r"(seat));
-    const int turn = seat / Mma::WarpCount::kCount % Gemm::kCtasPerSm;
-    const int64_t loop_cycles = params.k * kProducts * Tile::kM * Tile::kN / Gemm::kProductsPerCycle;
-    const int64_t end = clock64() + turn * loop_cycles / 100 * params.stagger;
-    while (clock64() < end) __nanosleep(100);
   }
 
   static CT_INLINE void multiply(const Arguments& args, Origin origin, Storage& storage) {
@@ -136,7 +123,7 @@ struct Multistage {
     }
   }
 
-  static const char* launch(void (*kernel)(Arguments), const Params& params, int sms, void* stream) {
+  static const char* launch(void (*kernel)(Arguments), const Params& params, int, void* stream) {
     if (const char* error = check_sizes(params)) return error;
     constexpr int kBytes = Gemm::kAlignment * sizeof(typename Gemm::Element);
     constexpr bool kWalksK = std::is_same_v<typename Gemm::LayoutA, cutlass::layout::RowMajor> ||
@@ -147,8 +134,7 @@ struct Multistage {
     const int64_t down = (params.m + Tile::kM - 1) / Tile::kM;
     const int64_t across = (params.n + Tile::kN - 1) / Tile::kN;
     if (down * across > INT32_MAX / params.batch) return "there are more than 2^31 tiles";
-    Arguments args = {params, typename Gemm::LayoutA(params.a.row_stride), {}, int(down), int(across),
-                      sms * Gemm::kCtasPerSm};
+    Arguments args = {params, typename Gemm::LayoutA(params.a.row_stride), {}, int(down), int(across)};
     for (int i = 0; i < kProducts; ++i) {
       if (!is_aligned(Fusion::weight(params, i), kBytes)) return "B is not aligned as the kernel needs";
       args.b[i] = typename Gemm::LayoutB(Fusion::weight(params, i).row_stride);
