@@ -45,6 +45,8 @@ class Call:
             first = self.members[0][0]
             shared = {x: first[x] for x in first if (x == "a") == (siblings.axis == "n")}
             own = self._sizes()[siblings.axis]
+            if (sizes["batch"] or 1) > largest:
+                own = min(own, 16)  # or the reference would take tens of gigabytes
             self.members.append(self._member(sizes | {siblings.axis: own}, shared))
 
     def _size(self, tile, most, multiple):
