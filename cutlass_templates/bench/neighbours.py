@@ -29,13 +29,12 @@ def others_may_use_gpu() -> bool:
     if CompileContext.try_get():
         return False
     frames = sys._current_frames()
+    del frames[threading.get_ident()]  # this cycle would keep our callers' tensors alive
     return any(
         (frame := frames.get(each.ident or 0))
         and frame.f_code is not executor_threads._worker.__code__
         for each in threading.enumerate()
-        if each is not threading.current_thread()
-        and not each.daemon
-        and not each.name.startswith(_BUILDERS)
+        if not each.daemon and not each.name.startswith(_BUILDERS)
     )
 
 

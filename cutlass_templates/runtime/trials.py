@@ -22,6 +22,7 @@ MARK = "has-run"
 SLOWEST_MULTIPLY_ADDS_PER_S = 10**11
 #: On some GPUs, TMA may touch this much from the start of a tensor, however small that is.
 _TMA_WINDOW_BYTES = 2**17
+_MAX_OFFSETS_SPAN = 2**18
 
 #: By a job's key: whether its binary has run, here or elsewhere.
 _has_run: dict[str, bool] = {}
@@ -75,6 +76,9 @@ def expecting(index: int | None) -> Iterator[None]:
 
 
 def _even_offsets(binding: Binding) -> bytes:
+    """Empty for offsets that lie far apart. The filler then gives the first group every row."""
+    if binding.views["offsets"].span > _MAX_OFFSETS_SPAN:
+        return b""
     groups, rows = binding.sizes["batch"], binding.sizes["m"]
     stride = binding.views["offsets"].strides[0]
     ends = (rows * (group + 1) // groups for group in range(groups))

@@ -211,3 +211,10 @@ def test_settings_that_start_no_worker(setting, name, value):
     setting(name, value)
     with trials.expecting(0), trials.insisting():
         assert (trials.is_due(job_of()), supervisor.of_gpu(0).process) == (False, None)
+
+
+@pytest.mark.parametrize(("stride", "ends"), [(1, [2, 5, 8]), (2, [2, 2, 5, 5, 8, 8]), (2**20, [])])
+def test_made_up_offsets_do_not_grow_with_a_long_stride(stride, ends):
+    views = {"offsets": tensors.View((3, 1, 1), (stride, 0, 0))}
+    binding = tensors.Binding({"batch": 3, "m": 8}, views, (8, 16), torch.device("cpu"))
+    assert memoryview(trials._even_offsets(binding)).cast("i").tolist() == ends
