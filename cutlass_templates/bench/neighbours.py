@@ -13,9 +13,9 @@ from cuda.bindings import driver as cu
 from torch._guards import CompileContext
 
 from cutlass_templates import log
+from cutlass_templates.build import pool
 from cutlass_templates.runtime import driver
 
-_BUILDERS = "nvcc_"
 _is_nested = ContextVar("is_nested", default=False)
 
 
@@ -34,7 +34,7 @@ def others_may_use_gpu() -> bool:
         (frame := frames.get(each.ident or 0))
         and frame.f_code is not executor_threads._worker.__code__
         for each in threading.enumerate()
-        if not each.daemon and not each.name.startswith(_BUILDERS)
+        if not each.daemon and not each.name.startswith(f"{pool.THREAD_PREFIX}_")
     )
 
 

@@ -98,15 +98,19 @@ def _on_capture_stream(index: int) -> Iterator[torch.cuda.Stream]:
         caller.wait_stream(stream)
 
 
+def _cycle(run: Callable[..., Any], sets: Sequence[Sequence[Any]], calls: int) -> None:
+    held: deque[Any] = deque(maxlen=len(sets) - 1)  # so that the outputs' addresses cycle too
+    for call in range(calls):
+        held.append(run(*sets[call % len(sets)]))
+
+
 def _capture(
     run: Callable[..., Any], sets: Sequence[Sequence[Any]], calls: int, pool: Any
 ) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
-    held: deque[Any] = deque(maxlen=len(sets) - 1)  # so that the outputs' addresses cycle too
     graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
-        for call in range(calls):
-            held.append(run(*sets[call % len(sets)]))
+        _cycle(run, sets, calls)
         stream = torch.cuda.current_stream().cuda_stream
         captured = driver.check(cu.cuStreamGetCaptureInfo(stream), "inspect a capture")[2]
         nodes = driver.check(cu.cuGraphGetNodes(captured), "count a graph's nodes")[1]
@@ -125,12 +129,7 @@ class _Uncaptured:
     def __init__(
         self, run: Callable[..., Any], sets: Sequence[Sequence[Any]], calls: int, _pool: Any
     ) -> None:
-        self._run, self._sets, self._calls = run, sets, calls
-
-    def replay(self) -> None:
-        held: deque[Any] = deque(maxlen=len(self._sets) - 1)
-        for call in range(self._calls):
-            held.append(self._run(*self._sets[call % len(self._sets)]))
+        self.replay = partial(_cycle, run, sets, calls)
 
 
 def _timed_replay(graph: torch.cuda.CUDAGraph | _Uncaptured) -> Callable[[], float]:

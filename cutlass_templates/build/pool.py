@@ -12,6 +12,7 @@ from cutlass_templates import settings
 from cutlass_templates.build.binaries import Binary, get_binary
 from cutlass_templates.build.nvcc import BYTES_PER_BUILD, CompileJob, InterruptedBuildError
 
+THREAD_PREFIX = "nvcc"
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -55,7 +56,7 @@ class _Pool:
         with self._lock:
             if (future := self._pending.get(job.key)) is None or future.done():
                 if self._executor is None:
-                    self._executor = ThreadPoolExecutor(worker_count(), "nvcc")
+                    self._executor = ThreadPoolExecutor(worker_count(), THREAD_PREFIX)
                     self._budget_bytes = math.inf if settings.jobs() else _free_bytes()
                 future = self._pending[job.key] = self._executor.submit(self._build, job)
                 future.add_done_callback(lambda _: self._pending.pop(job.key, None))
