@@ -49,6 +49,10 @@ def builder(kernel, m, n, cluster_m=1, cluster_n=1):
     )
 
 
+def dmma(m, stages):
+    return CollectiveConfig(kernel="dmma", tile_m=m, tile_n=64, tile_k=16, stages=stages)
+
+
 def case(gpu, config, dtype, layout, epilogue=None, **options):
     options |= EVERY_INPUT_TYPES if epilogue == EVERY_INPUT else {}
     return Case(gpu, config, {"dtype": dtype, "layout": layout, "epilogue": epilogue, **options})
@@ -59,6 +63,10 @@ CASES = {
     "fp64_wide": case("h100", multistage(128, 128, 16, 8, 3, 8), "fp64", "cc"),
     "fp64_gated": case("h100", multistage(64, 32, 16, 4, 3, 8), "fp64", "rc", GATED),
     "fp64_sm80": case("a100", multistage(128, 64, 16, 8, 3, 8), "fp64", "cr", EVERY_INPUT),
+    "dmma": case("h100", dmma(64, 4), "fp64", "rr", ALPHA_BETA),
+    "dmma_plain": case("h100", dmma(64, 4), "fp64", "cc"),
+    "dmma_fused": case("h100", dmma(64, 2), "fp64", "cr", EVERY_INPUT),
+    "dmma_small": case("h100", dmma(32, 3), "fp64", "rc", "acc * row[m] + x[m,n]"),
     "fp32": case("a100", multistage(128, 128, 8, 8, 4, 4), "fp32", "rc"),
     "fp32_tall": case("a100", multistage(128, 64, 8, 4, 4, 4), "fp32", "rr", EVERY_INPUT),
     "fp32_gated": case("a100", multistage(64, 64, 8, 2, 4, 4), "fp32", "cr", GATED),
@@ -72,6 +80,9 @@ CASES = {
     "pingpong": case("h100", builder("pingpong", 64, 128), "bf16", "cr", EVERY_INPUT),
     "cooperative": case("h100", builder("cooperative", 128, 256, 2), "fp16", "rc", "acc + col[n]"),
     "sparse": case("h100", builder("cooperative", 128, 256, 2), "fp16", "rc", sparse=True),
+    "sparse_columns": case(
+        "h100", builder("cooperative", 256, 128, 1, 2), "bf16", "rc", sparse=True, out_layout="c"
+    ),
     "sparse_fused": case(
         "h100", builder("pingpong", 64, 32), "bf16", "cc", EVERY_INPUT, sparse=True
     ),

@@ -9,7 +9,7 @@ import torch
 from cutlass_templates.bench.timer import set_count, tensor_bytes
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import driver, tensors
-from cutlass_templates.runtime.sparse import SparseWeight
+from cutlass_templates.runtime.sparse import SparseWeight, pruned
 from cutlass_templates.spec.dtypes import DTYPES, FP8
 from cutlass_templates.spec.launch import round_up
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, Argument, GemmProblem
@@ -28,15 +28,6 @@ def _shape(problem: GemmProblem, argument: Argument) -> tuple[int, ...]:
         has_batch = argument.dims == ("k", "n") if problem.grouped else sizes["batch"] > 1
         return (sizes["batch"], rows, cols) if has_batch else (rows, cols)
     return (rows, 1) if argument.dims[0] else (cols,) if argument.dims[1] else ()
-
-
-def _pruned(weight: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Each four along K keep two values at random."""
-    k, n = weight.shape
-    patterns = torch.tensor([0b0011, 0b0101, 0b0110, 0b1001, 0b1010, 0b1100], dtype=torch.uint8)
-    picks = torch.randint(len(patterns), (k // 4, n), generator=generator, device=weight.device)
-    chosen = patterns.to(weight.device)[picks]
-    return weight * torch.stack([chosen >> bit & 1 for bit in range(4)], 1).view(k, n)
 
 
 def _empty_operand(problem: GemmProblem, position: int, device: torch.device) -> torch.Tensor:
@@ -129,7 +120,7 @@ def make_inputs(
         if is_operand and position > 0 and not is_narrow:
             draft.mul_(weight_scale)
         if problem.sparse and argument.field == "b":
-            values.append(SparseWeight(_pruned(draft, generator).to(dtype)))
+            values.append(SparseWeight(pruned(draft, generator).to(dtype)))
         elif is_operand:
             values.append(_empty_operand(problem, position, device).copy_(draft))
         elif all(argument.dims) and problem.is_aligned:

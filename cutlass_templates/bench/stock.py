@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from cutlass_templates.bench.reference import evaluate
+from cutlass_templates.runtime import cusparselt
 from cutlass_templates.runtime.tensors import allows_tf32, torch_dtype
 from cutlass_templates.spec.dtypes import DTYPES, FP8, stored_dtype
 from cutlass_templates.spec.epilogue import Epilogue, Node
@@ -50,7 +51,10 @@ def precision_of(problem: GemmProblem) -> Iterator[None]:
 
 
 class Stages:
-    """A function of the problem's inputs, in two stages: library calls, then pointwise work."""
+    """A function of the problem's inputs, in two stages: library calls, then pointwise work.
+
+    A sparse B is given as cuSPARSELt's tensor.
+    """
 
     def __init__(self, problem: GemmProblem) -> None:
         self._problem, self._graph = problem, problem.graph
@@ -97,6 +101,8 @@ class Stages:
 
     def _product(self, a: torch.Tensor, b: torch.Tensor, named: dict[str, Any], *taken: Any) -> Any:
         problem, (*scales, bias) = self._problem, taken
+        if problem.sparse:
+            return cusparselt.multiply(a, b, bias, problem.out_layout)
         if problem.grouped:
             return torch._grouped_mm(a, b, named["offsets"])
         if problem.dtype == "int8":

@@ -38,7 +38,7 @@ _PLACES_AGAINST_COPIES = (2, 7)
 _MAX_THIN_SIDE, _MIN_COPIED_VALUES = 128, 2**20
 #: The row and the column at which an input is read.
 _PLACES = {("", ""): "0, 0", ("m", ""): "row, 0", ("", "n"): "0, col", ("m", "n"): "row, col"}
-_SHARED_HEADERS = ("ct/math.cuh", "ct/tensor.cuh")
+_SHARED_HEADERS = ("ct/barrier.cuh", "ct/math.cuh", "ct/tensor.cuh")
 _LAYOUTS = {"r": "cutlass::layout::RowMajor", "c": "cutlass::layout::ColumnMajor"}
 
 
@@ -114,7 +114,8 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
     def context(self, config: CollectiveConfig) -> Mapping[str, Any]:
         problem = self.problem
         kind = "2:4 sparse " * problem.sparse + problem.dtype
-        own = self._multistage(config) if config.is_multistage else self._builder(config)
+        parts = {"multistage": self._multistage, "dmma": self._dmma}
+        own = parts.get(config.kernel, self._builder)(config)
         own["types"] = {
             "Element": DTYPES[problem.dtype].cutlass_type,
             "LayoutA": _LAYOUTS[problem.layout[0]],
@@ -159,8 +160,9 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
             transposed = self.problem.layout[field != "a"] == "c"
             is_whole = config.is_multistage and transposed == (field != "a")
             return AlignedArg(field, field, transposed, config.alignment_bytes, is_whole)
-        if field == "out0" and not config.is_multistage:
-            return AlignedArg(field, field, False, TMA_ALIGNMENT_BYTES, has_whole_rows=True)
+        if field == "out0" and not config.is_multistage and not config.is_dmma:
+            transposed = self.problem.out_layout == "c"
+            return AlignedArg(field, field, transposed, TMA_ALIGNMENT_BYTES, has_whole_rows=True)
         return TensorArg(field, field)
 
     def _multistage(self, config: CollectiveConfig) -> dict[str, Any]:
@@ -182,6 +184,10 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
             },
         }
 
+    def _dmma(self, config: CollectiveConfig) -> dict[str, Any]:
+        constants = {"kTileM": config.tile_m, "kStages": config.stages}
+        return {"kernel": "Dmma", "macros": [], "types": {}, "constants": constants}
+
     def _builder(self, config: CollectiveConfig) -> dict[str, Any]:
         mainloop, epilogue = _schedules(config)
         is_hopper = self.device.capability == 90
@@ -191,6 +197,7 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
             "types": {
                 "Arch": f"cutlass::arch::Sm{self.device.capability}",
                 "OperatorClass": f"cutlass::arch::OpClass{'Sparse' * self.problem.sparse}TensorOp",
+                "LayoutD": _LAYOUTS[self.problem.out_layout],
                 "Tile": _cute_shape(config.tile_m, config.tile_n, config.tile_k),
                 "Cluster": _cute_shape(config.cluster_m, config.cluster_n, 1),
                 "Schedule": f"cutlass::gemm::{mainloop}",

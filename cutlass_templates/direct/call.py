@@ -14,8 +14,8 @@ from cutlass_templates.direct import folding, foreign, posing, tracing
 from cutlass_templates.direct.posing import Variant
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.runtime import driver, tensors
+from cutlass_templates.runtime.cusparselt import from_semi_structured
 from cutlass_templates.runtime.program import Outputs, Plan, Program, remember
-from cutlass_templates.runtime.sparse import from_semi_structured
 from cutlass_templates.spec.epilogue import GATED, PLAIN
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 from cutlass_templates.tune import api, loop, winners

@@ -48,7 +48,7 @@ def _operand_form(a: torch.Tensor, b: Any, dtype: str) -> dict[str, Any]:
         return {"layout": "rc", "b_dtype": tensors.dtype_of("b", b).name if dtype in FP8 else None}
     layout = tensors.layout_of(a.stride(), b.stride())
     found = tensors.operand_alignments(layout, a.itemsize, *((x.shape, x.stride()) for x in (a, b)))
-    if a.itemsize != 2 or None in found:  # wider types are loaded a value at a time
+    if a.itemsize == 4 or None in found:  # fp32 is loaded a value at a time
         return {"layout": layout}
     return {"layout": layout, "operand_alignment": min(filter(None, found))}
 

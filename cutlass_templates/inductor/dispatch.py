@@ -27,7 +27,7 @@ from cutlass_templates.inductor import eager, rivals
 from cutlass_templates.inductor.fallback import report_failure
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.inductor.verdict import Route
-from cutlass_templates.runtime import driver, trials
+from cutlass_templates.runtime import cusparselt, driver, trials
 from cutlass_templates.runtime.program import Program
 
 #: Exported packages hold specs, so every later release must read this format.
@@ -115,16 +115,18 @@ def _runner(task: Task, program: Program | None, device: torch.device) -> Runner
                 return stock(*inputs)
 
         return as_typed
-    if not task.packed:
-        return program
 
-    def packing(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def packing(inputs: Sequence[Any]) -> list[torch.Tensor]:
         results = task.empty_results(inputs)
         outs = task.outputs_in(results)
+        inputs = cusparselt.around(inputs) if task.problem.sparse else inputs
         program.plan(inputs, outs)(inputs, outs, are_fresh=True)
         return results
 
-    return packing
+    if task.problem.sparse:
+        cusparselt.require_our_order(task.problem, device)
+        return packing if task.packed else lambda inputs: program(cusparselt.around(inputs))
+    return packing if task.packed else program
 
 
 @cache

@@ -39,7 +39,7 @@ def runs_hoppers_kernels(problem: GemmProblem, device: torch.device) -> bool:
     """A graph that is surveyed with no GPU counts as one for Hopper."""
     is_known = device.type == "cuda" and driver.has_gpu()
     is_hopper = not is_known or driver.describe(device.index).capability == 90
-    return is_hopper and problem.dtype in sm90.OPERAND_DTYPES
+    return is_hopper and problem.dtype in sm90.OPERAND_DTYPES and not problem.sparse
 
 
 def require_worth_building(problem: GemmProblem, device: torch.device) -> None:

@@ -107,7 +107,9 @@ def _grow(gemms: Sequence[Node]) -> list[Node]:
 def _fits(node: Node, members: dict[Node, None], gemms: Sequence[Node]) -> bool:
     if nodes.is_reshape(node):
         return node.args[0] in members
-    if not nodes.is_pointwise(node, members) or not shapes.is_contiguous(nodes.value(node)):
+    if not nodes.is_pointwise(node, members):
+        return False
+    if not shapes.is_contiguous(nodes.value(node), nodes.is_transposed_gemm(gemms[0])):
         return False
     if nodes.touches_fp64(node) and not nodes.touches_fp64(gemms[0]):
         return False

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from cutlass_templates.codegen.torch_ops import TORCH_OPS
-from cutlass_templates.inductor import shapes
+from cutlass_templates.inductor import semi_structured, shapes
 from cutlass_templates.runtime.tensors import is_fp8, layout_of
 from cutlass_templates.spec.dtypes import find_dtype
 
@@ -28,6 +28,8 @@ _OTHER_GEMMS = (
     "_scaled_grouped_mm",
     "_scaled_grouped_mm_v2",
     "_cslt_sparse_mm",
+    "cusparselt_mm.default",
+    "cutlass_mm.default",
     "_sparse_semi_structured_mm",
     "_sparse_semi_structured_addmm",
 )
@@ -46,10 +48,20 @@ def value(node: Node) -> Any:
     return found if isinstance(found, torch.Tensor) else None
 
 
+def is_gemm(node: Node) -> bool:
+    return (node.target in GEMMS or bool(semi_structured.linear(node))) and value(node) is not None
+
+
 def gemms_in(graph: Graph) -> Iterator[Node]:
     """Those that are there now, less any that have been erased when their turn comes."""
-    found = [node for node in graph.nodes if node.target in GEMMS and value(node) is not None]
+    found = [node for node in graph.nodes if is_gemm(node)]
     return (node for node in found if not node._erased)
+
+
+def is_transposed_gemm(node: Node) -> bool:
+    """Whether it is a GEMM whose result is column-major."""
+    sparse = semi_structured.linear(node)
+    return sparse is not None and sparse.out_layout == "c"
 
 
 def copy_of(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
@@ -156,6 +168,9 @@ def is_returned(node: Node) -> bool:
 
 
 def operands(gemm: Node) -> tuple[Node, Node]:
+    """A sparse B is packed, so its shape says nothing."""
+    if sparse := semi_structured.linear(gemm):
+        return sparse.a, sparse.packed
     a, b = gemm.args[-2:] if gemm.target in DENSE_GEMMS else gemm.args[:2]
     assert isinstance(a, Node) and isinstance(b, Node)
     return a, b
@@ -190,15 +205,21 @@ def layout(node: Node) -> shapes.Operand:
 def title(gemm: Node) -> str:
     """Sizes, type and layout, for any GEMM at all."""
     a, b = map(value, operands(gemm))
+    is_sparse = bool(semi_structured.linear(gemm))
+    b = b.T if is_sparse else b
     sizes = "x".join(map(shapes.text, (*a.shape[:-1], b.shape[-1], a.shape[-1])))
     strides = [[1 if shapes.equal(step, 1) else 0 for step in x.stride()] for x in (a, b)]
     dtype = find_dtype(a.dtype)
-    return f"{sizes} {dtype.name if dtype else a.dtype} {layout_of(*strides)}"
+    return (
+        f"{sizes} {dtype.name if dtype else a.dtype} {layout_of(*strides)}" + " sparse" * is_sparse
+    )
 
 
 def other_gemm(node: Node) -> str | None:
     """The name and the result's shape, if the node is a kind of GEMM that we do not take."""
     name = op_name(node) or getattr(node.target, "__name__", "")
     if name not in (*_OTHER_GEMMS, "mm_plus_mm") or value(node) is None:
+        return None
+    if is_gemm(node) or any(map(is_transposed_gemm, node.users)):
         return None
     return f"{'x'.join(map(shapes.text, value(node).shape))} {name}"

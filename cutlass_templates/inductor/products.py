@@ -1,4 +1,4 @@
-"""The arguments of torch's scaled, integer and grouped products, in one form."""
+"""The arguments of torch's scaled, integer, grouped and sparse products, in one form."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,8 +7,10 @@ import torch
 from torch.fx import Node
 
 from cutlass_templates.errors import CantImplementError
-from cutlass_templates.inductor import nodes, shapes
+from cutlass_templates.inductor import nodes, semi_structured, shapes
 from cutlass_templates.inductor.fallback import require_worth_building
+from cutlass_templates.inductor.schemas import arguments
+from cutlass_templates.runtime.sparse import BLOCK_ROWS
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.launch import ceil_div
 from cutlass_templates.spec.problem import SCALE_BLOCK, GemmProblem
@@ -43,12 +45,6 @@ class Product:
 def _require(condition: object, reason: str) -> None:
     if not condition:
         raise CantImplementError(reason)
-
-
-def _arguments(gemm: Node) -> dict[str, Any]:
-    schema = gemm.target._schema.arguments  # type: ignore[union-attr]
-    given = dict(zip((each.name for each in schema), gemm.args, strict=False)) | gemm.kwargs
-    return {each.name: given.get(each.name, each.default_value) for each in schema}
 
 
 def _shape(node: Node) -> tuple[int, ...]:
@@ -88,7 +84,7 @@ def _with_scales(gemm: Node, product: Product, a: Node, b: Node) -> Product | No
 
 
 def _scaled_mm(gemm: Node) -> Product:
-    given = _arguments(gemm)
+    given = arguments(gemm)
     _require(given["scale_result"] is None, "it has a scale_result")
     a, b = given["scale_a"], given["scale_b"]
     product = _scaled(gemm, given, a, b)
@@ -96,7 +92,7 @@ def _scaled_mm(gemm: Node) -> Product:
 
 
 def _scaled_mm_v2(gemm: Node) -> Product:
-    given = _arguments(gemm)
+    given = arguments(gemm)
     recipes = (*given["recipe_a"], *given["recipe_b"])
     _require(len(recipes) == 2, "it has two levels of scales")
     _require(not any((*given["swizzle_a"], *given["swizzle_b"])), "its scales are swizzled")
@@ -113,7 +109,7 @@ def _scaled_mm_v2(gemm: Node) -> Product:
 
 
 def _grouped_mm(gemm: Node) -> Product:
-    given = _arguments(gemm)
+    given = arguments(gemm)
     dims = [nodes.value(each).dim() for each in nodes.operands(gemm)]
     _require(dims == [2, 3] and given["offs"] is not None, "it is not grouped by the rows of A")
     _require(given["bias"] is None, "it is grouped, and has a bias")
@@ -128,6 +124,8 @@ def product_of(gemm: Node) -> Product:
     """Raises CantImplementError for a form that we have no kernel for."""
     if reader := _READERS.get(nodes.op_name(gemm)):
         return reader(gemm)
+    if sparse := semi_structured.linear(gemm):
+        return Product(sparse.bias, fields=(("sparse", True), ("out_layout", sparse.out_layout)))
     bias: Any = gemm.args[0] if len(gemm.args) == 3 else None
     return Product(bias, gemm.kwargs.get("alpha", 1), gemm.kwargs.get("beta", 1))
 
@@ -143,11 +141,23 @@ def can_pair(gemm: Node, other: Node) -> bool:
     return is_alike and "block_scales" not in dict(first.fields)
 
 
+def _weight_layout(gemm: Node) -> shapes.Operand:
+    """A sparse B counts as a dense one that is contiguous along K."""
+    a, b = nodes.operands(gemm)
+    if not semi_structured.linear(gemm):
+        return nodes.layout(b)
+    k, n = nodes.value(a).shape[-1], nodes.value(gemm).shape[-1]
+    _require(isinstance(k, int) and isinstance(n, int), "it is sparse, with a symbolic N or K")
+    _require(n % BLOCK_ROWS == 0, f"it is sparse, and N is no multiple of {BLOCK_ROWS}")
+    _require(_shape(b)[0] == n, "its packed weight does not have a row for each column")
+    return (k, n), (1, k), 0
+
+
 def plain_problem(gemm: Node) -> GemmProblem:
     a, b = nodes.operands(gemm)
     dtypes = (nodes.value(a).dtype, nodes.value(b).dtype)
     problem = shapes.plain_problem(
-        nodes.layout(a), nodes.layout(b), *dtypes, **dict(product_of(gemm).fields)
+        nodes.layout(a), _weight_layout(gemm), *dtypes, **dict(product_of(gemm).fields)
     )
     require_worth_building(problem, nodes.value(gemm).device)
     is_narrow = DTYPES[problem.dtype].size_bytes == 1

@@ -18,6 +18,7 @@ from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import FrozenMissError
 from cutlass_templates.inductor import rivals
 from cutlass_templates.inductor.task import Task
+from cutlass_templates.runtime import cusparselt
 from cutlass_templates.tune import winners
 from cutlass_templates.tune.judge import contender
 from cutlass_templates.workload.row import STOCK_OPTIONS
@@ -90,19 +91,25 @@ def with_one_weight(inputs: Sequence[Any]) -> list[Any]:
     return [a, *whole.chunk(2, -1), *rest]
 
 
+def _as_in_a_graph(task: Task, inputs: Sequence[Any]) -> Sequence[Any]:
+    if task.problem.sparse:
+        return [inputs[0], cusparselt.compress(inputs[1].to_dense()), *inputs[2:]]
+    return with_one_weight(inputs) if task.is_stacked else inputs
+
+
 def give_head_start(task: Task, device: torch.device) -> None:
     """Starts the builds of a later race against Inductor."""
     inputs = cut(task.problem.inputs, make_inputs(task.problem, device), task.siblings)
     with precision_of(task.problem):
-        rivals.start_building(task, with_one_weight(inputs) if task.is_stacked else inputs)
+        rivals.start_building(task, _as_in_a_graph(task, inputs))
 
 
 def _measure(
     task: Task, ours: CUTLASSTemplateCaller, against: Against, device: torch.device
 ) -> Outcome:
-    sets = timing_sets(task.problem, device, task.siblings)
-    if task.is_stacked:
-        sets = [with_one_weight(each) for each in sets]
+    sets = [_as_in_a_graph(task, x) for x in timing_sets(task.problem, device, task.siblings)]
+    kernel = contender(ours)
+    own = (lambda *inputs: kernel(*cusparselt.around(inputs))) if task.problem.sparse else kernel
     stock: rivals.Rival
     if against is Against.CUBLAS:
         stock = rivals.cublas
@@ -110,5 +117,5 @@ def _measure(
         stock = rivals.as_compiled(task, sets[0])
     else:
         stock = rivals.for_any_m(task.at(0), device)
-    times = measure({"ours": contender(ours), "stock": stock}, sets)
+    times = measure({"ours": own, "stock": stock}, sets)
     return Outcome(float(times["ours"]), float(times["stock"]))

@@ -14,6 +14,7 @@ from cutlass_templates.inductor.region import Region
 from cutlass_templates.inductor.sites import Site
 
 _RESHAPE = torch.ops.aten.reshape.default
+_INSIDE_A_SPARSE_GEMM = ("_cslt_sparse_mm", "permute")
 _ORIGINS = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack")
 
 
@@ -86,6 +87,7 @@ def replace(graph: Graph, site: Site, spec: str) -> None:
     while unused:
         node = unused.pop()
         is_ours = node in replaced or nodes.is_pointwise(node) or nodes.is_reshape(node)
+        is_ours = is_ours or nodes.op_name(node) in _INSIDE_A_SPARSE_GEMM
         if is_ours and not node.users and not node._erased:
             unused = [*node.all_input_nodes, *unused]
             graph.erase_node(node)

@@ -40,8 +40,11 @@ def same_shape(left: Sequence[Any], right: Sequence[Any]) -> bool:
     return len(left) == len(right) and all(map(equal, left, right))
 
 
-def is_contiguous(tensor: Any) -> bool:
+def is_contiguous(tensor: Any, by_columns: bool = False) -> bool:
+    """`by_columns` asks whether it would be with its last dimension first."""
     shape, strides = hints(tensor.shape), hints(tensor.stride())
+    if by_columns:
+        shape, strides = shape[-1:] + shape[:-1], strides[-1:] + strides[:-1]
     return all(n == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape))
 
 
@@ -66,7 +69,7 @@ Operand = tuple[Sequence[int], Sequence[int], int]
 
 def check_types(problem: GemmProblem) -> None:
     """Raises CantImplementError for types that no family takes."""
-    is_hoppers = problem.dtype in sm90.OPERAND_DTYPES or problem.grouped
+    is_hoppers = (problem.dtype in sm90.OPERAND_DTYPES or problem.grouped) and not problem.sparse
     (sm90 if is_hoppers else collective).check_types(problem)
 
 
@@ -94,11 +97,12 @@ def plain_problem(
             f"neither the rows nor the columns of {side} are contiguous and apart: "
             f"its strides are {tuple(strides)}"
         )
-    if name in ("fp32", "fp64"):  # their kernels load one value at a time
+    if name == "fp32":  # its kernels load one value at a time
         return problem
     starts = (offset * dtype.itemsize for _, _, offset in (a, b))
     alignment = math.gcd(*filter(None, found), *starts)
-    if alignment < TMA_ALIGNMENT_BYTES and (dtype.itemsize != 2 or problem.grouped):
+    needs_tma = dtype.itemsize not in (2, 8) or problem.grouped or problem.sparse
+    if alignment < TMA_ALIGNMENT_BYTES and needs_tma:
         raise CantImplementError(
             f"TMA cannot address operands whose rows start on {alignment} bytes"
         )

@@ -30,8 +30,8 @@ class Site:
     @property
     def symbolic(self) -> frozenset[str]:
         """The sizes that may differ in later calls."""
-        a, b = map(nodes.value, nodes.operands(self.gemms[0]))
-        sizes = {"batch": (1, *a.shape)[-3], "m": a.shape[-2], "n": b.shape[-1], "k": a.shape[-1]}
+        a, n = nodes.value(nodes.operands(self.gemms[0])[0]), nodes.value(self.gemms[0]).shape[-1]
+        sizes = {"batch": (1, *a.shape)[-3], "m": a.shape[-2], "n": n, "k": a.shape[-1]}
         return frozenset(name for name, size in sizes.items() if not isinstance(size, int))
 
 
@@ -43,6 +43,7 @@ def _packer(region: Region) -> tuple[Node, tuple[int, ...]] | None:
         parts, result = cat.all_input_nodes, nodes.value(cat)
         if (
             isinstance(width, int)
+            and region.problem.out_layout == "r"
             and cat.args[0] == parts  # so none is there twice
             and cat.args[1:] in ((-1,), (result.dim() - 1,))
             and shapes.is_contiguous(result)

@@ -20,9 +20,5 @@ def trace(function: Callable[..., Any], *inputs: Any) -> GraphModule:
 def regions(graph: Graph) -> Iterator[Region]:
     """Each GEMM's region, as if the others stayed unfused."""
     for node in graph.nodes:
-        if (
-            node.target in nodes.GEMMS
-            and (region := matcher.match(node))
-            and region.gemms[0] is node
-        ):
+        if nodes.is_gemm(node) and (region := matcher.match(node)) and region.gemms[0] is node:
             yield region

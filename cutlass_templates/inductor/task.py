@@ -17,7 +17,7 @@ from cutlass_templates.tune import api
 
 @dataclass(frozen=True)
 class Task:
-    """Its inputs and results are those of each sibling in turn."""
+    """Its inputs and results are those of each sibling in turn. A sparse B is cuSPARSELt's."""
 
     problem: GemmProblem
     siblings: Siblings = ALONE
@@ -40,10 +40,16 @@ class Task:
         forms = [(1, dtype) for i, dtype in enumerate(self.dtypes) if i not in self.packed]
         forms += [(len(self.packed), self.dtypes[i]) for i in self.packed[:1]]
         return [
-            a.new_empty((*a.shape[:-1], count * b.shape[-1]), dtype=dtype)
+            self._empty(a, count * b.shape[0 if self.problem.sparse else -1], dtype)
             for a, b, *_ in self.siblings.shares(inputs)
             for count, dtype in forms
         ]
+
+    def _empty(self, a: torch.Tensor, width: int, dtype: torch.dtype) -> torch.Tensor:
+        shape = (*a.shape[:-1], width)
+        if self.problem.out_layout == "c":
+            return a.new_empty_strided(shape, (1, shape[0]), dtype=dtype)
+        return a.new_empty(shape, dtype=dtype)
 
     def outputs_in(self, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The problem's outputs, as views of the results of a task that packs some."""

@@ -17,6 +17,7 @@ from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.inductor import ptxas, race, rivals
 from cutlass_templates.inductor.race import Against, Outcome
 from cutlass_templates.inductor.task import Task
+from cutlass_templates.runtime import cusparselt
 from cutlass_templates.tune import api, loop
 
 #: The largest M of each bucket, and the M that it is tuned at.
@@ -80,6 +81,8 @@ def contest(
 ) -> Contest:
     """Tunes the task, and races the winner. A frozen cache that lacks this M uses its bucket's."""
     with rivals.real_tensors(device):
+        if task.problem.sparse:
+            cusparselt.require_our_order(task.problem, device)
         if settings.frozen() and task.siblings.axis != "m":
             nearby = _at_bucket(task, _bucket_of(task))
             if not loop.stored(task.template(device)) and loop.stored(nearby.template(device)):
@@ -98,7 +101,8 @@ def prepare(tasks: Sequence[tuple[Task, torch.device]]) -> None:
     searches = config.max_autotune or config.max_autotune_gemm
     if settings.frozen() or settings.force() or not searches:
         return
-    new = [(task, device) for task, device in tasks if not loop.stored(task.template(device))]
+    dense = [(task, device) for task, device in tasks if not task.problem.sparse]
+    new = [(task, device) for task, device in dense if not loop.stored(task.template(device))]
     if len(new) < 2 or "TRITON" not in config.max_autotune_gemm_backends.upper():
         return
     first, device = new[0]

@@ -1,6 +1,5 @@
 """A kernel as a function of tensors: outputs are allocated, and awkward tensors are copied."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -68,10 +67,12 @@ class Program:
         return Program(problem, self.job, self.launch, self.runtime_values, self.siblings)
 
 
-def _allocator(binding: tensors.Binding, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+def _allocator(
+    binding: tensors.Binding, dtype: torch.dtype, layout: str
+) -> Callable[[], torch.Tensor]:
     """The allocator of Inductor's generated code costs the host less than `empty_strided`."""
     shape, device = binding.out_shape, binding.device
-    strides = tuple(math.prod(max(1, n) for n in shape[i + 1 :]) for i in range(len(shape)))
+    strides = tensors.dense_strides(shape, layout)
     anywhere = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     if device.type != "cuda":
         return anywhere
@@ -106,7 +107,8 @@ class Plan:
             binding, size = bindings[member], each.dtype.size_bytes
             self._spans_bytes.append((position, binding.views[each.field].span * size))
             if is_stored := each.role == "output":
-                self._allocators.append(_allocator(binding, tensors.torch_dtype(each.dtype)))
+                dtype = tensors.torch_dtype(each.dtype)
+                self._allocators.append(_allocator(binding, dtype, program.problem.out_layout))
             if arg := maps.get(each.field):
                 view = tma_view(arg, binding)
                 alignment, needs_whole_rows = TMA_ALIGNMENT_BYTES, is_stored

@@ -1,27 +1,40 @@
-"""`SparseWeight`: a 2:4 sparse B, packed as Hopper's sparse matrix instructions read it."""
+"""`SparseWeight`: a 2:4 sparse B, packed as cuSPARSELt packs it for Hopper."""
 
 import copy
+import math
 
 import torch
 from torch.sparse import SparseSemiStructuredTensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.space.collective import SPARSE_K_MULTIPLE, SPARSE_TILE_K
 from cutlass_templates.spec.launch import ceil_div
+from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES
 
-_BLOCK_ROWS = 64
-_VALUES_PER_BYTE = 8
-#: Two groups that each keep their first two values: the metadata of the padding.
-_FILLER = 0b0100_0100
-#: Reorders the axes of `_metadata_axes` to those of CUTLASS's `Sm90GemmSparseConfig`.
-_STORED_ORDER = (4, 0, 1, 6, 3, 5, 2, 7)
+BLOCK_ROWS = 64
+_GROUP = 4
+#: A group that keeps its first two values: the metadata of the padding.
+_FILLER = 0b0100
+#: Reorders the axes of `_metadata_axes` as templates/collective/include/collective/sparse.cuh says.
+_STORED_ORDER = (0, 4, 5, 1, 3, 7, 6, 2)
 
 
 def _metadata_axes(k: int, n: int) -> tuple[int, ...]:
-    """The rows of the padded metadata as four axes, and then the bytes of a row as four."""
-    steps = ceil_div(k, SPARSE_TILE_K)
-    return ceil_div(n, _BLOCK_ROWS), 4, 2, 8, steps, SPARSE_TILE_K // 32, 2, 2
+    """The rows of the padded metadata as four axes, and then the groups of a row as four."""
+    return ceil_div(n, BLOCK_ROWS), 4, 2, 8, ceil_div(k, SPARSE_TILE_K), 2, 2, 4
+
+
+def packed_bytes(k: int, n: int) -> int:
+    return k * n + math.prod(_metadata_axes(k, n)) // 2
+
+
+def pruned(weight: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Each four along K keep two values at random."""
+    k, n = weight.shape
+    patterns = torch.tensor([0b0011, 0b0101, 0b0110, 0b1001, 0b1010, 0b1100], dtype=torch.uint8)
+    picks = torch.randint(len(patterns), (k // 4, n), generator=generator, device=weight.device)
+    chosen = patterns.to(weight.device)[picks]
+    return weight * torch.stack([chosen >> bit & 1 for bit in range(4)], 1).view(k, n)
 
 
 def _dense(b: torch.Tensor) -> torch.Tensor:
@@ -80,21 +93,35 @@ class SparseWeight:
         with torch.no_grad():
             values, places = _split(_dense(b))
         axes = _metadata_axes(k, n)
-        padded = (axes[0] * _BLOCK_ROWS, axes[4] * SPARSE_TILE_K // _VALUES_PER_BYTE)
+        padded = (math.prod(axes[:4]), math.prod(axes[4:]))
         metadata = places.new_full(padded, _FILLER)
-        metadata[:n, : k // _VALUES_PER_BYTE] = places[:, ::2] | places[:, 1::2] << 4
-        stored = metadata.view(axes).permute(_STORED_ORDER)
-        self._packed = torch.cat([values.flatten().view(torch.uint8), stored.flatten()])
+        metadata[:n, : k // _GROUP] = places
+        low, high = metadata.view(axes).permute(_STORED_ORDER).unbind(-1)
+        self._packed = torch.cat([values.flatten().view(torch.uint8), (low | high << 4).flatten()])
+
+    @classmethod
+    def _around(cls, packed: torch.Tensor, k: int) -> "SparseWeight":
+        """With no copy, from cuSPARSELt's tensor of n rows. See `cusparselt.packs_like_us`."""
+        weight = cls.__new__(cls)
+        weight.shape = torch.Size((k, len(packed)))
+        weight.dtype, weight.device = packed.dtype, packed.device
+        weight._packed = packed.detach().reshape(-1).view(torch.uint8)
+        if weight.data_ptr() % TMA_ALIGNMENT_BYTES:
+            weight._packed = weight._packed.clone()
+        if len(weight._packed) < packed_bytes(*weight.shape):
+            raise InvalidInputError(f"the packed weight is too small for {tuple(weight.shape)}")
+        return weight
 
     def to_dense(self) -> torch.Tensor:
         k, n = self.shape
-        values, stored = self._packed.tensor_split([k * n])
+        values, stored, _ = self._packed.tensor_split([k * n, packed_bytes(k, n)])
         axes = _metadata_axes(k, n)
         metadata = stored.new_empty(axes)
-        metadata.permute(_STORED_ORDER).copy_(stored.view([axes[i] for i in _STORED_ORDER]))
-        pairs = metadata.view(axes[0] * _BLOCK_ROWS, -1)[:n, : k // _VALUES_PER_BYTE]
-        places = torch.stack([pairs >> shift & 3 for shift in (0, 2, 4, 6)], -1).view(n, -1, 2)
-        groups = torch.zeros((n, k // 4, 4), dtype=self.dtype, device=self.device)
+        nibbles = torch.stack([stored & 15, stored >> 4], -1)
+        metadata.permute(_STORED_ORDER).copy_(nibbles.view([axes[i] for i in _STORED_ORDER]))
+        pairs = metadata.view(axes[0] * BLOCK_ROWS, -1)[:n, : k // _GROUP]
+        places = torch.stack([pairs & 3, pairs >> 2], -1)
+        groups = torch.zeros((n, k // _GROUP, _GROUP), dtype=self.dtype, device=self.device)
         groups.scatter_(-1, places.long(), values.view(self.dtype).view(n, -1, 2))
         return groups.view(n, k).T
 
@@ -111,18 +138,3 @@ class SparseWeight:
 
     def __repr__(self) -> str:
         return f"SparseWeight({tuple(self.shape)}, {self.dtype}, {self.device})"
-
-
-#: By torch's own packed tensor: its version, and our copy.
-_converted = WeakIdKeyDictionary()
-
-
-def from_semi_structured(b: SparseSemiStructuredTensor) -> SparseWeight:
-    """torch's format is opaque, so the weight is packed again, once for as long as it lives."""
-    if b.packed_t is None:
-        raise InvalidInputError("a semi-structured b must be sparse along k: pass `weight.t()`")
-    state = (b.shape, 0 if b.packed_t.is_inference() else b.packed_t._version)
-    if (found := _converted.get(b.packed_t)) is None or found[0] != state:
-        found = _converted[b.packed_t] = (state, SparseWeight(b))
-    weight: SparseWeight = found[1]
-    return weight

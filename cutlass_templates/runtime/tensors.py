@@ -1,5 +1,6 @@
 """Checks a call's tensors against a problem, and sees each as (batch, rows, columns)."""
 
+import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -258,7 +259,8 @@ def bind(
     if problem.grouped:
         _check_grouped(pairs)
     out_shape = (batch, m, n) if 3 in (a.dim(), b.dim()) and not problem.grouped else (m, n)
-    out_strides = (0 if problem.grouped else m * n, n, 1)
+    down, along = (1, m) if problem.out_layout == "c" else (n, 1)
+    out_strides = (0 if problem.grouped else m * n, down, along)
     views = {each.field: View((batch, m, n), out_strides) for each in problem.outputs}
     if sparse:
         kept = sizes["k"] // 2
@@ -271,6 +273,12 @@ def bind(
     for argument, tensor in tensors:
         require_on_gpu(argument.name, tensor, a.device)
     return Binding(sizes, views, out_shape, a.device)
+
+
+def dense_strides(shape: Sequence[int], layout: str = "r") -> tuple[int, ...]:
+    """Of a new output. With layout "c", each of its matrices is column-major."""
+    strides = [math.prod(max(1, n) for n in shape[i + 1 :]) for i in range(len(shape))]
+    return (*strides[:-2], 1, max(1, shape[-2])) if layout == "c" else tuple(strides)
 
 
 def empty_aligned(

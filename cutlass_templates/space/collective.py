@@ -39,6 +39,8 @@ _MULTISTAGE = {
         (64, 32, 16, 4, 3),
     ],
 }
+_DMMA_TILES_M = (64, 32)
+_DMMA_TILE_N, _DMMA_TILE_K, _DMMA_STAGES = 64, 16, 4
 #: By compute capability: kernel, tile_m, tile_n, cluster_m and cluster_n.
 _BUILDERS = {
     90: [
@@ -158,6 +160,9 @@ def check_config(problem: GemmProblem, config: CollectiveConfig, device: Device)
     if config.is_multistage:
         _check_multistage(problem, config, device)
         return
+    if config.is_dmma:
+        _check_dmma(problem, config, device)
+        return
     capability = 100 if config.kernel == "tcgen05" else 90
     _require(device.capability == capability, f"a {config.kernel} kernel needs sm_{capability}")
     _check_for_builders(problem)
@@ -169,6 +174,20 @@ def check_config(problem: GemmProblem, config: CollectiveConfig, device: Device)
         not problem.sparse or config.tile_k == SPARSE_TILE_K,
         f"a sparse B is packed for a tile_k of {SPARSE_TILE_K}",
     )
+
+
+def _check_dmma(problem: GemmProblem, config: CollectiveConfig, device: Device) -> None:
+    _require(device.capability == 90, "a dmma kernel needs sm_90")
+    _require(problem.dtype == "fp64", f"a dmma kernel multiplies fp64, not {problem.dtype}")
+    _require(len(problem.graph.products) == 1, "a dmma kernel cannot multiply a gated pair")
+    _require(config.alignment_bytes == TMA_ALIGNMENT_BYTES, "TMA needs an alignment of 16 bytes")
+    _require(config.cluster_m * config.cluster_n == 1, "a dmma kernel has no clusters")
+    _require(
+        config.tile_m in _DMMA_TILES_M
+        and (config.tile_n, config.tile_k) == (_DMMA_TILE_N, _DMMA_TILE_K),
+        f"the tile of a dmma kernel is 32 or 64 by {_DMMA_TILE_N} by {_DMMA_TILE_K}",
+    )
+    _require(2 <= config.stages <= _DMMA_STAGES, f"a dmma kernel has 2 to {_DMMA_STAGES} stages")
 
 
 def _check_multistage(problem: GemmProblem, config: CollectiveConfig, device: Device) -> None:
@@ -232,6 +251,16 @@ def _builders(problem: GemmProblem, device: Device) -> list[CollectiveConfig]:
     ]
 
 
+def _dmma(problem: GemmProblem) -> list[CollectiveConfig]:
+    return [
+        CollectiveConfig(
+            kernel="dmma", tile_m=m, tile_n=_DMMA_TILE_N, tile_k=_DMMA_TILE_K, stages=_DMMA_STAGES
+        )
+        for m in _DMMA_TILES_M
+        if problem.operand_alignment == TMA_ALIGNMENT_BYTES
+    ]
+
+
 def _is_legal(problem: GemmProblem, config: CollectiveConfig, device: Device) -> bool:
     try:
         check_config(problem, config, device)
@@ -241,7 +270,7 @@ def _is_legal(problem: GemmProblem, config: CollectiveConfig, device: Device) ->
 
 
 def candidates(problem: GemmProblem, device: Device) -> list[CollectiveConfig]:
-    """The builders' kernels first. Each kind is ranked by the work of the busiest SM."""
+    """Those on TMA first. Each kind is ranked by the work of the busiest SM."""
     sizes = problem.sizes()
     rows, cols = (sizes["n"], sizes["m"]) if problem.sparse else (sizes["m"], sizes["n"])
 
@@ -253,5 +282,5 @@ def candidates(problem: GemmProblem, device: Device) -> list[CollectiveConfig]:
             m * n + _EDGE_COST * (m + n)
         )
 
-    every = (*_builders(problem, device), *_multistage(problem))
+    every = (*_builders(problem, device), *_dmma(problem), *_multistage(problem))
     return sorted((each for each in every if _is_legal(problem, each, device)), key=rank)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.spec.launch import TensorArg
 
-KERNELS = ("multistage", "pingpong", "cooperative", "tcgen05")
+KERNELS = ("multistage", "pingpong", "cooperative", "tcgen05", "dmma")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,12 +13,13 @@ class CollectiveConfig:
     """One kernel. Warp tiles and the stages of a builder's kernel are derived from these.
 
     Args:
-        kernel: "multistage" runs on every GPU. The others come from CUTLASS's builders:
-            "pingpong" and "cooperative" for Hopper, and "tcgen05" for SM100.
+        kernel: "multistage" runs on every GPU. CUTLASS's builders give "pingpong" and
+            "cooperative" for Hopper, and "tcgen05" for SM100. "dmma" is for fp64 on Hopper.
         tile_m, tile_n, tile_k: One step of one tile. With a sparse B, `tile_m` runs along N and
             `tile_n` along M.
         cluster_m, cluster_n: For a builder's kernel, 2 pairs CTAs along that side.
-        stages, warps: Of a multistage kernel.
+        stages: Of a multistage or a dmma kernel.
+        warps: Of a multistage kernel.
         alignment_bytes: What the rows of A and B start on. Below 16 it needs a multistage kernel.
     """
 
@@ -45,8 +46,15 @@ class CollectiveConfig:
     def is_multistage(self) -> bool:
         return self.kernel == "multistage"
 
+    @property
+    def is_dmma(self) -> bool:
+        return self.kernel == "dmma"
+
     def __str__(self) -> str:
-        words = [f"CUTLASS {self.kernel} {self.tile_m}x{self.tile_n}x{self.tile_k}"]
+        tile = f"{self.tile_m}x{self.tile_n}x{self.tile_k}"
+        if self.is_dmma:
+            return f"DMMA {tile} {self.stages} stages"
+        words = [f"CUTLASS {self.kernel} {tile}"]
         if self.is_multistage:
             words.append(f"{self.warps} warps {self.stages} stages")
         if (self.cluster_m, self.cluster_n) != (1, 1):

@@ -21,7 +21,10 @@ ALIGNMENTS = (16, 8, 4, 2, 1)
 SCALE_BLOCK = 128
 BLOCK_SCALES = ("1x128", "128x128")
 #: Stored winners are found by a problem's JSON, which has these fields only where they are set.
-_RARE_FIELDS = ("operand_alignment", "sparse", "b_dtype", "fast_accum", "block_scales", "grouped")
+_RARE_FIELDS = (
+    *("operand_alignment", "sparse", "out_layout"),
+    *("b_dtype", "fast_accum", "block_scales", "grouped"),
+)
 MAX_SIZE = 2**31 - 2**12  # TMA's coordinates are 32-bit, and a tile may overhang the edge
 #: What a symbolic size counts as when configs are ranked.
 _TYPICAL_SIZES = {"batch": 8, "m": 4096, "n": 4096, "k": 4096}
@@ -77,6 +80,7 @@ class GemmProblem:
         operand_alignment: The bytes that the rows of A and B start on (the columns, where those
             are contiguous): 16, 8, 4, 2 or 1. Below 16, TMA cannot read them in place.
         sparse: Whether B is a `SparseWeight`, with at most two values in each four along k.
+        out_layout: "c" makes the outputs of a sparse product column-major, as torch 2.11 does.
         b_dtype: The type of B, where A and B are the two different kinds of fp8.
         fast_accum: Whether fp8 sums may stay in the tensor cores, which keep about 14 bits.
             Otherwise they are promoted to fp32 after each 128 of k.
@@ -99,6 +103,7 @@ class GemmProblem:
     aligned: bool | None = None
     operand_alignment: int = TMA_ALIGNMENT_BYTES
     sparse: bool = False
+    out_layout: str = "r"
     b_dtype: Any = None
     fast_accum: bool = False
     block_scales: str | None = None
@@ -147,6 +152,10 @@ class GemmProblem:
         for name in ("sparse", "fast_accum", "grouped"):
             if not isinstance(value := getattr(self, name), bool):
                 raise InvalidInputError(f"{name} must be True or False, not {value!r}")
+        if self.out_layout != "r" and not (self.out_layout == "c" and self.sparse):
+            raise InvalidInputError(
+                f"out_layout must be 'r', or 'c' with a sparse B, not {self.out_layout!r}"
+            )
         if self.block_scales not in (None, *BLOCK_SCALES):
             raise InvalidInputError(
                 f"unknown block_scales {self.block_scales!r}; use one of {', '.join(BLOCK_SCALES)}"
@@ -281,6 +290,7 @@ class GemmProblem:
             f"{self.dtype}x{self.b_dtype}" if self.b_dtype else self.dtype,
             f"{self.layout}@{self.operand_alignment}" if is_unaligned else self.layout,
             self.sparse and "sparse",
+            self.out_layout == "c" and "to-columns",
             self.grouped and "grouped",
             self.fast_accum and "fast-accum",
             self.block_scales and f"{self.block_scales}-scaled",

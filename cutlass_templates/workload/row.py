@@ -49,8 +49,9 @@ class Row:
     block_scales: str | None = None
     out_dtype: tuple[str, ...] = ()
     layout: str = "rc"
-    #: It shares the column of the layout, as in "rc@2".
+    #: These two share the column of the layout, as in "rc@2" or "rc>c".
     operand_alignment: int = TMA_ALIGNMENT_BYTES
+    out_layout: str = "r"
     epilogue: str | None = None
     input_dtypes: tuple[tuple[str, str], ...] = ()
     aligned: bool | None = None
@@ -86,6 +87,7 @@ class Row:
             aligned=self.aligned,
             operand_alignment=self.operand_alignment,
             sparse=self.op == "sparse",
+            out_layout=self.out_layout,
             grouped=self.op == "grouped",
             b_dtype=self.b_dtype,
             fast_accum=self.fast_accum,
@@ -98,9 +100,9 @@ class Row:
         values = {
             **{name: getattr(self, name) for name in COLUMNS},
             "m": self.m if self.max_m is None else f"{self.m}..{self.max_m}",
-            "layout": f"{self.layout}@{self.operand_alignment}".removesuffix(
-                f"@{TMA_ALIGNMENT_BYTES}"
-            ),
+            "layout": self.layout
+            + f"@{self.operand_alignment}" * (self.operand_alignment < TMA_ALIGNMENT_BYTES)
+            + ">c" * (self.out_layout == "c"),
             "dtype": " ".join(
                 filter(None, (self.dtype, self.b_dtype, _FAST * self.fast_accum, self.block_scales))
             ),
@@ -138,10 +140,15 @@ def _operands(cell: str) -> dict[str, Any]:
     return result
 
 
-def _layout(cell: str) -> tuple[str, int]:
-    layout, is_given, alignment = cell.partition("@")
+def _layout(cell: str) -> dict[str, Any]:
+    operands, has_output, output = cell.partition(">")
+    layout, is_given, alignment = operands.partition("@")
     size_bytes = cells.choice(alignment, tuple(map(str, ALIGNMENTS))) if is_given else ALIGNMENTS[0]
-    return cells.choice(layout, LAYOUTS), int(size_bytes)
+    return {
+        "layout": cells.choice(layout, LAYOUTS),
+        "operand_alignment": int(size_bytes),
+        "out_layout": cells.choice(output, ("r", "c")) if has_output else "r",
+    }
 
 
 def _epilogue(cell: str) -> str:
@@ -208,9 +215,7 @@ def from_fields(given: Mapping[str, Any]) -> Row:
         elif column in REQUIRED:
             raise InvalidInputError(f"{column} is missing")
     values["m"], values["max_m"] = values["m"]
-    if "layout" in values:
-        values["layout"], values["operand_alignment"] = values["layout"]
-    values |= values.pop("dtype", {})
+    values |= values.pop("dtype", {}) | values.pop("layout", {})
     row = Row(**values)
     _check(row)
     return row
@@ -230,10 +235,10 @@ def _check(row: Row) -> None:
         "packed must list different outputs": len(set(row.packed) & set(outputs)) < len(row.packed),
         "only a gated pair with no siblings can be stacked": row.stacked
         and (len(graph.products) < 2 or sizes),
-        "a sparse row has no race, as torch.compile leaves it to stock": row.op == "sparse"
-        and row.race,
-        "only a product of floats with no groups races cuBLAS": row.race == "cublas"
-        and (row.op == "grouped" or row.dtype in (*FP8, "int8")),
+        "only a sparse row can have column-major outputs": row.out_layout == "c"
+        and (row.op != "sparse" or row.packed),
+        "only a dense product of floats with no groups races cuBLAS": row.race == "cublas"
+        and (row.op in ("grouped", "sparse") or row.dtype in (*FP8, "int8")),
         "siblings cannot be packed": sizes and row.packed,
         "siblings, stacked, packed and dynamic need race=inductor": row.race != "inductor"
         and (sizes or row.stacked or row.packed or row.dynamic),

@@ -23,10 +23,11 @@ EXPECTED = {
     "sm120": ("sm_120a", r"HMMA\.16816\.F32\.BF16"),
     "sm80_gated": ("sm_89", r"HMMA\.16816\.F32\.BF16"),
     "fp64": ("sm_90a", r"DMMA\.16x8x4"),
+    "dmma": ("sm_90a", r"DMMA\.16x8x4"),
     "fp32": ("sm_80", r"FFMA"),
 }
 #: Built with their host code, which about doubles the time. A GPU runs all but Blackwell's.
-LIBRARIES = ("fp64", "sm100")
+LIBRARIES = ("fp64", "dmma", "sm100")
 
 
 def caller_of(name):
@@ -63,6 +64,15 @@ def test_a_kernel_uses_its_gpus_matrix_instruction(name, binaries):
     assert f"code for {arch}\n" in code
     assert re.search(instruction, code)
     assert bool(re.search(r"\b(UTC|H|HG|D)\w?MMA\b", code)) == (name != "fp32")
+
+
+def test_metadata_is_left_alone_until_its_wgmma_has_finished(binaries):
+    """The GPU reads those registers late, and ptxas does not know it."""
+    code = sass(binaries["sparse_fused"].path)
+    found = re.findall(r"(?=HGMMA\.SP[^;]* (R\d+), 0x0[^;]*;(.*?)WARPGROUP\.DEPBAR)", code, re.S)
+    assert len(found) >= 2
+    for register, meanwhile in found:
+        assert not re.search(rf"\*/\s+(@\S+ )?[A-Z]\S* {register},", meanwhile)
 
 
 @pytest.mark.parametrize("name", LIBRARIES)

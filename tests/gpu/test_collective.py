@@ -51,6 +51,17 @@ def test_kernel_matches_fp64(name):
         assert reference.mismatch(outs) is None, (batch, m, n, k)
 
 
+@pytest.mark.parametrize("name", [name for name in CASES if "dmma" in name or "sparse" in name])
+def test_no_stage_is_refilled_while_it_is_read(name):
+    """Such a race shows in few calls, and only while stores keep the memory system busy."""
+    options, caller = CASES[name].options, CASES[name].on_hopper()
+    reference = Reference(ct.GemmProblem(2104, 3088, 144, **options), CUDA)
+    outs = reference.poisoned_outputs()
+    for _ in range(200):
+        caller(*reference.inputs, out=outs)
+        assert reference.mismatch(outs) is None
+
+
 @pytest.mark.parametrize("name", DENSE)
 def test_views_are_read_and_written_and_nothing_else(name):
     caller = CASES[name].on_hopper()
@@ -86,19 +97,20 @@ def test_fp32_is_not_rounded_to_tf32():
     assert error.norm() / exact(a, b).norm() < 2e-6  # TF32 gives 3e-4
 
 
-def test_fp64_keeps_every_bit_of_its_products_and_numbers():
+@pytest.mark.parametrize("name", ["fp64", "dmma"])
+def test_fp64_keeps_every_bit_of_its_products_and_numbers(name):
     def large(*shape, dtype):
         return torch.randint(-(2**20), 2**20, shape, device="cuda").to(dtype)
 
-    (a, b), c = operands("fp64", 100, 130, 300, large), large(100, 130, dtype=torch.double)
+    (a, b), c = operands(name, 100, 130, 300, large), large(100, 130, dtype=torch.double)
     product = (a.cpu().long() @ b.cpu().long()).double().cuda()
-    caller = CASES["fp64"].on_hopper()
+    caller = CASES[name].on_hopper()
     assert_exact(caller(a, b, alpha=1, beta=-2, c=c), product - 2 * c)
     assert_exact(caller(a, b, alpha=0.01, beta=0, c=c), product * 0.01)
 
 
 @pytest.mark.parametrize("swizzle", [1, 2, 4])
-@pytest.mark.parametrize("name", ["fp32", "sparse"])
+@pytest.mark.parametrize("name", ["fp32", "dmma_plain", "sparse"])
 def test_every_tile_order_covers_the_output(name, swizzle):
     a, b = operands(name, 1700, 2120, 64)
     b, caller = pruned(b), CASES[name].on_hopper(swizzle=swizzle)
@@ -115,7 +127,7 @@ def test_offsets_past_32_bits(name):
     assert_exact(caller(out[:, :64], pack(b[:, :64]))[-200:], exact(out[-200:, :64], b[:, :64]))
 
 
-@pytest.mark.parametrize("name", ["fp64_wide", "sparse"])
+@pytest.mark.parametrize("name", ["fp64_wide", "dmma_plain", "sparse"])
 def test_a_graph_of_dependent_launches_sees_fresh_inputs(name):
     caller, (a, b) = CASES[name].on_hopper(), operands(name, 200, 256, 256)
     b = pruned(b)

@@ -117,7 +117,7 @@ def test_a_family_with_no_compiler_gives_way_unless_it_has_a_winner(monkeypatch)
 
 
 def test_the_commands_take_a_family(capsys, tmp_path):
-    assert "ct::Multistage<" in command(capsys, "render", "8x8x8", "--dtype", "fp64").out
+    assert "ct::Dmma<" in command(capsys, "render", "8x8x8", "--dtype", "fp64").out
     assert "ct::Builder<" in command(capsys, "render", "8x8x8", "--family", "collective").out
     refused = command(capsys, "render", "8x8x8", "--dtype", "fp64", "--family", "cute")
     assert "not fp64" in refused.err

@@ -9,6 +9,7 @@
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
 
 #include "collective/interface.cuh"
+#include "collective/sparse.cuh"
 #include "collective/visitor.cuh"
 
 namespace ct {
@@ -27,7 +28,8 @@ struct Builder {
   using LayoutLeft = std::conditional_t<kSparse, RowMajor, typename Gemm::LayoutA>;
   using LayoutRight =
       std::conditional_t<kSparse, Transposed<typename Gemm::LayoutA>, typename Gemm::LayoutB>;
-  using LayoutD = std::conditional_t<kSparse, Transposed<RowMajor>, RowMajor>;
+  using LayoutD =
+      std::conditional_t<kSparse, Transposed<typename Gemm::LayoutD>, typename Gemm::LayoutD>;
 
   static constexpr int kTmaBytes = 16;
   static constexpr int kAlignment = kTmaBytes / sizeof(Element);
@@ -39,12 +41,13 @@ struct Builder {
       void, LayoutD, kAlignmentD, ElementD, LayoutD, kAlignmentD, typename Gemm::EpilogueSchedule,
       Visitor<Fusion, ElementD, kSparse>>::CollectiveOp;
 
-  using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
+  using Built = typename cutlass::gemm::collective::CollectiveBuilder<
       typename Gemm::Arch, typename Gemm::OperatorClass,
       Element, LayoutLeft, kAlignment * (kSparse ? 2 : 1), Element, LayoutRight, kAlignment,
       float, typename Gemm::Tile, typename Gemm::Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>,
       typename Gemm::Schedule>::CollectiveOp;
+  using Mainloop = typename MainloopFrom<Built, kSparse>::Type;
 
   using Kernel =
       cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop, Epilogue>;
@@ -73,7 +76,7 @@ struct Builder {
       mainloop.ptr_A = params.b.data;
       mainloop.layout_a = Mainloop::SparseConfig::fill_layoutA(args.problem_shape);
       mainloop.ptr_E = reinterpret_cast<decltype(mainloop.ptr_E)>(params.b.data + params.n * k / 2);
-      mainloop.layout_e = Mainloop::SparseConfig::fill_layoutE(args.problem_shape);
+      mainloop.layout_e = with_adjacent_k_blocks(Mainloop::SparseConfig::fill_layoutE(args.problem_shape));
       mainloop.ptr_B = params.a.data;
       mainloop.dB = stride_of<typename Kernel::StrideB>(params.a);
     } else {

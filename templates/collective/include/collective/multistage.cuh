@@ -9,6 +9,7 @@
 #include <cutlass/gemm/threadblock/default_mma.h>
 
 #include "collective/interface.cuh"
+#include "collective/order.cuh"
 
 namespace ct {
 
@@ -42,27 +43,12 @@ struct Multistage {
     Params params;
     typename Mma::IteratorA::Params a;
     typename Mma::IteratorB::Params b[kProducts];
-    int tiles_down, tiles_across;
+    Order<Tile::kM, Tile::kN> tiles;
   };
-
-  struct Origin {
-    int batch, row, col;
-  };
-
-  // Tiles are walked in bands `swizzle` rows high, so that those in flight share their operands.
-  static CT_INLINE Origin origin_of(const Arguments& args, int tile) {
-    const int per_batch = args.tiles_down * args.tiles_across;
-    const int band_rows = ::min(args.params.swizzle, args.tiles_down);
-    const int per_band = band_rows * args.tiles_across;
-    const int first_row = tile % per_batch / per_band * band_rows;
-    const int within = tile % per_batch % per_band;
-    const int height = ::min(band_rows, args.tiles_down - first_row);
-    return {tile / per_batch, (first_row + within % height) * Tile::kM, within / height * Tile::kN};
-  }
 
   static CT_INLINE void run(const Arguments& args, char* smem) {
     auto& storage = *reinterpret_cast<Storage*>(smem);
-    const Origin origin = origin_of(args, blockIdx.x);
+    const Origin origin = args.tiles[blockIdx.x];
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
     asm volatile("griddepcontrol.launch_dependents;");
@@ -131,15 +117,13 @@ struct Multistage {
     if (kWalksK && params.k % Gemm::kAlignment) return "K is no multiple of the kernel's alignment";
     if (!is_aligned(params.a, kBytes)) return "A is not aligned as the kernel needs";
 
-    const int64_t down = (params.m + Tile::kM - 1) / Tile::kM;
-    const int64_t across = (params.n + Tile::kN - 1) / Tile::kN;
-    if (down * across > INT32_MAX / params.batch) return "there are more than 2^31 tiles";
-    Arguments args = {params, typename Gemm::LayoutA(params.a.row_stride), {}, int(down), int(across)};
+    Arguments args = {params, typename Gemm::LayoutA(params.a.row_stride), {}, {}};
+    if (const char* error = args.tiles.plan(params)) return error;
     for (int i = 0; i < kProducts; ++i) {
       if (!is_aligned(Fusion::weight(params, i), kBytes)) return "B is not aligned as the kernel needs";
       args.b[i] = typename Gemm::LayoutB(Fusion::weight(params, i).row_stride);
     }
-    const dim3 grid(params.batch * down * across);
+    const dim3 grid(args.tiles.count);
     return enqueue(kernel, args, {grid, dim3(kThreads), dim3(1), kSmemBytes, Gemm::kDependent}, stream);
   }
 };
