@@ -10,7 +10,7 @@ from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import nodes, semi_structured, shapes
 from cutlass_templates.inductor.fallback import require_worth_building
 from cutlass_templates.inductor.schemas import arguments
-from cutlass_templates.runtime.sparse import BLOCK_ROWS
+from cutlass_templates.runtime.cusparselt import has_whole_blocks
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.launch import ceil_div
 from cutlass_templates.spec.problem import SCALE_BLOCK, GemmProblem
@@ -148,7 +148,7 @@ def _weight_layout(gemm: Node) -> shapes.Operand:
         return nodes.layout(b)
     k, n = nodes.value(a).shape[-1], nodes.value(gemm).shape[-1]
     _require(isinstance(k, int) and isinstance(n, int), "it is sparse, with a symbolic N or K")
-    _require(n % BLOCK_ROWS == 0, f"it is sparse, and N is no multiple of {BLOCK_ROWS}")
+    _require(has_whole_blocks(k, n), "it is sparse, and N or K is no multiple of 64")
     _require(_shape(b)[0] == n, "its packed weight does not have a row for each column")
     return (k, n), (1, k), 0
 

@@ -12,6 +12,7 @@ from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.runtime import driver
 from cutlass_templates.runtime.sparse import BLOCK_ROWS, SparseWeight, pruned
 from cutlass_templates.runtime.tensors import torch_dtype
+from cutlass_templates.space.collective import SPARSE_TILE_K
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.problem import GemmProblem
 
@@ -49,9 +50,14 @@ def _packs_like_us(k: int, n: int, dtype: torch.dtype, device: torch.device) -> 
         return False
 
 
+def has_whole_blocks(k: int, n: int) -> bool:
+    """Of metadata. cuSPARSELt lays out a partial block in other ways."""
+    return n % BLOCK_ROWS == 0 and k % SPARSE_TILE_K == 0
+
+
 def packs_like_us(k: int, n: int, dtype: torch.dtype, device: torch.device) -> bool:
     """Its format is not documented, so each process checks it on a weight of its own."""
-    if n % BLOCK_ROWS:  # its last block of metadata may then be cut short
+    if not has_whole_blocks(k, n):
         return False
     k, n = (min(size, _PROBE_PERIOD + size % _PROBE_PERIOD) for size in (k, n))
     return _packs_like_us(k, n, dtype, device)
@@ -61,9 +67,7 @@ def require_our_order(problem: GemmProblem, device: torch.device) -> None:
     """For a problem whose B will come as cuSPARSELt's tensor."""
     dtype = torch_dtype(DTYPES[problem.dtype])
     if not packs_like_us(int(problem.k), int(problem.n), dtype, device):
-        raise CantImplementError(
-            "cuSPARSELt packs a weight of this shape in an order that we cannot read"
-        )
+        raise CantImplementError("cuSPARSELt packs this weight in an order that we cannot read")
 
 
 def around(inputs: Sequence[Any]) -> tuple[Any, ...]:

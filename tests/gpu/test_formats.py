@@ -65,7 +65,7 @@ def test_a_sparse_weight_may_be_dense_or_torchs():
         ct.gemm(ints(8, 4096, dtype=torch.half), theirs)
 
 
-@pytest.mark.parametrize(("n", "k"), [(64, 64), (192, 80), (2112, 2064), (4096, 4160)])
+@pytest.mark.parametrize(("n", "k"), [(64, 64), (192, 320), (2112, 2240), (4096, 4160)])
 def test_torchs_packed_weight_is_read_in_place(n, k):
     weight = two_of_four(n, k)
     theirs = torch.sparse.to_sparse_semi_structured(weight)

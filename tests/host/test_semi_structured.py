@@ -104,6 +104,12 @@ def test_other_uses_are_left_to_stock(gpu, function):
     assert [each.notes for each in ct.report()] == [("we have no kernel for it",)]
 
 
+def test_a_partial_block_of_metadata_is_left_to_stock(gpu):
+    rewritten(by_rows, A[:, :96], compress(WEIGHT[:96]), BIAS)
+    assert not gpu.launches
+    assert "no multiple of 64" in str(ct.report())
+
+
 def in_another_order(monkeypatch):
     def swapped(weight):
         packed = compress(weight)
