@@ -109,7 +109,9 @@ def problem_of(row: dict[str, str]) -> ct.GemmProblem:
     return replace(from_fields(row).problem(), fast_accum=row["dtype"] in FP8)
 
 
+@torch.no_grad()
 def run_case(row: dict[str, str]) -> dict[str, Any]:
+    """In the benchmarker's grad mode, or Dynamo would compile the timed code apart."""
     problem = problem_of(row)
     with precision_of(problem):
         return _run_case(row, problem)
