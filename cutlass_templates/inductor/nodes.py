@@ -53,9 +53,9 @@ def is_gemm(node: Node) -> bool:
 
 
 def gemms_in(graph: Graph) -> Iterator[Node]:
-    """Those that are there now, less any that have been erased when their turn comes."""
+    """Those that are there now, less any that a rewrite has undone when their turn comes."""
     found = [node for node in graph.nodes if is_gemm(node)]
-    return (node for node in found if not node._erased)
+    return (node for node in found if not node._erased and is_gemm(node))
 
 
 def is_transposed_gemm(node: Node) -> bool:
@@ -210,9 +210,8 @@ def title(gemm: Node) -> str:
     sizes = "x".join(map(shapes.text, (*a.shape[:-1], b.shape[-1], a.shape[-1])))
     strides = [[1 if shapes.equal(step, 1) else 0 for step in x.stride()] for x in (a, b)]
     dtype = find_dtype(a.dtype)
-    return (
-        f"{sizes} {dtype.name if dtype else a.dtype} {layout_of(*strides)}" + " sparse" * is_sparse
-    )
+    layout = layout_of(*strides) + " sparse" * is_sparse
+    return f"{sizes} {dtype.name if dtype else a.dtype} {layout}"
 
 
 def other_gemm(node: Node) -> str | None:

@@ -104,6 +104,14 @@ def test_other_uses_are_left_to_stock(gpu, function):
     assert [each.notes for each in ct.report()] == [("we have no kernel for it",)]
 
 
+def test_one_transposition_may_end_a_product_and_begin_the_next(gpu):
+    def function(a, packed):
+        return torch._cslt_sparse_mm(packed, torch._cslt_sparse_mm(packed, a.T).T).T
+
+    rewritten(function, ints(K, K), PACKED)
+    assert len(gpu.launches) == 1
+
+
 def test_a_partial_block_of_metadata_is_left_to_stock(gpu):
     rewritten(by_rows, A[:, :96], compress(WEIGHT[:96]), BIAS)
     assert not gpu.launches
