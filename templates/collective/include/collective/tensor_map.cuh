@@ -14,7 +14,11 @@ inline const char* describe(CUtensorMap& map, const Tensor<const double>& tensor
   // The library is not linked against the driver, which a machine that only builds may lack.
   static const auto encode = [] {
     void* found = nullptr;
+#if CUDART_VERSION >= 12050
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &found, cudaEnableDefault);
+#endif
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(found);
   }();
   if (!encode) return "the driver cannot make tensor maps";
