@@ -9,6 +9,7 @@
 namespace ct {
 
 constexpr uint64_t kEvictNormal = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+constexpr uint64_t kEvictFirst = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
 // One WGMMA takes 32 bytes of each row, whatever their type.
 constexpr int kStepsPerStage = 4;
@@ -27,15 +28,16 @@ struct Operand {
   static constexpr int kLineBytes = kKMajor ? kRowBytes : Panel * kRowBytes / kPanelDepth;
 
   // Issues this CTA's share of the boxes that make up one stage. Sharers have adjacent ranks.
-  __device__ static void load(const CUtensorMap* maps, Barrier& full, char* stage, int batch, int row, int k, int rank) {
+  __device__ static void load(const CUtensorMap* maps, Barrier& full, char* stage, int batch, int row, int k, int rank,
+                              uint64_t policy = kEvictNormal) {
     const int sharer = rank % Sharers;
     const uint16_t receivers = ((1 << Sharers) - 1) << (rank - sharer);
     const auto box = [&](int part, int offset, int inner, int outer) {
       char* to = stage + part * kPartBytes + offset;
       if constexpr (Sharers > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(maps + part, &full.word, receivers, kEvictNormal, to, inner, outer, batch);
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(maps + part, &full.word, receivers, policy, to, inner, outer, batch);
       } else {
-        cute::SM90_TMA_LOAD_3D::copy(maps + part, &full.word, kEvictNormal, to, inner, outer, batch);
+        cute::SM90_TMA_LOAD_3D::copy(maps + part, &full.word, policy, to, inner, outer, batch);
       }
     };
     const int first_line = sharer * ((kKMajor ? Rows : kPanelDepth) / Sharers);

@@ -36,13 +36,16 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
   RingCursor<G::kStages> cursor;
   while (true) {
     const auto& params = scheduler.owner(members, tile);
+    // Weights that are read only once should not drive a model's activations out of L2.
+    const bool is_streamed = G::kSwapped && params.cols <= G::kTileN && params.batches == 1;
 #pragma unroll 1
     for (uint32_t block = 0; block < k_blocks; ++block, cursor.step()) {
       const int k = first_k + block * G::kTileK;
       Barrier& full = smem.full[cursor.stage];
       smem.empty[cursor.stage].wait(cursor.phase ^ 1);
       full.expect_bytes(Storage<G>::kStageBytes);
-      G::Lhs::load(&params.lhs0, full, smem.lhs(cursor.stage), tile.batch, tile.row, k, rank);
+      G::Lhs::load(&params.lhs0, full, smem.lhs(cursor.stage), tile.batch, tile.row, k, rank,
+                   is_streamed ? kEvictFirst : kEvictNormal);
       G::Rhs::load(&params.rhs0, full, smem.rhs(cursor.stage), tile.batch, tile.col, k, rank);
     }
     unit += scheduler.unit_step();
