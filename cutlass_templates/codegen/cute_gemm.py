@@ -38,6 +38,8 @@ MAX_SWIZZLE = 2**16
 #: Past this many instructions a thread, the chunks stay a loop, to bound the time in nvcc.
 _MAX_UNROLLED_INSTRUCTIONS = 3500
 _STRIDED_ACCESS_INSTRUCTIONS = 10
+#: What the edges of an output that TMA cannot store add to each chunk.
+_STRIDED_CHUNK_INSTRUCTIONS = 150
 
 
 @lru_cache(maxsize=256)
@@ -50,6 +52,17 @@ def _model(any_size: GemmProblem, device: Device) -> tuple[cost.Model, int]:
 def _ranked(problem: GemmProblem, siblings: Siblings, device: Device) -> list[GemmConfig]:
     model, instructions = _model(problem.with_free_sizes(), device)
     return model.rank(cost.Work.of(problem, instructions, siblings))
+
+
+def unrolls_chunks(problem: GemmProblem, kernel: sm90.Kernel) -> bool:
+    values = kernel.accumulators // len(problem.graph.products)
+    count = values * (1 + instruction_count(problem))
+    if not kernel.tma_outputs:
+        count += values * len(problem.matrices) * _STRIDED_ACCESS_INSTRUCTIONS
+        if not kernel.config.swap_ab:
+            chunks = 2 * values // kernel.chunk_cols
+            count += chunks * len(problem.outputs) * _STRIDED_CHUNK_INSTRUCTIONS
+    return count <= _MAX_UNROLLED_INSTRUCTIONS
 
 
 class CuteGemmTemplate(CUTLASSTemplate):
@@ -156,8 +169,6 @@ class CuteGemmTemplate(CUTLASSTemplate):
     def context(self, config: GemmConfig) -> Mapping[str, Any]:
         problem, kernel = self.problem, self._kernel(config)
         products = len(problem.graph.products)
-        strided = len(problem.matrices) * (not kernel.tma_outputs)
-        per_value = 1 + instruction_count(problem) + _STRIDED_ACCESS_INSTRUCTIONS * strided
         b_block = sm90.SCALE_BLOCK if problem.block_scales == "128x128" else 1
         rhs_block = 1 if config.swap_ab else b_block
         fused = {
@@ -210,9 +221,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
                 "kClusterSize": kernel.cluster,
                 "kWorkspaceBytes": kernel.workspace_bytes,
                 "kChunkCols": kernel.chunk_cols,
-                "kUnrollChunks": (
-                    per_value * kernel.accumulators // products <= _MAX_UNROLLED_INSTRUCTIONS
-                ),
+                "kUnrollChunks": unrolls_chunks(problem, kernel),
                 "kTmaStores": kernel.tma_outputs,
                 "kInputSlots": sm90.INPUT_SLOTS,
                 "kOutputSlots": kernel.output_slots,

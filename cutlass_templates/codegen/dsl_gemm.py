@@ -8,9 +8,8 @@ from cutlass_templates.build.dsl import DSLJob
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.codegen import sources
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
-from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate, cute_template
+from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate, cute_template, unrolls_chunks
 from cutlass_templates.codegen.dsl_printer import print_dsl_epilogue
-from cutlass_templates.codegen.printer import instruction_count
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.space import sm90
@@ -30,9 +29,6 @@ _TYPES = {
     "input": (*_OUTPUT_TYPES, "e4m3", "e5m2", "int32", "int16", "int8", "uint8"),
     "output": _OUTPUT_TYPES,
 }
-#: Past this many instructions a thread, the chunks stay a loop, to bound the time to compile.
-_MAX_UNROLLED_INSTRUCTIONS = 3500
-_STRIDED_ACCESS_INSTRUCTIONS = 10
 #: Beside the C++ kernel, whose design it shares, its best configs are tried at effort `max`.
 _GUEST_PLACES = (20, 21, 22, 23)
 
@@ -109,9 +105,6 @@ class CuteDSLGemmTemplate(CUTLASSTemplate):
         kernel = sm90.derive(problem, self._twin_config(config), self.device)
         args = self._full_launch(config).args
         offsets, params_bytes = field_offsets(args)
-        strided = len(problem.matrices) * (not kernel.tma_outputs)
-        per_value = 1 + instruction_count(problem) + _STRIDED_ACCESS_INSTRUCTIONS * strided
-        values = kernel.accumulators // len(problem.graph.products)
         return {
             "summary": [
                 f"GEMM:     {problem.dtype}, layout {problem.layout}, {self.device.arch}",
@@ -135,7 +128,7 @@ class CuteDSLGemmTemplate(CUTLASSTemplate):
                 "row_blocks": kernel.row_blocks,
                 "registers": kernel.registers,
                 "chunk_cols": kernel.chunk_cols,
-                "unroll_chunks": per_value * values <= _MAX_UNROLLED_INSTRUCTIONS,
+                "unroll_chunks": unrolls_chunks(problem, kernel),
                 "input_slots": sm90.INPUT_SLOTS,
                 "output_slots": kernel.output_slots,
                 "scratch_bytes": kernel.scratch_bytes,
