@@ -24,12 +24,15 @@ import cutlass_templates as ct
 from cutlass_templates.bench.profile import kernel_counts, ours_among
 from cutlass_templates.build.nvcc import compile_cubin
 from cutlass_templates.build.toolchain import find_toolchain
+from cutlass_templates.codegen.families import lineup
+from cutlass_templates.spec.device import named_device
 
 PROBLEMS = [
     ct.GemmProblem(4096, 5120, 2048),
     ct.GemmProblem(4096, 5120, 2048, epilogue="gelu(acc + bias[n]) + residual[m,n]"),
     ct.GemmProblem(24, 5120, 2048, epilogue="silu(gate) * up"),
     ct.GemmProblem(4096, 32001, 1024),
+    ct.GemmProblem(1, 5120, 2048),
 ]
 HOST_CALLS, HOST_ROUNDS = 200, 25
 
@@ -40,7 +43,7 @@ def nvcc() -> dict[str, float]:
 
     toolchain, seconds = find_toolchain(), []
     for problem in PROBLEMS:
-        template = ct.CuteGemmTemplate(problem, "h100")
+        template = lineup(problem, named_device("h100"))
         for config in template.configs()[:3]:
             before = used_s()
             compile_cubin(template.generate(config).request._job, toolchain)

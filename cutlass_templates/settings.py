@@ -11,7 +11,7 @@ from cutlass_templates.errors import InvalidInputError
 
 PREFIX = "CUTLASS_TEMPLATES_"
 EFFORTS = ("none", "fast", "default", "max")
-FAMILIES = ("cute", "collective", "dsl")
+FAMILIES = ("cute", "collective", "dsl", "gemv")
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off")

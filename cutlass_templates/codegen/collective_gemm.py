@@ -8,7 +8,7 @@ from cutlass_templates.build.library import LibraryJob
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.codegen import sources
 from cutlass_templates.codegen.template import CUTLASSTemplate
-from cutlass_templates.codegen.wide_printer import print_wide_epilogue
+from cutlass_templates.codegen.value_fusion import describe_fusion
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.space import collective as space
 from cutlass_templates.spec.collective import AlignedArg, CollectiveConfig
@@ -36,9 +36,6 @@ _PLACES_AT_MAX_EFFORT = (16, 17, 18, 19)
 #: that triples the traffic, so kernels that read it in place compete early.
 _PLACES_AGAINST_COPIES = (2, 7)
 _MAX_THIN_SIDE, _MIN_COPIED_VALUES = 128, 2**20
-#: The row and the column at which an input is read.
-_PLACES = {("", ""): "0, 0", ("m", ""): "row, 0", ("", "n"): "0, col", ("m", "n"): "row, col"}
-_SHARED_HEADERS = ("ct/barrier.cuh", "ct/math.cuh", "ct/tensor.cuh")
 _LAYOUTS = {"r": "cutlass::layout::RowMajor", "c": "cutlass::layout::ColumnMajor"}
 
 
@@ -130,7 +127,7 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
             ],
             "ctas_per_sm": space.ctas_per_sm(problem, config, self.device),
             **own,
-            **self._fusion(),
+            **describe_fusion(problem),
         }
 
     @property
@@ -141,7 +138,8 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
     def _headers(self) -> sources.Files:
         """Without those of the CuTe kernel, so that a change there builds nothing here again."""
         every = super()._headers
-        return tuple(x for x in every if x[0] in _SHARED_HEADERS or not x[0].startswith("ct/"))
+        shared = sources.SHARED_HEADERS
+        return tuple(x for x in every if x[0] in shared or not x[0].startswith("ct/"))
 
     def _guest_places(self) -> Sequence[int]:
         if self.problem.operand_alignment < TMA_ALIGNMENT_BYTES:
@@ -204,27 +202,6 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
                 "EpilogueSchedule": f"cutlass::epilogue::{epilogue}",
             },
             "constants": {"kDependent": is_hopper},
-        }
-
-    def _fusion(self) -> dict[str, Any]:
-        """The variables of fusion.cuh.jinja."""
-        problem = self.problem
-        weights = [x.field for x in problem.inputs[1:] if x.role == "operand"]
-        inputs = [x for x in problem.inputs if x.role == "input"]
-        wide = {"epilogue_function": print_wide_epilogue(problem)} if problem.graph.is_wide else {}
-        return {
-            **wide,
-            "compute": self._number_type,
-            "weights": weights,
-            "tensors": [{"field": x.field, "place": _PLACES[x.dims]} for x in inputs if x.dtype],
-            "outputs": [
-                {"field": x.field, "type": x.dtype.cutlass_type} for x in problem.outputs if x.dtype
-            ],
-            "arguments": [
-                *(f"products[{i}]" for i in range(len(weights))),
-                *(f"{'in' if x.dtype else 'params'}.{x.field}" for x in inputs),
-                *(f"out.{x.field}" for x in problem.outputs),
-            ],
         }
 
 

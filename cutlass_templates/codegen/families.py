@@ -12,12 +12,14 @@ from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.codegen.collective_gemm import collective_template
 from cutlass_templates.codegen.cute_gemm import cute_template
 from cutlass_templates.codegen.dsl_gemm import dsl_template
+from cutlass_templates.codegen.gemv import GemvTemplate
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import BuildError, CantImplementError, InvalidInputError
 from cutlass_templates.spec.collective import CollectiveConfig
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import CAPABILITIES, Device
 from cutlass_templates.spec.dsl_config import CuteDSLGemmConfig
+from cutlass_templates.spec.gemv_config import GemvConfig
 from cutlass_templates.spec.launch import Launch
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
@@ -49,6 +51,7 @@ FAMILIES = {
         Family("cute", cute_template, GemmConfig, find_toolchain, (90,)),
         Family("collective", collective_template, CollectiveConfig, find_toolchain, CAPABILITIES),
         Family("dsl", dsl_template, CuteDSLGemmConfig, find_dsl, (90,)),
+        Family("gemv", GemvTemplate, GemvConfig, find_toolchain, (90,)),
     )
 }  # fmt: skip
 

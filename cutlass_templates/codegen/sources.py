@@ -10,6 +10,8 @@ import jinja2.meta
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.errors import InvalidInputError
 
+#: Those under ct/ that are not the CuTe kernel's alone.
+SHARED_HEADERS = ("ct/barrier.cuh", "ct/math.cuh", "ct/tensor.cuh")
 _HEADER_SUFFIXES = (".h", ".hpp", ".cuh", ".inl")
 
 Files = tuple[tuple[str, str], ...]

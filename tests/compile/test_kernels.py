@@ -16,6 +16,7 @@ from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.launch import TENSOR_MAP_BYTES
 from examples.custom_template import SimpleGemmTemplate
 from tests import kernel_cases as cases
+from tests.drawn import kernels
 
 
 def sass(cubin):
@@ -70,6 +71,17 @@ def test_siblings_index_their_parameters_in_place(axis, layout, config):
     job = cases.sibling_template(axis, layout).generate(config).request._job
     stack_bytes = int(re.search(r"(\d+) bytes stack frame", get_binary(job).report)[1])
     assert stack_bytes < TENSOR_MAP_BYTES  # a spilled register is allowed, but no copied `Params`
+
+
+@pytest.mark.parametrize("name", ["gemv-plain-4", "gemv-gated-2", "gemv-siblings-1"])
+def test_a_gemv_has_all_its_weights_in_flight_before_it_uses_one(name):
+    template, config = kernels.draw(name, 0)
+    binary = get_binary(template.generate(config).request._job)
+    before, after = sass(binary.path).split("ACQBULK")  # the wait for the previous kernel
+    loads = len(template.problem.graph.products) * config.columns * config.unroll
+    assert "LDG" not in before
+    assert after.partition("FFMA")[0].count("LDG.E.NA.128") == loads
+    assert " 0 bytes stack frame" in binary.report
 
 
 def test_every_dtype_of_the_table_is_a_real_cutlass_type():

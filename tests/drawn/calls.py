@@ -61,10 +61,10 @@ class Call:
         most = dict.fromkeys("mnk", self.largest // (8 if self.is_small else 4))
         for name in rng.sample("mnk", 0 if self.is_small else rng.choice([0, 0, 1, 2])):
             most[name] = self.largest
-        whole_k = problem.sparse or (self.is_tidy and hasattr(config, "tile_k"))
+        whole_k = problem.sparse or (self.is_tidy and not hasattr(config, "swap_ab"))
         sizes = {
-            "m": self._size(config.tile_m, most["m"], 1),
-            "n": self._size(config.tile_n, most["n"], 16 if is_whole else 1),
+            "m": self._size(getattr(config, "tile_m", 1), most["m"], 1),
+            "n": self._size(getattr(config, "tile_n", 8), most["n"], 16 if is_whole else 1),
             "k": self._size(128, most["k"] * (2 if self.is_small else 1), 16 if whole_k else 1),
             "batch": rng.choice([None, None, 1, 2, 3]),
         }

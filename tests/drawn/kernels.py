@@ -44,9 +44,11 @@ _FORMS = {
     "grouped_narrow": ({"dtype": (*FP8, "int8", "tf32"), "grouped": (True,)}, WHOLE_K),
 }
 _DSL_FORMS = ("fused", "unaligned", "gated", "siblings")
+_GEMV_FORMS = ("plain", "fused", "gated", "siblings")
 NAMES = [
     *(f"cute-{form}-{each}" for form, (_, schedules) in _FORMS.items() for each in schedules),
     *(f"dsl-{form}-{each}" for form in _DSL_FORMS for each in WHOLE_K),
+    *(f"gemv-{form}-{unroll}" for form in _GEMV_FORMS for unroll in (1, 2, 4)),
 ]
 
 #: fp32 computes each of these exactly on small whole numbers. `y` is the value so far.
@@ -80,7 +82,7 @@ def _problem(rng, family, choices):
     fields = {name: rng.choice(values) for name, values in choices.items()}
     product, members = fields.pop("product"), fields.pop("members")
     if "epilogue" not in fields:
-        fields |= _epilogue(rng, product, _FLOATS * 2 + FP8 * (family == "cute"))
+        fields |= _epilogue(rng, product, _FLOATS * 2 + FP8 * (family != "dsl"))
     siblings = Siblings(rng.choice("mn"), (16,) * members) if members > 1 else ALONE
     return ct.GemmProblem(1, 1, 1, **fields).with_free_sizes(), siblings
 
@@ -112,6 +114,10 @@ def draw(name, seed):
     """The kernel's template and config."""
     family, form, schedule = name.split("-")
     rng = random.Random(f"{name} {seed}")
+    if family == "gemv":
+        problem, siblings = _problem(rng, family, {**_FORMS[form][0], "layout": ("rc",)})
+        template = FAMILIES[family].template(problem, H100, siblings)
+        return template, rng.choice([x for x in template.configs() if x.unroll == int(schedule)])
     for _ in range(100):
         problem, siblings = _problem(rng, family, _FORMS[form][0])
         for config in (_config(rng) for _ in range(300)):
@@ -128,6 +134,8 @@ def draw(name, seed):
 def callers(name, seed):
     """One binary in several orders of tiles. With few CTAs, a small problem gives each several."""
     template, config = draw(name, seed)
+    if not template.get_runtime_arg_info():
+        return [template.generate(config)]
     rng = random.Random(f"{name} {seed}")
     result = []
     for clusters in (1, None, 2, 5):

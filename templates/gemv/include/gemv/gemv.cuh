@@ -1,0 +1,150 @@
+// One row of A times a K-major B, on the plain cores. Such a product only streams its weights, and
+// many short CTAs that load straight to registers start and end sooner than a ring that TMA fills.
+//
+// A CTA takes G::kCols columns over the whole of K. Its sums meet in a fixed order.
+#pragma once
+
+#include <cuda_fp16.h>
+#include <cutlass/numeric_types.h>
+
+#include "ct/barrier.cuh"
+
+namespace ct {
+
+// 16 bytes along K.
+template <class Element>
+struct Packet {
+  static constexpr int kPairs = 4;
+  static constexpr int kValues = 2 * kPairs;
+  uint32_t words[kPairs] = {};
+
+  // Neither load takes the read-only path, since the previous kernel may have written the data.
+  __device__ void load(const Element* from) {
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(from));
+  }
+
+  __device__ void stream(const Element* from, uint64_t policy) {
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(from), "l"(policy));
+  }
+
+  __device__ float2 pair(int i) const {
+    if constexpr (std::is_same_v<Element, cutlass::half_t>) {
+      return __half22float2(reinterpret_cast<const __half2&>(words[i]));
+    } else {
+      return {__uint_as_float(words[i] << 16), __uint_as_float(words[i] & 0xffff0000u)};
+    }
+  }
+
+  __device__ float add_dot(const Packet& other, float sum) const {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float2 x = pair(i), y = other.pair(i);
+      sum = fmaf(x.y, y.y, fmaf(x.x, y.x, sum));
+    }
+    return sum;
+  }
+};
+
+__device__ __forceinline__ uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// What a CTA computes. Those that share weights are adjacent, and siblings follow one another.
+template <class G, class Params>
+struct Strip {
+  const Params* params;
+  int batch, row, col;
+
+  __device__ static uint32_t across(const Params& params) { return (params.cols + G::kCols - 1) / G::kCols; }
+
+  __device__ explicit Strip(const Params* members) : params(members) {
+    uint32_t index = blockIdx.x;
+#pragma unroll
+    for (int member = 0; member + 1 < G::kMembers; ++member) {
+      const uint32_t count = across(members[member]) * members[member].rows * members[member].batches;
+      if (index < count) break;
+      index -= count;
+      ++params;
+    }
+    batch = row = 0;
+    if (params->rows > 1 || params->batches > 1) {
+      row = index % params->rows;
+      index /= params->rows;
+      batch = index / across(*params);
+      index %= across(*params);
+    }
+    col = index * G::kCols;
+  }
+};
+
+template <class G, class Fusion>
+__device__ __forceinline__ void gemv(const typename Fusion::Params* members) {
+  using Element = typename G::Element;
+  using Packet = ct::Packet<Element>;
+  constexpr int kLines = G::kCols * Fusion::kProducts;
+  constexpr int kStep = G::kWarps * kWarpThreads * Packet::kValues;
+
+  const Strip<G, typename Fusion::Params> at(members);
+  const auto& params = *at.params;
+  const Element* a = params.a.row(at.batch, at.row);
+  const Element* lines[kLines];
+#pragma unroll
+  for (int line = 0; line < kLines; ++line) {
+    const int col = ::min(at.col + line / Fusion::kProducts, params.cols - 1);
+    lines[line] = Fusion::weight(params, line % Fusion::kProducts).row(at.batch, col);
+  }
+  const uint64_t policy = evict_first();
+  const uint32_t depth = params.depth;
+  const int col = at.col + threadIdx.x;
+  const bool finishes = threadIdx.x < G::kCols && col < params.cols;
+
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  typename Fusion::Inputs inputs = {};
+  float sums[kLines] = {};
+#pragma unroll 1
+  for (uint32_t first = 0; first < depth; first += G::kUnroll * kStep) {
+    Packet weights[G::kUnroll][kLines], row[G::kUnroll];
+#pragma unroll
+    for (int i = 0; i < G::kUnroll; ++i) {
+      if (const uint32_t k = first + i * kStep + threadIdx.x * Packet::kValues; k < depth) {
+#pragma unroll
+        for (int line = 0; line < kLines; ++line) weights[i][line].stream(lines[line] + k, policy);
+        row[i].load(a + k);
+      }
+    }
+    // Behind the weights' loads, so that the two waits overlap.
+    if (first == 0 && finishes) inputs = Fusion::load(params, at.batch, at.row, col);
+#pragma unroll
+    for (int i = 0; i < G::kUnroll; ++i) {
+#pragma unroll
+      for (int line = 0; line < kLines; ++line) sums[line] = row[i].add_dot(weights[i][line], sums[line]);
+    }
+  }
+
+  __shared__ float partial[kLines][G::kWarps];
+#pragma unroll
+  for (int line = 0; line < kLines; ++line) {
+#pragma unroll
+    for (int lanes = kWarpThreads / 2; lanes; lanes /= 2) sums[line] += __shfl_xor_sync(~0u, sums[line], lanes);
+    if (threadIdx.x % kWarpThreads == 0) partial[line][threadIdx.x / kWarpThreads] = sums[line];
+  }
+  __syncthreads();
+  if (!finishes) return;
+
+  float products[Fusion::kProducts] = {};
+#pragma unroll
+  for (int product = 0; product < Fusion::kProducts; ++product) {
+#pragma unroll
+    for (int warp = 0; warp < G::kWarps; ++warp) products[product] += partial[threadIdx.x * Fusion::kProducts + product][warp];
+  }
+  Fusion::template store<0>(params, at.batch, at.row, col, Fusion::compute(params, products, inputs));
+}
+
+}  // namespace ct
