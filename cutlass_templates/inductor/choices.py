@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import sympy
@@ -25,6 +26,7 @@ from cutlass_templates.inductor.fallback import (
     require_worth_building,
 )
 from cutlass_templates.inductor.sites import TABLE_OPS
+from cutlass_templates.inductor.table import StockRows, cublas_among
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.inductor.verdict import Route
 from cutlass_templates.spec.epilogue import Builder, Kind
@@ -81,46 +83,30 @@ def _problem(kernel_inputs: Any) -> tuple[GemmProblem, list[Any]]:
 
 
 class _Choice(ExternKernelCaller):  # type: ignore[misc]
-    """Our row of the table.
-
-    Inductor's timer counts the host's share of a short call, and times one row after another as
-    the clock drifts. So our time is cuBLAS's time in that table, scaled by the ratio that our own
-    benchmarker found between the two.
-    """
+    """Our row of the table."""
 
     def __init__(
         self,
         ours: CUTLASSTemplateCaller,
         spec: str,
-        outcome: race.Outcome | None,
         inputs: Sequence[Any],
         layout: Any,
-        cublas: Sequence[Any],
+        others: StockRows,
         on_win: Callable[[], object],
     ) -> None:
         dispatch.PLAIN_CHOICE.ordered_kwargs_for_cpp_kernel = ()
         super().__init__(dispatch.PLAIN_CHOICE, inputs, layout, {"spec": spec})
         self.name = ours.name
         self.description = str(ours.config)
-        self._outcome = outcome
+        self._others = others
         self._on_win = on_win
         self._input_count = len(inputs)
-        self._cublas_ms: list[float] = []
-        for choice in cublas:
-            choice.benchmark = self._noting(choice.benchmark)
-
-    def _noting(self, benchmark: Callable[..., float]) -> Callable[..., float]:
-        def noted(*args: Any, **kwargs: Any) -> float:
-            self._cublas_ms.append(benchmark(*args, **kwargs))
-            return self._cublas_ms[-1]
-
-        return noted
 
     def benchmark(self, *args: torch.Tensor, out: torch.Tensor) -> float:
-        if self._outcome and self._cublas_ms:
-            return min(self._cublas_ms) * self._outcome.ours_us / self._outcome.stock_us
+        inputs = args[-self._input_count :]
         with leaving_to_stock(self.name, []):
-            return float(super().benchmark(*args[-self._input_count :], out=out))
+            ms = self._others.our_ms(self.name, partial(self.to_callable(), out=out), inputs)
+            return float(super().benchmark(*inputs, out=out)) if ms is None else ms
         return math.inf
 
     def output_node(self) -> Any:
@@ -178,16 +164,12 @@ def _is_for_the_pass(kernel_inputs: Any) -> bool:
     return bool(config.cpp_wrapper or not sympy.sympify(m).is_Integer)
 
 
-def _cublas_among(stock: Sequence[Any]) -> list[Any]:
-    return [choice for choice in stock if isinstance(choice, ExternKernelCaller)]
-
-
 def _record(kernel_inputs: Any, stock: list[Any]) -> list[Any]:
     """Notes the GEMM, and spares Inductor a search whose result would be thrown away."""
     with contextlib.suppress(CantImplementError):
         if not _is_for_the_pass(kernel_inputs):
             recording.note_plain(Task(_problem(kernel_inputs)[0]))
-    return _cublas_among(stock) if "ATEN" in config.max_autotune_gemm_backends.upper() else stock
+    return cublas_among(stock) if "ATEN" in config.max_autotune_gemm_backends.upper() else stock
 
 
 def _offer(kernel_inputs: Any, stock: Sequence[Any]) -> _Choice | None:
@@ -204,8 +186,7 @@ def _offer(kernel_inputs: Any, stock: Sequence[Any]) -> _Choice | None:
         require_usable(device)
         problem, inputs = _problem(kernel_inputs)
         task = Task(problem)
-        cublas = _cublas_among(stock)
-        found = verdict.contest(task, race.Against.CUBLAS if cublas else None, device)
+        found = verdict.contest(task, race.Against.CUBLAS if cublas_among(stock) else None, device)
         ours, outcome = found.ours, found.outcome
         times = asdict(outcome) if outcome else {}
         if outcome and not outcome.is_won:
@@ -224,7 +205,7 @@ def _offer(kernel_inputs: Any, stock: Sequence[Any]) -> _Choice | None:
 
         spec = dispatch.make_spec(task, [Route(math.inf, ours)])
         layout = kernel_inputs.output_layout(flexible=False)
-        return _Choice(ours, spec, outcome, inputs, layout, cublas, on_win)
+        return _Choice(ours, spec, inputs, layout, StockRows(stock, outcome), on_win)
     record(*reasons)
     return None
 
