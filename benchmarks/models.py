@@ -25,7 +25,8 @@ from cutlass_templates.bench.timer import measure
 
 #: The benchmarker captures its own CUDA graph, for both sides alike.
 TIMED_MODE = "max-autotune-no-cudagraphs"
-#: Each result of ours may be this much further from an fp32 run than the rival's is.
+#: Each result of ours may be this much further from an fp32 run than the rival's is, or else no
+#: further than eager's. With one token, stock never rounds the inputs of its products.
 MAX_ERROR_RATIO = 1.5
 ROUNDS = 31
 
@@ -65,6 +66,11 @@ class Subject:
 def compare(subject: Subject, runs: dict[str, Step]) -> dict[str, Any]:
     """Makes the first calls of ours and of a rival, and holds their results against fp32."""
     true = subject.in_fp32()
+
+    def distances(run: Step) -> torch.Tensor:
+        pairs = zip(run(subject.x), true, strict=True)
+        return torch.stack([(x - y).norm() / y.norm() for x, y in pairs])
+
     log.counters.clear()
     errors, first_call_s = {}, {}
     for label, run in runs.items():
@@ -72,12 +78,14 @@ def compare(subject: Subject, runs: dict[str, Step]) -> dict[str, Any]:
         run(subject.x)
         first_call_s[label] = round(time.perf_counter() - start, 1)
         for _ in range(2):  # Inductor records a CUDA graph in the second call, then replays it
-            pairs = zip(run(subject.x), true, strict=True)
-            errors[label] = torch.stack([(x - y).norm() / y.norm() for x, y in pairs])
+            errors[label] = distances(run)
     ours, theirs = errors.values()
+    eager = distances(subject.step(subject.model))
     return {
         "output_error": {label: round(float(each[0]), 5) for label, each in errors.items()},
         "worst_error_ratio": round(float((ours / theirs).max()), 3),
+        "error_over_eager": round(float((ours / eager).max()), 3),
+        "is_right": bool((ours <= torch.maximum(MAX_ERROR_RATIO * theirs, eager)).all()),
         "our_kernels": dict(ours_among(kernel_counts(lambda: runs["backend"](subject.x)))),
         "first_call_s": first_call_s,
         "our_work": dict(log.counters),
@@ -129,7 +137,7 @@ def main() -> None:
         print(f"\n{name}, {layers} layers", *lines, ct.report(clear=True), sep="\n", flush=True)
         if args.json:
             args.json.write_text(json.dumps({"setup": setup, "models": results}, indent=2))
-    if wrong := [k for k, v in results.items() if not v["worst_error_ratio"] <= MAX_ERROR_RATIO]:
+    if wrong := [k for k, v in results.items() if not v["is_right"]]:
         sys.exit(f"too far from fp32: {', '.join(wrong)}")
 
 

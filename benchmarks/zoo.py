@@ -68,6 +68,8 @@ CASES = {
     "bert": Case(partial(language_model, transformers.BertConfig, (32, 512)), 12),
     "qwen3_prefill": Case(partial(language_model, QWEN3_06B, (8, 1024)), 28),
     "qwen3_decode": Case(partial(language_model, QWEN3_06B, (16, 1)), 28),
+    "qwen3_one_token": Case(partial(language_model, QWEN3_06B, (1, 1)), 28),
+    "llama3_8b_one_token": Case(partial(language_model, LLAMA3_8B, (1, 1)), 32),
     "llama3_8b": Case(partial(language_model, LLAMA3_8B, (1, 4096)), 32),
     "gpt2_training": Case(GPT2, 12, is_training=True),
     "qwen3_training": Case(partial(language_model, QWEN3_06B, (8, 1024)), 28, is_training=True),

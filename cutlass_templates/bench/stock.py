@@ -56,7 +56,8 @@ class Stages:
     A sparse B is given as cuSPARSELt's tensor.
     """
 
-    def __init__(self, problem: GemmProblem) -> None:
+    def __init__(self, problem: GemmProblem, *, has_addmm: bool = True) -> None:
+        self._has_addmm = has_addmm
         self._problem, self._graph = problem, problem.graph
         self._count = len(self._graph.products)
         self._names = [each.name for each in problem.inputs[1 + self._count :]]
@@ -85,7 +86,7 @@ class Stages:
         scales = ["fp32"] * (problem.dtype in FP8 and not problem.extras)
         biases = ["bf16", "fp16"] if problem.dtype in FP8 else [stored_dtype(problem.dtype).name]
         takes_bias = is_single and problem.dtype != "int8" and not problem.extras
-        takes_bias = takes_bias and (product == "acc" or problem.dtype in FP8)
+        takes_bias = takes_bias and ((product == "acc" and self._has_addmm) or problem.dtype in FP8)
         names = []
         for step, dtypes in (*((each, scales) for each in _SCALES), (_BIAS, biases * takes_bias)):
             self._graph, name = _take(problem, self._graph, product, step, dtypes)

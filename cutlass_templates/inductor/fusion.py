@@ -14,6 +14,7 @@ from cutlass_templates.inductor import (
     decisions,
     dispatch,
     nodes,
+    one_row,
     products,
     rewrite,
     sites,
@@ -145,4 +146,6 @@ class _Pass:
 
 
 def fuse(graph: Graph) -> None:
+    one_row.recompose(graph)
     _Pass(graph).run()
+    one_row.decompose(graph)

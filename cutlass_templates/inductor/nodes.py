@@ -33,6 +33,9 @@ _OTHER_GEMMS = (
     "_sparse_semi_structured_mm",
     "_sparse_semi_structured_addmm",
 )
+_REDUCTIONS = ("sum", "mean", "var_mean", "amax", "amin", "prepare_softmax_online")
+#: Marks, in its meta, an mm that stock runs as a sum. See `one_row`.
+WAS_A_SUM = "cutlass_templates_was_a_sum"
 #: What may follow an integer product. In torch too, they convert it to floating point.
 _DEQUANTISERS = ("convert_element_type", "mul", "div", "add", "sub")
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
@@ -80,6 +83,16 @@ def op_name(node: Node) -> str:
 
 def is_reshape(node: Node) -> bool:
     return node.target in RESHAPES
+
+
+def is_view(node: Node) -> bool:
+    """A part of a list counts too, as those of a split do."""
+    is_part = node.target is operator.getitem
+    return is_part or is_reshape(node) or getattr(node.target, "is_view", False)
+
+
+def is_reduction(node: Node) -> bool:
+    return op_name(node) in _REDUCTIONS
 
 
 def is_pointwise(node: Node, products: Collection[Node] = ()) -> bool:
@@ -153,17 +166,11 @@ def is_fusible_by_inductor(node: Node) -> bool:
     if is_reshape(node) or node.target in (aten.permute.default, aten.expand.default):
         return all(map(is_fusible_by_inductor, node.users))
     tags = getattr(node.target, "tags", ())
-    reductions = ("sum", "mean", "var_mean", "amax", "amin", "prepare_softmax_online")
-    return torch.Tag.pointwise in tags or is_pointwise(node) or op_name(node) in reductions
+    return torch.Tag.pointwise in tags or is_pointwise(node) or is_reduction(node)
 
 
 def is_returned(node: Node) -> bool:
     """Whether the graph returns this node's memory, through any views."""
-
-    def is_view(user: Node) -> bool:
-        is_part = user.target is operator.getitem
-        return is_part or is_reshape(user) or getattr(user.target, "is_view", False)
-
     return any(user.op == "output" or (is_view(user) and is_returned(user)) for user in node.users)
 
 

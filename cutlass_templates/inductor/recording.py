@@ -9,6 +9,7 @@ from cutlass_templates.inductor import (
     decisions,
     dispatch,
     nodes,
+    one_row,
     race,
     rewrite,
     shapes,
@@ -50,7 +51,9 @@ def _take(trial: Graph, site: Site) -> None:
     rewrite.replace(trial, site, dispatch.make_spec(site.task, ()))
 
 
-def note_graph(graph: Graph) -> None:
+def note_graph(original: Graph) -> None:
+    graph, _ = nodes.copy_of(original)
+    one_row.recompose(graph)
     trial, twins = nodes.copy_of(graph)
     for gemm in stacking.trial_sites(graph):
         with contextlib.suppress(CantImplementError):

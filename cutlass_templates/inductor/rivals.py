@@ -74,7 +74,8 @@ def stacked_weight(gate: torch.Tensor) -> torch.Tensor:
 
 def as_compiled(task: Task, inputs: Sequence[Any], **options: Any) -> Rival:
     """What Inductor makes of the task under the options in force, for these sizes. For timing."""
-    stages = Stages(task.problem)
+    # With one row, a residual looks like a bias. An addmm would hide the sum that stock runs.
+    stages = Stages(task.problem, has_addmm=task.problem.m != 1 or task.problem.sparse)
 
     def apart(*values: Any) -> list[torch.Tensor]:
         return [x for own in task.siblings.shares(values) for x in task.results_of(stages(*own))]

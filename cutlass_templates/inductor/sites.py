@@ -78,7 +78,8 @@ def around(gemm: Node, unjoinable: Collection[Node] = ()) -> Iterator[Site]:
     """The best first. Raises CantImplementError for a GEMM that we cannot take at all.
 
     A plain GEMM has none, as it belongs in Inductor's own table. But that table is for one M,
-    has a place only for TABLE_OPS, and cannot call Python from under cpp_wrapper.
+    has a place only for TABLE_OPS, and cannot call Python from under cpp_wrapper. Nor is it
+    what stock runs for a product that it had made a sum.
     """
 
     def sibling(other: Node) -> Region | None:
@@ -91,5 +92,5 @@ def around(gemm: Node, unjoinable: Collection[Node] = ()) -> Iterator[Site]:
         yield Site(found[0], tuple(found[1]))
     site = _site(region)
     is_plain = region.members == (gemm,) and nodes.op_name(gemm) in TABLE_OPS
-    if not is_plain or "m" in site.symbolic or config.cpp_wrapper:
+    if not is_plain or "m" in site.symbolic or config.cpp_wrapper or nodes.WAS_A_SUM in gemm.meta:
         yield site

@@ -64,3 +64,5 @@ def tune(row: Row, index: int, top: int | None) -> None:
     elif row.race or is_plain:  # Inductor's table poses a plain row too
         for m in _direct_sizes(row):
             verdict.contest(task.at(m), Against.CUBLAS, device)
+        if row.m == 1 and not row.race and task.problem.dtype in ("bf16", "fp16"):
+            verdict.rehearse(task.at(1), frozenset(), {}, device)  # see `inductor.one_row`

@@ -117,6 +117,40 @@ def test_a_stacked_weight_is_one_launch_and_nothing_else():
     assert kernel_counts(lambda: compiled(*inputs)).total() == 1
 
 
+def decode_step(x, gate, up, down):
+    h = (x.float() * x.float().abs().amax(-1, keepdim=True)).to(x.dtype)
+    y = x + F.linear(F.linear(h, gate).clamp(0, 1) * F.linear(h, up).sign(), down)
+    return [F.linear(y.clamp(-1, 1), w) for w in (gate, up)]
+
+
+@pytest.mark.parametrize("shape", [(1, 64), (1, 1, 64)])
+@pytest.mark.parametrize(("ours_us", "launches"), [(1.0, 3), (100.0, 0)])
+def test_one_row_is_taken_from_max_autotunes_sums(shape, ours_us, launches, setting, monkeypatch):
+    setting("FORCE", 0)
+    monkeypatch.setattr(race, "run", lambda *_: race.Outcome(ours_us, 10.0))
+    inputs = ints(*shape), ints(96, 64), ints(96, 64), ints(64, 96)
+    mode = "max-autotune-no-cudagraphs"
+    compiled = check_exact(decode_step, *inputs, launches=launches, mode=mode)
+    kernels = kernel_counts(lambda: compiled(*inputs))
+    assert all(name.startswith(("cutlass_", "triton_")) for name in kernels), kernels
+
+
+def test_one_row_with_a_bias_is_one_launch():
+    inputs, mode = (ints(1, 64), ints(96, 64), ints(96)), "max-autotune-no-cudagraphs"
+    compiled = check_exact(lambda x, w, c: [F.linear(x, w, c).relu()], *inputs, mode=mode)
+    assert kernel_counts(lambda: compiled(*inputs)).total() == 1
+
+
+def test_our_row_meets_a_triton_row_that_leads_the_table(setting, logged):
+    setting("FORCE", 0)
+    a, b = ints(257, 64)[1:], ints(256, 64).T
+    options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
+    with fresh_cache():
+        compiled = torch.compile(lambda a, b: a[8:] @ b, backend="cutlass", options=options)
+        assert_exact(compiled(a, b), exact(a[8:], b))
+    assert " meets triton_mm" in logged.text
+
+
 def test_buckets_run_stock_or_ours_under_cuda_graphs(setting, monkeypatch, cache_dir):
     def rigged(task, ours, against, device):
         assert measured(task, ours, against, device).stock_us > 0
