@@ -36,8 +36,18 @@ NO_WORK = (
     "If a kernel was launched, it was on another stream."
 )
 
-#: Two threads that timed at once would each measure the other.
-gpu_lock = threading.RLock()
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def gpu_lock() -> Iterator[None]:
+    """Two threads that timed at once would each measure the other.
+
+    A backward pass stays on the holder's thread. On autograd's own, one that had to tune would wait
+    for the lock, and the holder for it.
+    """
+    with _lock, torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 class Timing(float):
@@ -176,7 +186,7 @@ def measure(
     l2_bytes = driver.describe(index).l2_bytes
     log.counters["benchmarked"] += len(contenders)
 
-    with gpu_lock, _on_capture_stream(index):
+    with gpu_lock(), _on_capture_stream(index):
         pool = torch.cuda.graph_pool_handle()
         result = None
         probes = {}
@@ -241,7 +251,7 @@ def measure_calls(
     log.counters["benchmarked"] += len(contenders)
     batches = max(1, calls // BATCH_CALLS)
     samples: dict[_Key, list[float]] = {key: [] for key in contenders}
-    with gpu_lock:
+    with gpu_lock():
         empty_us = min(_EMPTY_PAIR_US, *(_held_us(lambda: None) for _ in range(3)))
         for call in contenders.values():
             _repeat(call, warmup_calls)
@@ -259,7 +269,7 @@ def measure_graph(call: Callable[[], Any], warmup_calls: int, calls: int) -> Tim
     """Times a graph of that many calls, which is captured on the current stream."""
     refuse_capture()
     log.counters["benchmarked"] += 1
-    with gpu_lock:
+    with gpu_lock():
         _repeat(call, max(1, warmup_calls))  # loads, tunes and allocates outside the capture
         graph = _capture(call, [()], calls, None)
         graph.replay()

@@ -133,7 +133,7 @@ class Tuner:
             return times
 
         with (
-            timer.gpu_lock,
+            timer.gpu_lock(),
             timing.launching_on(stream, arguments),
             progress(f"tuning {self._name}", len(self.configs) + 1) as advance,
             Snapshot(arguments) as snapshot,

@@ -49,7 +49,7 @@ class GpuJudge:
         return timing_sets(self._problem, self._device, self._siblings)
 
     def check(self, caller: CUTLASSTemplateCaller) -> str | None:
-        with gpu_lock, beside_captures(self._device.index):
+        with gpu_lock(), beside_captures(self._device.index):
             return self._mismatch(caller)
 
     def _mismatch(self, caller: CUTLASSTemplateCaller) -> str | None:
@@ -68,6 +68,6 @@ class GpuJudge:
         self, callers: Sequence[CUTLASSTemplateCaller], rounds: int
     ) -> Mapping[CUTLASSTemplateCaller, Timing]:
         contenders = {each: contender(each) for each in callers}
-        with gpu_lock, beside_captures(self._device.index):
+        with gpu_lock(), beside_captures(self._device.index):
             may_capture = not others_may_use_gpu()
             return measure(contenders, self._sets, rounds=rounds, may_capture=may_capture)

@@ -268,6 +268,13 @@ def test_a_seeded_share_runs_and_so_does_a_case_that_is_named(pytester):
     assert passed(1, f"test_it.py::{left_out}") == passed(1, "-k", left_out) == {left_out}
 
 
+@pytest.mark.parametrize("entry", ["benchmark", "tune"])
+def test_a_backward_pass_may_tune_while_its_step_is_timed(entry):
+    command = [sys.executable, "-m", "tests.host.device_thread", entry]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
 def test_the_toolkit_and_the_dsl_family_import_no_dsl():
     code = """
 import sys, cutlass_templates as ct
