@@ -5,6 +5,7 @@ is a process of its own.
 """
 
 import faulthandler
+import os
 import sys
 import threading
 
@@ -70,3 +71,6 @@ def main(entry):
 
 if __name__ == "__main__":
     main(sys.argv[1])
+    # Autograd's thread may still be freeing the last step's tensors, and it aborts the process if
+    # it asks for the GIL while Python shuts down.
+    os._exit(0)
