@@ -22,6 +22,7 @@ from typing import Any
 import formats
 import torch
 import torch.nn.functional as F
+from apart import in_new_process
 from quack_rival import quack_contender
 
 import cutlass_templates as ct
@@ -118,7 +119,6 @@ def run_case(row: dict[str, str]) -> dict[str, Any]:
 
 
 def _run_case(row: dict[str, str], problem: ct.GemmProblem) -> dict[str, Any]:
-    torch.compiler.reset()
     sets = timing_sets(problem, torch.device("cuda", torch.cuda.current_device()))
     runs = formats.with_others(problem, contenders(problem), sets)
     if quack := quack_contender(problem, sets):
@@ -192,7 +192,7 @@ def main() -> None:
         if args.only and not {row["group"], row["name"]} & set(args.only):
             continue
         try:
-            result = run_case(row)
+            result = in_new_process(run_case, row)
         except ct.CantImplementError as error:
             print(f"{row['name']:<20}skipped: {error}")
             continue

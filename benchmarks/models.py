@@ -16,12 +16,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from apart import in_new_process
 from zoo import CASES, Case
 
 import cutlass_templates as ct
 from cutlass_templates import log
 from cutlass_templates.bench.profile import kernel_counts, kernel_times_us, ours_among
 from cutlass_templates.bench.timer import measure
+from cutlass_templates.inductor import ptxas
 
 #: The benchmarker captures its own CUDA graph, for both sides alike.
 TIMED_MODE = "max-autotune-no-cudagraphs"
@@ -37,7 +39,6 @@ class Subject:
     """One model and its input."""
 
     def __init__(self, case: Case, layers: int) -> None:
-        torch.compiler.reset()
         self.model, self.x = case.on_gpu(layers)
         with torch.no_grad():
             self._gradient = torch.randn_like(self.model(self.x)) if case.is_training else None
@@ -64,7 +65,7 @@ class Subject:
 
 
 def compare(subject: Subject, runs: dict[str, Step]) -> dict[str, Any]:
-    """Makes the first calls of ours and of a rival, and holds their results against fp32."""
+    """Makes the first calls of a rival and of ours, and holds their results against fp32."""
     true = subject.in_fp32()
 
     def distances(run: Step) -> torch.Tensor:
@@ -79,7 +80,7 @@ def compare(subject: Subject, runs: dict[str, Step]) -> dict[str, Any]:
         first_call_s[label] = round(time.perf_counter() - start, 1)
         for _ in range(2):  # Inductor records a CUDA graph in the second call, then replays it
             errors[label] = distances(run)
-    ours, theirs = errors.values()
+    theirs, ours = errors.values()
     eager = distances(subject.step(subject.model))
     return {
         "output_error": {label: round(float(each[0]), 5) for label, each in errors.items()},
@@ -95,12 +96,14 @@ def compare(subject: Subject, runs: dict[str, Step]) -> dict[str, Any]:
 def check(subject: Subject) -> dict[str, Any]:
     """The call that users write, with Inductor's own CUDA graphs, against eager."""
     ours = subject.compiled("cutlass", "max-autotune")
-    result = compare(subject, {"backend": ours, "eager": subject.step(subject.model)})
+    result = compare(subject, {"eager": subject.step(subject.model), "backend": ours})
     return result | {"kernels": dict(kernel_counts(lambda: ours(subject.x)))}
 
 
 def race(subject: Subject) -> dict[str, Any]:
-    runs = {"backend": subject.compiled("cutlass"), "stock": subject.compiled("inductor")}
+    """Stock compiles first, so that none of our builds loads the host while it tunes."""
+    ptxas.share_with_workers()
+    runs = {"stock": subject.compiled("inductor"), "backend": subject.compiled("cutlass")}
     result = compare(subject, runs)
     times = measure(runs, [(subject.x,)], rounds=ROUNDS)
     return {
@@ -110,6 +113,13 @@ def race(subject: Subject) -> dict[str, Any]:
         **result,
         "kernels": {label: kernel_times_us(partial(run, subject.x)) for label, run in runs.items()},
     }
+
+
+def run_model(name: str, layers: int, method: Callable[[Subject], Any]) -> dict[str, Any]:
+    result = method(Subject(CASES[name], layers))
+    lines = (f"  {key}: {value}" for key, value in result.items() if key != "kernels")
+    print(f"\n{name}, {layers} layers", *lines, ct.report(), sep="\n", flush=True)
+    return result
 
 
 def main() -> None:
@@ -128,13 +138,11 @@ def main() -> None:
         parser.error("there is no GPU to run on")
 
     setup = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
-    print(setup)
+    print(setup, flush=True)
     results = {}
     for name in args.models or CASES:
         layers = CASES[name].full_depth if args.full_depth else args.layers
-        results[name] = (check if args.check else race)(Subject(CASES[name], layers))
-        lines = (f"  {key}: {value}" for key, value in results[name].items() if key != "kernels")
-        print(f"\n{name}, {layers} layers", *lines, ct.report(clear=True), sep="\n", flush=True)
+        results[name] = in_new_process(run_model, name, layers, check if args.check else race)
         if args.json:
             args.json.write_text(json.dumps({"setup": setup, "models": results}, indent=2))
     if wrong := [k for k, v in results.items() if not v["is_right"]]:

@@ -1,0 +1,18 @@
+"""Gives each case of a benchmark a process of its own.
+
+Inductor's timer counts the host's share of a launch, which an earlier case's use of the profiler
+can raise. Stock then picks slower kernels, and that would flatter us.
+"""
+
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
+
+
+def in_new_process(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Returns what the function returns there, and raises what it raises."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
