@@ -9,10 +9,13 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, TypeVar
 
+from cutlass_templates.inductor import ptxas
+
 _Result = TypeVar("_Result")
 
 
 def in_new_process(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Returns what the function returns there, and raises what it raises."""
+    ptxas.share_with_workers()  # through the environment, so stock has it before we compile
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()

@@ -23,7 +23,6 @@ import cutlass_templates as ct
 from cutlass_templates import log
 from cutlass_templates.bench.profile import kernel_counts, kernel_times_us, ours_among
 from cutlass_templates.bench.timer import measure
-from cutlass_templates.inductor import ptxas
 
 #: The benchmarker captures its own CUDA graph, for both sides alike.
 TIMED_MODE = "max-autotune-no-cudagraphs"
@@ -80,7 +79,8 @@ def compare(subject: Subject, runs: dict[str, Step]) -> dict[str, Any]:
         first_call_s[label] = round(time.perf_counter() - start, 1)
         for _ in range(2):  # Inductor records a CUDA graph in the second call, then replays it
             errors[label] = distances(run)
-    theirs, ours = errors.values()
+    ours = errors["backend"]
+    (theirs,) = (each for label, each in errors.items() if label != "backend")
     eager = distances(subject.step(subject.model))
     return {
         "output_error": {label: round(float(each[0]), 5) for label, each in errors.items()},
@@ -102,7 +102,6 @@ def check(subject: Subject) -> dict[str, Any]:
 
 def race(subject: Subject) -> dict[str, Any]:
     """Stock compiles first, so that none of our builds loads the host while it tunes."""
-    ptxas.share_with_workers()
     runs = {"stock": subject.compiled("inductor"), "backend": subject.compiled("cutlass")}
     result = compare(subject, runs)
     times = measure(runs, [(subject.x,)], rounds=ROUNDS)
