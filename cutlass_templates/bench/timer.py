@@ -17,6 +17,7 @@ from cuda.bindings import driver as cu
 from cutlass_templates import log
 from cutlass_templates.bench.drift import levelled
 from cutlass_templates.bench.gate import held_back
+from cutlass_templates.bench.interruptions import uninterrupted
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import driver
 
@@ -204,14 +205,23 @@ def measure(
         replay_us = 0.0
         for key, probe in probes.items():
             probe.replay()  # a graph's first launch also uploads it
-            cycle_us = _timed_replay(probe)()
+            cycle_us = min(_timed_replay(probe)() for _ in range(2))  # one may be interrupted
             most = 1 if flush is not None else max(1, MAX_CALLS // len(sets))
             cycles = min(most, math.ceil(REPLAY_US / cycle_us))
             calls[key] = cycles * len(sets)
             graphs[key] = record(contenders[key], sets, calls[key], pool) if cycles > 1 else probe
             replay_us += cycles * cycle_us
 
-        # Nothing waits from here on, so the host stays ahead and the GPU never idles.
+        def evict() -> None:
+            if flush is not None:
+                flush.sum()  # reading evicts, and leaves no dirty lines to write back
+
+        def retake(key: _Key) -> float:
+            """Alone in its queue, a replay starts early in one of our time slices."""
+            evict()
+            return _held_us(graphs[key].replay) / calls[key]
+
+        # Nothing waits until the last round, so the host stays ahead and the GPU never idles.
         order, shuffler = list(graphs), random.Random(0)
         for _ in range(max(1, min(100, round(1000 * warmup_ms / replay_us)))):
             for key in order:
@@ -219,12 +229,11 @@ def measure(
         pending: dict[_Key, list[Callable[[], float]]] = {key: [] for key in order}
         for _ in range(rounds):
             for key in order:
-                if flush is not None:
-                    flush.sum()  # reading evicts, and leaves no dirty lines to write back
+                evict()
                 pending[key].append(_timed_replay(graphs[key]))
             shuffler.shuffle(order)
         samples = {key: [us() / calls[key] for us in each] for key, each in pending.items()}
-        return {key: Timing(each) for key, each in levelled(samples).items()}
+        return {key: Timing(us) for key, us in levelled(uninterrupted(samples, retake)).items()}
 
 
 def _repeat(call: Callable[[], Any], count: int) -> None:

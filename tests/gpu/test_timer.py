@@ -1,5 +1,7 @@
 """The benchmarker's verdicts. These want a GPU that nothing else is using."""
 
+import subprocess
+import sys
 import time
 
 import pytest
@@ -10,6 +12,23 @@ from tests.gpu.helpers import ints
 
 CYCLES_PER_US = 1800
 BOTH_MODES = pytest.mark.parametrize("may_capture", [True, False])
+NEIGHBOUR = """
+import time, torch
+x, until = torch.randn(4096, 4096, device="cuda"), time.monotonic() + 120
+print(float((x @ x).sum()), flush=True)
+while time.monotonic() < until:
+    x @ x
+"""
+
+
+@pytest.fixture
+def busy_neighbour():
+    with subprocess.Popen([sys.executable, "-c", NEIGHBOUR], stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline()
+        yield
+        was_running = process.poll() is None
+        process.kill()
+    assert was_running
 
 
 def spin(us, host_delay_us=0):
@@ -35,3 +54,13 @@ def test_a_kernels_place_among_the_contenders_does_not_matter(may_capture):
     sets = [(ints(4096, 4096), ints(4096, 4096))]
     times = measure(dict.fromkeys(range(8), torch.mm), sets * 4, may_capture=may_capture)
     assert times[0] == pytest.approx(times[7], rel=0.03)
+
+
+@BOTH_MODES
+@pytest.mark.usefixtures("busy_neighbour")
+def test_the_faster_kernel_wins_beside_a_busy_process(may_capture):
+    sets = [(ints(8),)] * 8
+    for us in range(40, 160, 6):
+        contenders = {"fast": spin(us), "slow": spin(round(1.15 * us))}
+        times = measure(contenders, sets, warmup_ms=1, may_capture=may_capture)
+        assert times["fast"] < times["slow"]
