@@ -29,7 +29,7 @@ def quack_contender(
         joined = {gate: torch.stack([gate.T, up.T], 1).flatten(0, 1).T for _, gate, up in sets}
         return lambda a, gate, _up: activated("swiglu")(a, joined[gate])
     forms: dict[str | None, Contender] = {
-        None: gemm,
+        None: lambda a, b: gemm(a, b, split_k=None),  # None lets its tuner split K
         "acc + bias[n]": lambda a, b, bias: gemm(a, b, bias=bias),
         "acc * 0.125": lambda a, b: gemm(a, b, alpha=0.125),
         "acc + bias[n] + residual[m,n]": lambda a, b, bias, c: gemm_add(a, b, c, bias=bias),
