@@ -71,7 +71,6 @@ def compare(subject: Subject, runs: dict[str, Step]) -> dict[str, Any]:
         pairs = zip(run(subject.x), true, strict=True)
         return torch.stack([(x - y).norm() / y.norm() for x, y in pairs])
 
-    log.counters.clear()
     errors, first_call_s = {}, {}
     for label, run in runs.items():
         start = time.perf_counter()
