@@ -26,9 +26,9 @@ from apart import in_new_process
 from quack_rival import quack_contender
 
 import cutlass_templates as ct
+from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.bench.inputs import timing_sets
 from cutlass_templates.bench.profile import kernel_counts, ours_among
-from cutlass_templates.bench.reference import evaluate
 from cutlass_templates.bench.stock import Stages, precision_of
 from cutlass_templates.bench.timer import measure, tensor_bytes
 from cutlass_templates.runtime import driver

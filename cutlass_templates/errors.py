@@ -13,6 +13,10 @@ class CantImplementError(CutlassTemplatesError):
     """The request makes sense, but this template or config cannot serve it."""
 
 
+class TooFewSMsError(CantImplementError):
+    """The stream's green context cannot hold at once the CTAs that wait for one another."""
+
+
 class BuildError(CutlassTemplatesError):
     """There is no binary: the toolchain is missing, it failed, or the cache is frozen."""
 

@@ -16,6 +16,7 @@ def pytest_addoption(parser):
     parser.addoption("--kernel-cache", help="keep GPU tests' kernels in this folder between runs")
     parser.addoption("--every-config", action="store_true", help="test all configs, not a sample")
     parser.addoption("--seed", type=int, default=0, help="draws the differential test's cases")
+    parser.addoption("--programs", type=int, help="how many the compiler's differential test draws")
     parser.addoption("--calls", type=int, default=60, help="its calls for each kernel")
 
 

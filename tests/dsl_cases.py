@@ -23,7 +23,7 @@ EVERY_TYPE = {
 def _applied(name):
     floats = iter(["(abs(acc) + 0.5)" if name.startswith(("log", "pow")) else "acc", "x[n]", "2"])
     bools = iter(["acc > 0", "x[n] > 0"])
-    if name in ("sqrt", "rsqrt", "div"):
+    if name in ("sqrt", "rsqrt", "div", "div_rn"):
         floats = iter(["(abs(acc) + 0.5)", "(abs(x[n]) + 1)"])
     arguments = (next(floats if kind == "f" else bools) for kind in OPS[name].arguments)
     return f"{name}({', '.join(arguments)})"

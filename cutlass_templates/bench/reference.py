@@ -1,54 +1,22 @@
 """The fp64 reference that a kernel must match before it may be timed."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from cutlass_templates.bench.evaluation import bound
 from cutlass_templates.bench.inputs import make_inputs
 from cutlass_templates.runtime import tensors
 from cutlass_templates.runtime.sparse import SparseWeight
-from cutlass_templates.spec.epilogue import OPS, Epilogue, to_fp32
+from cutlass_templates.spec.analysis import gelu_cores
 from cutlass_templates.spec.problem import SCALE_BLOCK, GemmProblem
 
 #: The error that fp32 arithmetic and the hardware's approximations may add up to in an epilogue.
 SLACK = 2.0**-14
 WIDE_SLACK = 2.0**-42
-_BLOCK_VALUES = 2**24  # bounds the memory of the fp64 temporaries
-
-_TORCH_OPS: dict[str, Callable[..., torch.Tensor]] = {
-    **{name: getattr(torch, name) for name in OPS if hasattr(torch, name)},
-    "min": torch.minimum,
-    "max": torch.maximum,
-    "bf16": lambda x: x.to(torch.bfloat16).to(x.dtype),
-    "fp16": lambda x: x.to(torch.float16).to(x.dtype),
-}
-
-
-def evaluate(
-    epilogue: Epilogue, leaves: Mapping[str, Any], dtype: torch.dtype
-) -> list[torch.Tensor]:
-    """The epilogue in torch, computed in `dtype`. `leaves` holds the products and the inputs."""
-    device = leaves[epilogue.products[0]].device
-    values: list[Any] = []
-    readers = list(epilogue.uses)
-    for node in epilogue.nodes:
-        if node.op == "fp32":
-            value = values[node.args[0]].float().to(dtype)
-        elif node.args:
-            value = _TORCH_OPS[node.op](*(values[arg] for arg in node.args))
-        elif isinstance(leaf := leaves.get(node.text, node.text), torch.Tensor):
-            value = leaf.to(dtype)
-        else:
-            number = float(leaf) if epilogue.is_wide else to_fp32(float(leaf))
-            value = torch.full((), number, dtype=dtype, device=device)
-        values.append(value)
-        for arg in node.args:
-            readers[arg] -= 1
-            if not readers[arg]:
-                values[arg] = None
-    return [values[index] for index in epilogue.outputs]
+_BLOCK_VALUES = 2**23  # bounds the memory of the fp64 temporaries
 
 
 def _blocks(batch: int, m: int, width: int) -> Iterator[tuple[slice, slice]]:
@@ -93,10 +61,10 @@ _KEPT_AS = {torch.bool: torch.uint8, torch.float8_e4m3fn: torch.half, torch.floa
 class Reference:
     """The range that each output value must lie in, for inputs whose sums are exact in fp32.
 
-    With no epilogue the range is one value: the exact product, rounded once. Otherwise it holds
-    the epilogue of the product and of the product nudged either way by SLACK, which allows for
-    a comparison or a rounding that fp32 decides the other way, and is widened by SLACK. An
-    epilogue in fp64 gets WIDE_SLACK, unless `slack` is given.
+    With no epilogue the range is one value: the exact product, rounded once. Otherwise the product
+    may be out by SLACK, and each operation by its own error. Interval arithmetic carries that to
+    the outputs, through any comparison or rounding that fp32 decides the other way, and the result
+    is widened by SLACK. An epilogue in fp64 gets WIDE_SLACK, unless `slack` is given.
     """
 
     def __init__(
@@ -154,24 +122,20 @@ class Reference:
             products[name] = torch.cat([a @ part.double() for part in b.split(columns, -1)], -1)
 
         slack = 0.0 if graph.is_identity else self._slack
-        trials = [
-            evaluate(graph, leaves | {k: v * scale for k, v in products.items()}, torch.float64)
-            for scale in {1.0, 1.0 - slack, 1.0 + slack}
-        ]
+        cheap_cores = gelu_cores(graph) if self.problem.has_narrow_outputs else ()
+        ranges = bound(graph, leaves | products, slack, cheap_cores, self._slack > WIDE_SLACK)
         place = (slice(None) if self.problem.grouped else batches, rows)
-        for i, dtype in enumerate(self._dtypes):
-            results = torch.stack([trial[i] for trial in trials]).double()
+        for i, (dtype, found) in enumerate(zip(self._dtypes, ranges, strict=True)):
+            low, high = found.low.double(), found.high.double()
             if dtype == torch.bool:
-                results = (results != 0).double()
-            nan = results.isnan()
-            low = results.masked_fill(nan, math.inf).amin(0)
-            high = results.masked_fill(nan, -math.inf).amax(0)
+                may_be_zero, must_be_zero = (low <= 0) & (high >= 0), (low == 0) & (high == 0)
+                low, high = (~may_be_zero).double(), (~must_be_zero).double()
+            self._may_be_nan[i][place] = low.isnan() | (low == -math.inf) & (high == math.inf)
             if slack and dtype.is_floating_point:
                 low = low - (slack * (1 + low.abs())).nan_to_num(posinf=0)
                 high = high + (slack * (1 + high.abs())).nan_to_num(posinf=0)
             self._low[i][place] = _stored(low, dtype)
             self._high[i][place] = _stored(high, dtype)
-            self._may_be_nan[i][place] = nan.any(0)
 
     @staticmethod
     def _as_kept(out: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cutlass_templates.bench.reference import evaluate
+from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.runtime import cusparselt
 from cutlass_templates.runtime.tensors import allows_tf32, torch_dtype
 from cutlass_templates.spec.dtypes import DTYPES, FP8, stored_dtype
@@ -17,6 +17,7 @@ from cutlass_templates.spec.problem import GemmProblem
 #: An input that stock would hand to its GEMM: by operation, the dimensions that it may span.
 _Step = tuple[str, tuple[tuple[str, str], ...]]
 _BIAS: _Step = ("add", (("", "n"),))
+_ADDEND: _Step = ("add", (("", "n"), ("m", ""), ("m", "n")))
 _SCALES: tuple[_Step, ...] = (("mul", (("m", ""), ("", ""))), ("mul", (("", "n"), ("", ""))))
 
 
@@ -56,8 +57,7 @@ class Stages:
     A sparse B is given as cuSPARSELt's tensor.
     """
 
-    def __init__(self, problem: GemmProblem, *, has_addmm: bool = True) -> None:
-        self._has_addmm = has_addmm
+    def __init__(self, problem: GemmProblem) -> None:
         self._problem, self._graph = problem, problem.graph
         self._count = len(self._graph.products)
         self._names = [each.name for each in problem.inputs[1 + self._count :]]
@@ -86,9 +86,10 @@ class Stages:
         scales = ["fp32"] * (problem.dtype in FP8 and not problem.extras)
         biases = ["bf16", "fp16"] if problem.dtype in FP8 else [stored_dtype(problem.dtype).name]
         takes_bias = is_single and problem.dtype != "int8" and not problem.extras
-        takes_bias = takes_bias and ((product == "acc" and self._has_addmm) or problem.dtype in FP8)
+        takes_bias = takes_bias and (product == "acc" or problem.dtype in FP8)
+        bias = _ADDEND if problem.is_plain_product else _BIAS
         names = []
-        for step, dtypes in (*((each, scales) for each in _SCALES), (_BIAS, biases * takes_bias)):
+        for step, dtypes in (*((each, scales) for each in _SCALES), (bias, biases * takes_bias)):
             self._graph, name = _take(problem, self._graph, product, step, dtypes)
             names.append(name)
         return names

@@ -18,7 +18,7 @@ from cutlass_templates import log
 from cutlass_templates.bench.drift import levelled
 from cutlass_templates.bench.gate import held_back
 from cutlass_templates.bench.interruptions import uninterrupted
-from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.errors import DeviceError, InvalidInputError
 from cutlass_templates.runtime import driver
 
 _Key = TypeVar("_Key")
@@ -30,6 +30,7 @@ REPLAY_US = 1000  # long enough that the start of a graph, a few microseconds, d
 WARMUP_MS = 100  # early samples run at boost clocks
 BATCH_CALLS = 10  # enough that the two events, about two microseconds, hardly show
 REPLAYS = 5
+STEP_ROUNDS, STEP_MS = 41, 2000  # a model is timed for whichever of these is less
 _EMPTY_PAIR_US = 5  # the most that two events take with nothing between them
 _LEAST_CALL_US = 0.25  # far less than any kernel takes of its stream
 NO_WORK = (
@@ -78,6 +79,12 @@ class Timing(float):
         return high - low
 
 
+def require_time(time: float) -> float:
+    if not 0 < time < math.inf:
+        raise DeviceError(f"the timer gave a time of {float(time)}, which no kernel takes")
+    return time
+
+
 def tensor_bytes(values: Sequence[Any]) -> int:
     return sum(x.numel() * x.element_size() for x in values if isinstance(x, torch.Tensor))
 
@@ -115,20 +122,28 @@ def _cycle(run: Callable[..., Any], sets: Sequence[Sequence[Any]], calls: int) -
         held.append(run(*sets[call % len(sets)]))
 
 
+def _end_capture(graph: torch.cuda.CUDAGraph) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+        graph.capture_end()
+
+
 def _capture(
     run: Callable[..., Any], sets: Sequence[Sequence[Any]], calls: int, pool: Any
 ) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(pool, capture_error_mode="thread_local")
     try:
+        graph.capture_begin(pool, capture_error_mode="thread_local")
         _cycle(run, sets, calls)
         stream = torch.cuda.current_stream().cuda_stream
         captured = driver.check(cu.cuStreamGetCaptureInfo(stream), "inspect a capture")[2]
         nodes = driver.check(cu.cuGraphGetNodes(captured), "count a graph's nodes")[1]
-    finally:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-            graph.capture_end()
+        _end_capture(graph)
+    except BaseException:  # Ctrl-C may come between any two of these steps
+        if torch.cuda.is_current_stream_capturing():
+            with contextlib.suppress(RuntimeError):
+                _end_capture(graph)
+        raise
     if not nodes:
         raise InvalidInputError(NO_WORK)
     return graph
@@ -144,7 +159,8 @@ class _Uncaptured:
 
 
 def _timed_replay(graph: torch.cuda.CUDAGraph | _Uncaptured) -> Callable[[], float]:
-    with held_back() if isinstance(graph, _Uncaptured) else contextlib.nullcontext():
+    """A busy host could otherwise launch the graph long after its first event."""
+    with held_back():
         return _timed(graph.replay)
 
 
@@ -207,7 +223,7 @@ def measure(
             probe.replay()  # a graph's first launch also uploads it
             cycle_us = min(_timed_replay(probe)() for _ in range(2))  # one may be interrupted
             most = 1 if flush is not None else max(1, MAX_CALLS // len(sets))
-            cycles = min(most, math.ceil(REPLAY_US / cycle_us))
+            cycles = min(most, math.ceil(REPLAY_US / require_time(cycle_us)))
             calls[key] = cycles * len(sets)
             graphs[key] = record(contenders[key], sets, calls[key], pool) if cycles > 1 else probe
             replay_us += cycles * cycle_us
@@ -272,6 +288,50 @@ def measure_calls(
             order = order[1:] + order[:1]
     idle_us = empty_us / (calls // batches) + _LEAST_CALL_US
     return {key: us for key, each in samples.items() if (us := Timing(each)) > idle_us}
+
+
+def capture_steps(
+    steps: Mapping[_Key, Callable[[], Any]], reset: Callable[[], None]
+) -> dict[_Key, Callable[[], Any]]:
+    """For each step of a model, the replay of its CUDA graph. `reset` undoes what a step writes."""
+    refuse_capture()
+    replays: dict[_Key, Callable[[], Any]] = {}
+    with gpu_lock(), _on_capture_stream(driver.current_index()):
+        pool = torch.cuda.graph_pool_handle()
+        for key, step in steps.items():
+            reset()
+            step()  # libraries set up for a new stream outside the capture
+            replays[key] = _capture(step, [()], 1, pool).replay
+    return replays
+
+
+def measure_steps(
+    steps: Mapping[_Key, Callable[[], Any]], reset: Callable[[], None], *, are_graphs: bool
+) -> dict[_Key, Timing]:
+    """Times a model's steps in turn, each after `reset`. The host counts unless they are graphs."""
+    if not steps:
+        return {}
+
+    def sample(key: _Key) -> Callable[[], float]:
+        reset()
+        if not are_graphs:
+            torch.cuda.current_stream().synchronize()
+        with held_back() if are_graphs else contextlib.nullcontext():
+            return _timed(steps[key])
+
+    order, shuffler = list(steps), random.Random(0)
+    with gpu_lock():
+        round_us = require_time(sum(sample(key)() for key in order))
+        warmups = min(MAX_CALLS, math.ceil(1000 * WARMUP_MS / round_us))
+        rounds = min(STEP_ROUNDS, max(REPLAYS, round(1000 * STEP_MS / round_us)))
+        pending: dict[_Key, list[Callable[[], float]]] = {key: [] for key in order}
+        for _ in range(warmups + rounds):
+            for key in order:
+                pending[key].append(sample(key))
+            shuffler.shuffle(order)
+        samples = {key: [us() for us in each[warmups:]] for key, each in pending.items()}
+        samples = uninterrupted(samples, lambda key: sample(key)())
+    return {key: Timing(us) for key, us in levelled(samples).items()}
 
 
 def measure_graph(call: Callable[[], Any], warmup_calls: int, calls: int) -> Timing:

@@ -150,6 +150,10 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
         builders = sum(not each.is_multistage for each in self.configs())
         return _PLACES_AT_MAX_EFFORT[:builders]
 
+    def _sum_order(self, config: CollectiveConfig) -> object:
+        """No kernel splits K, but the matrix instructions of the kinds differ."""
+        return 1 if config.is_multistage or self.problem.sparse else config.kernel
+
     def _arg(self, argument: Argument, config: CollectiveConfig) -> KernelArg:
         field = argument.field
         if argument.dtype is None:

@@ -149,7 +149,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
         sizes = {"rows": rows, "cols": cols, "depth": K, "batches": BATCH}
         args += [SizeArg(name, "int", value) for name, value in sizes.items()]
         if kernel.workspace_bytes:
-            args.append(WorkspaceArg("workspace", "uint64_t", kernel.workspace_bytes))
+            args.append(WorkspaceArg("workspace", "uint64_t", kernel.workspace_bytes, kernel.team))
         down = sympy.ceiling(rows / (config.tile_m * config.cluster_m), evaluate=False)
         across = sympy.ceiling(cols / (config.tile_n * config.cluster_n), evaluate=False)
         teams = BATCH * down * across
@@ -234,6 +234,9 @@ class CuteGemmTemplate(CUTLASSTemplate):
             "threads": kernel.threads,
             "ctas_per_sm": kernel.ctas_per_sm,
         }
+
+    def _sum_order(self, config: GemmConfig) -> int:
+        return config.split_k
 
     def _kernel(self, config: GemmConfig) -> sm90.Kernel:
         if not isinstance(config, GemmConfig):

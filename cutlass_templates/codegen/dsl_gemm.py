@@ -165,6 +165,9 @@ class CuteDSLGemmTemplate(CUTLASSTemplate):
         paths = sorted(_FOLDER.rglob("*.py"))
         return tuple((x.relative_to(_FOLDER).as_posix(), x.read_text("utf-8")) for x in paths)
 
+    def _sum_order(self, config: CuteDSLGemmConfig) -> int:
+        return 1
+
     def _guest_places(self) -> Sequence[int]:
         return _GUEST_PLACES
 

@@ -26,7 +26,7 @@ class _DSLPrinter(Printer):
     def form(self, op: str) -> str:
         if op in _OPERATORS:
             return f"{{}} {_OPERATORS[op]} {{}}"
-        return self.call(op, *["{}"] * len(OPS[op].arguments))
+        return self.call(op, *["{}"] * (len(OPS[op].arguments) if op in OPS else 1))
 
     def call(self, function: str, *args: str) -> str:
         return f"ct.{function}({', '.join(args)})"

@@ -15,10 +15,13 @@ from cutlass_templates.codegen.dsl_gemm import dsl_template
 from cutlass_templates.codegen.gemv import GemvTemplate
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import BuildError, CantImplementError, InvalidInputError
+from cutlass_templates.runtime.switches import Order, sum_order
+from cutlass_templates.runtime.tensors import torch_dtype
 from cutlass_templates.spec.collective import CollectiveConfig
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import CAPABILITIES, Device
 from cutlass_templates.spec.dsl_config import CuteDSLGemmConfig
+from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.gemv_config import GemvConfig
 from cutlass_templates.spec.launch import Launch
 from cutlass_templates.spec.problem import GemmProblem
@@ -72,12 +75,16 @@ class Lineup(CUTLASSTemplate):
 
     Its configs are those of the first family that is entered, with the best of the others put in
     at the places that they ask for. The tuner takes the first few, so a place decides the effort
-    from which a guest is tried.
+    from which a guest is tried. Under a fixed `order` there are no guests, and only configs that
+    give the same bits.
     """
 
     _takes_sparse = _takes_extras = True
 
-    def __init__(self, members: Mapping[str, CUTLASSTemplate], entered: Sequence[str]) -> None:
+    def __init__(
+        self, members: Mapping[str, CUTLASSTemplate], entered: Sequence[str], order: Order = "any"
+    ) -> None:
+        self._order = order
         self._members = dict(members)
         self._entered = entered
         self._lead = next(iter(members.values()))
@@ -94,11 +101,16 @@ class Lineup(CUTLASSTemplate):
 
     def with_lead(self) -> "Lineup":
         """As on a machine that can build the leading family."""
-        return Lineup(self._members, list(self._members)[:1])
+        return Lineup(self._members, list(self._members)[:1], self._order)
 
     def configs(self) -> list[Any]:
         first, *guests = (self._members[name] for name in self._entered)
         result = list(first.configs())
+        if self._order != "any":
+            wanted = 1 if self._order == "unsplit" else first._sum_order(result[0])
+            if not (alike := [each for each in result if first._sum_order(each) == wanted]):
+                raise CantImplementError("torch forbids split-K, and each config here splits K")
+            return alike
         places = {
             place: config
             for guest in guests
@@ -125,7 +137,8 @@ class Lineup(CUTLASSTemplate):
         return self._members[name]
 
     def _on(self, device: Device) -> "Lineup":
-        return Lineup({k: each._on(device) for k, each in self._members.items()}, self._entered)
+        members = {name: each._on(device) for name, each in self._members.items()}
+        return Lineup(members, self._entered, self._order)
 
     @property
     def _stored_name(self) -> str:
@@ -137,18 +150,27 @@ class Lineup(CUTLASSTemplate):
 
     def _search_identity(self, configs: Sequence[Any]) -> Sequence[Any]:
         """Guests are left out, so a winner is found whichever compilers a machine has."""
+        if self._order != "any":
+            return [self._order, *configs]
         if not self.is_led:
             return configs
         count = sum(not isinstance(each, bool) for each in configs)
         return [*configs[: len(configs) - count], *self._lead.configs()[:count]]
 
     def _loadable_configs(self) -> Sequence[Any]:
+        if self._order != "any":
+            return self.configs()
         names = self._entered if settings.families() and not settings.frozen() else self._members
         return [config for name in names for config in self._members[name].configs()]
 
 
-def lineup(problem: GemmProblem, device: Device, siblings: Siblings = ALONE) -> Lineup:
-    """Enters the families that the setting names, or else those that this machine can build."""
+def lineup(
+    problem: GemmProblem, device: Device, siblings: Siblings = ALONE, order: Order | None = None
+) -> Lineup:
+    """Enters the families that the setting names, or else those that this machine can build.
+
+    The default `order` follows torch's switches.
+    """
     members, refusals = {}, {}
     for name, family in FAMILIES.items():
         try:
@@ -162,4 +184,4 @@ def lineup(problem: GemmProblem, device: Device, siblings: Siblings = ALONE) -> 
         raise CantImplementError("; ".join(reasons) or f"there is no {named[0]} family")
     if not named and not settings.frozen() and len(entered) > 1:
         entered = [name for name in entered if FAMILIES[name].fingerprint()] or entered[:1]
-    return Lineup(members, entered)
+    return Lineup(members, entered, order or sum_order(torch_dtype(DTYPES[problem.dtype])))

@@ -88,6 +88,9 @@ class GemvTemplate(CUTLASSTemplate):
     def _headers(self) -> sources.Files:
         return tuple(each for each in super()._headers if each[0] in _HEADERS)
 
+    def _sum_order(self, config: GemvConfig) -> object:
+        return config.warps, config.unroll
+
     def _guest_places(self) -> Sequence[int]:
         problem = self.problem
         is_aligned = problem.operand_alignment == TMA_ALIGNMENT_BYTES

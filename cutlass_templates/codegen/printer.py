@@ -2,17 +2,19 @@
 
 import math
 
-from cutlass_templates.spec.epilogue import Node, constant_text, to_fp32
+from cutlass_templates.spec.analysis import gelu_cores, one_plus
+from cutlass_templates.spec.epilogue import constant_text, to_fp32
 from cutlass_templates.spec.problem import GemmProblem
 
 _LOG2_E = math.log2(math.e)
 
-#: For each primitive but sigmoid: its C++ form, and about how many instructions that takes.
+#: For each primitive, and erfc: its C++ form, and about how many instructions that takes.
 _FORMS: dict[str, tuple[str, int]] = {
     "add": ("{} + {}", 1),
     "sub": ("{} - {}", 1),
     "mul": ("{} * {}", 1),
     "div": ("ct::div({}, {})", 6),
+    "div_rn": ("{} / {}", 12),
     "pow": ("powf({}, {})", 70),
     "min": ("ct::min({}, {})", 1),
     "max": ("ct::max({}, {})", 1),
@@ -23,9 +25,9 @@ _FORMS: dict[str, tuple[str, int]] = {
     "ceil": ("ceilf({})", 1),
     "round": ("rintf({})", 1),
     "trunc": ("truncf({})", 1),
-    "sqrt": ("ct::sqrt({})", 4),
+    "sqrt": ("ct::sqrt({})", 8),
     "rsqrt": ("ct::rsqrt({})", 4),
-    "exp": ("ct::exp({})", 5),
+    "exp": ("ct::exp({})", 8),
     "exp2": ("exp2f({})", 4),
     "expm1": ("expm1f({})", 25),
     "log": ("logf({})", 25),
@@ -34,7 +36,9 @@ _FORMS: dict[str, tuple[str, int]] = {
     "sin": ("sinf({})", 100),
     "cos": ("cosf({})", 100),
     "tanh": ("tanhf({})", 16),
+    "sigmoid": ("ct::sigmoid({})", 15),
     "erf": ("erff({})", 22),
+    "erfc": ("erfcf({})", 50),
     "bf16": ("ct::round_to_bf16({})", 1),
     "fp16": ("ct::round_to_fp16({})", 2),
     "fp32": ("{} ? 1.0f : 0.0f", 1),
@@ -64,14 +68,17 @@ class Printer:
     """Prints the statements of an epilogue, each when it is first needed.
 
     Activations reach us spelled out, and a GEMM runs at the power limit, where each instruction
-    shows. So their cores are recognised by shape, and their constants are folded.
+    shows. So where the outputs are narrow, their cores are recognised by shape and take cheap
+    forms, with their constants folded in.
     A subclass prints another language, by overriding the public methods.
     """
 
     def __init__(self, problem: GemmProblem) -> None:
-        self._nodes = problem.graph.nodes
+        self._graph, self._nodes = problem.graph, problem.graph.nodes
+        self._constant = problem.graph.constant
         self._fields = {x.name: x.field for x in problem.inputs if x.role == "input"}
-        self._is_narrow = all(x.dtype and x.dtype.size_bytes <= 2 for x in problem.outputs)
+        self._is_narrow = problem.has_narrow_outputs
+        self._gelu_cores = gelu_cores(problem.graph)
         self._terms: dict[int, tuple[float, str]] = {}
         self._names: dict[str, str] = {}
         self.lines: list[str] = []
@@ -107,36 +114,53 @@ class Printer:
     def _term(self, index: int) -> tuple[float, str]:
         """A node as factor * name. The factor is 1/2, 1 or 2, so moving it changes no bit."""
         if index not in self._terms:
-            self._terms[index] = self._new_term(self._nodes[index])
+            self._terms[index] = self._new_term(index)
         return self._terms[index]
 
-    def _new_term(self, node: Node) -> tuple[float, str]:
+    def _new_term(self, index: int) -> tuple[float, str]:
+        node = self._nodes[index]
         if node.op == "const":
             return 1, self.literal(float(node.text))
         if not node.args:
             return 1, self._fields[node.text] if node.op == "input" else node.text
         if node.op == "mul":
             return self._product(*node.args)
+        if found := (self._is_narrow and self._cheap(index)) or self._uncancelled(index):
+            return found
+        return 1, self._apply(node.op, *map(self._value, node.args), is_bool=node.is_bool)
+
+    def _apply(self, op: str, *args: str, is_bool: bool = False) -> str:
+        return self._emit(self.form(op).format(*args), _FORMS[op][1], is_bool)
+
+    def _cheap(self, index: int) -> tuple[float, str] | None:
+        """The logistic function keeps its relative error anywhere. GELU's cores do not."""
+        node = self._nodes[index]
         if node.op == "sigmoid":
             return 1, self._logistic(node.args[0], -1)
-        if (x := self._one_plus(node, "tanh")) is not None:
-            if self._is_narrow:
-                half = self.literal(0.5)
-                return 2, self._emit(f"{half} * {self._fast_tanh(x)} + {half}", 1)
-            return 2, self._logistic(x, -2)
-        if node.op == "tanh" and self._is_narrow and self._is_in_gelu(node.args[0]):
+        if node.op == "div" and (power := one_plus(self._graph, node.args[1], "exp")):
+            logistic = self._logistic(self._nodes[power].args[0], 1)
+            return 1, self._emit(f"{self._value(node.args[0])} * {logistic}", 1)
+        if node.op == "tanh" and index in self._gelu_cores:  # in the derivative
             return 1, self._fast_tanh(node.args[0])
-        if node.op == "div" and (x := self._one_plus(self._nodes[node.args[1]], "exp")) is not None:
-            return 1, self._emit(f"{self._value(node.args[0])} * {self._logistic(x, 1)}", 1)
-        if self._is_narrow and (x := self._one_plus(node, "erf")) is not None:
-            base, terms = self._polynomial(x)
+        if (core := one_plus(self._graph, index, "tanh")) and core in self._gelu_cores:
+            half, tanh = self.literal(0.5), self._fast_tanh(self._nodes[core].args[0])
+            return 2, self._emit(f"{half} * {tanh} + {half}", 1)
+        if (core := one_plus(self._graph, index, "erf")) and core in self._gelu_cores:
+            base, terms = self._polynomial(x := self._nodes[core].args[0])
             if terms.keys() != {1} or not 1 / 16 < terms[1] < 16:
                 base, terms = x, {1: 1.0}
             return 2, self._emit(
                 self.call("half_one_plus_erf", self._value(base), self.literal(terms[1])), 8
             )
-        text = self.form(node.op).format(*map(self._value, node.args))
-        return 1, self._emit(text, _FORMS[node.op][1], node.is_bool)
+        return None
+
+    def _uncancelled(self, index: int) -> tuple[float, str] | None:
+        """`1 + tanh(x)` and `1 + erf(x)` as written lose all their digits for a negative x."""
+        if core := one_plus(self._graph, index, "tanh"):
+            return 2, self._apply("sigmoid", self._times(self._value(self._nodes[core].args[0]), 2))
+        if (core := one_plus(self._graph, index, "erf")) and core not in self._gelu_cores:
+            return 1, self._apply("erfc", self._times(self._value(self._nodes[core].args[0]), -1))
+        return None
 
     def _product(self, left: int, right: int) -> tuple[float, str]:
         for constant, other in ((left, right), (right, left)):
@@ -149,14 +173,10 @@ class Printer:
 
     def _logistic(self, index: int, scale: float) -> str:
         """1 / (1 + exp(scale * node))."""
-        return self._emit(self.call("logistic2", self._scaled(index, scale * _LOG2_E)), 3)
+        return self._emit(self.call("logistic2", self._scaled(index, scale * _LOG2_E)), 4)
 
     def _fast_tanh(self, index: int) -> str:
         return self._emit(self.call("fast_tanh", self._scaled(index, 1)), 1)
-
-    def _is_in_gelu(self, index: int) -> bool:
-        """Whether 1 + tanh(node) is computed too, as GELU's derivative does."""
-        return any(self._one_plus(node, "tanh") == index for node in self._nodes)
 
     def _scaled(self, index: int, scale: float) -> str:
         base, terms = self._polynomial(index)
@@ -167,17 +187,6 @@ class Printer:
         if terms.keys() == {1}:
             return self._times(self._value(base), scale * terms[1])
         return self._times(self._value(index), scale)
-
-    def _constant(self, index: int) -> float | None:
-        return float(self._nodes[index].text) if self._nodes[index].op == "const" else None
-
-    def _one_plus(self, node: Node, op: str) -> int | None:
-        """The x of a node that is `1 + op(x)`."""
-        if node.op == "add":
-            for one, other in (node.args, node.args[::-1]):
-                if self._constant(one) == 1 and self._nodes[other].op == op:
-                    return self._nodes[other].args[0]
-        return None
 
     def _polynomial(self, index: int, depth: int = 6) -> tuple[int, dict[int, float]]:
         """A node as a polynomial in the earliest node that gives it no constant term."""

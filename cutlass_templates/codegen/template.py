@@ -199,6 +199,10 @@ class CUTLASSTemplate(ABC):
         """Where its best configs stand among those of a family that leads. See `Lineup`."""
         return ()
 
+    def _sum_order(self, config: Any) -> object:
+        """Configs with equal values give equal bits. 1 is a single pass along K."""
+        return config
+
     @property
     def _stored_name(self) -> str:
         return type(self).__qualname__

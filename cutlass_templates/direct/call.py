@@ -12,10 +12,11 @@ from cutlass_templates import settings
 from cutlass_templates.codegen.caller import as_outputs
 from cutlass_templates.direct import folding, foreign, posing, tracing
 from cutlass_templates.direct.posing import Variant
-from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.errors import CantImplementError, InvalidInputError, TooFewSMsError
 from cutlass_templates.runtime import driver, tensors
 from cutlass_templates.runtime.cusparselt import from_semi_structured
 from cutlass_templates.runtime.program import Outputs, Plan, Program, remember
+from cutlass_templates.runtime.switches import Order, sum_order
 from cutlass_templates.spec.epilogue import GATED, PLAIN
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 from cutlass_templates.tune import api, loop, winners
@@ -27,8 +28,8 @@ _FP32 = torch.float32
 _NO_EXTRAS: Mapping[str, Any] = {}
 #: By the signature of a call: its plan, and the order in which the plan takes its named inputs.
 _plans: dict[Any, tuple[Plan, tuple[str, ...]]] = {}
-#: By the problem that was tuned, and the GPU.
-_programs: dict[tuple[GemmProblem, torch.device], Program] = {}
+#: By the problem that was tuned, the GPU and the order of summation.
+_programs: dict[tuple[GemmProblem, torch.device, Order], Program] = {}
 recorder.on_switch += [_plans.clear, _programs.clear]
 
 
@@ -134,10 +135,12 @@ def _run(
     out_dtype: Any,
     variant: Variant,
     extras: Collection[str] = (),
+    order: Order | None = None,
 ) -> Sequence[torch.Tensor]:
-    """`inputs` holds the extras too."""
-    values = (a, *weights, *inputs.values(), *(outs or ()))
-    key = (epilogue, out_dtype, len(weights), variant, tuple(inputs), tensors.signature(values))
+    """`inputs` holds the extras too. The default `order` follows torch's switches."""
+    signature = tensors.signature((a, *weights, *inputs.values(), *(outs or ())))
+    order = order or sum_order(a.dtype)
+    key = (epilogue, out_dtype, len(weights), variant, order, tuple(inputs), signature)
     if (entry := _plans.get(key)) is None:
         rest = (outs, out_dtype, variant, extras)
         if len(weights) == 1 and isinstance(weights[0], SparseSemiStructuredTensor):
@@ -146,15 +149,18 @@ def _run(
         if not extras and folding.needs_folding(a, weights[0]):
             return _run_folded(a, weights, epilogue, inputs, outs, out_dtype, variant)
         problem = posing.describe(a, weights, epilogue, inputs, *rest)
-        order = tuple(each.name for each in problem.inputs[1 + len(weights) :])
-        ordered = (a, *weights, *[inputs[name] for name in order])
+        names = tuple(each.name for each in problem.inputs[1 + len(weights) :])
+        ordered = (a, *weights, *[inputs[name] for name in names])
         tensors.bind(problem, ordered, outs)  # bad input is refused before anything is tuned
-        program, is_final = _program(problem, a.device)
-        entry = (program.plan(ordered, outs), order)
+        program, is_final = _program(problem, a.device, order)
+        entry = (program.plan(ordered, outs), names)
         if is_final:
             remember(_plans, key, entry)
-    plan, order = entry
-    return plan((a, *weights, *[inputs[name] for name in order]), outs)
+    plan, names = entry
+    try:
+        return plan((a, *weights, *[inputs[name] for name in names]), outs)
+    except TooFewSMsError:
+        return _run(a, weights, epilogue, inputs, outs, out_dtype, variant, extras, "unsplit")
 
 
 def _run_folded(
@@ -179,7 +185,7 @@ def _run_folded(
     return outs
 
 
-def _program(problem: GemmProblem, device: torch.device) -> tuple[Program, bool]:
+def _program(problem: GemmProblem, device: torch.device, order: Order) -> tuple[Program, bool]:
     """A program for any M, and whether it is the tuned one."""
     sizes = problem.sizes()
     is_empty = not all(sizes.values())
@@ -190,11 +196,14 @@ def _program(problem: GemmProblem, device: torch.device) -> tuple[Program, bool]
         if winners.is_known(aligned):
             problem, template = aligned.problem, aligned
     if not is_empty:
-        problem = problem.with_sizes(winners.representative(template))
+        if order == "repeatable":  # which size came first must not decide the bits
+            problem = problem.with_sizes({x: winners.bucket(sizes[x]) for x in ("batch", "m")})
+        else:
+            problem = problem.with_sizes(winners.representative(template))
         recorder.note(Row.of(problem))
-        if program := _programs.get((problem, device)):
+        if program := _programs.get((problem, device, order)):
             return program, True
-        template = api.template_for(problem, device)
+        template = api.template_for(problem, device, order=order)
 
     is_final = True
     if is_empty:
@@ -205,4 +214,6 @@ def _program(problem: GemmProblem, device: torch.device) -> tuple[Program, bool]
     else:
         winner = api.tuned(template, device, "none" if recorder.targets() else None)
     program = winner.request._program.for_any_size
-    return remember(_programs, (problem, device), program) if is_final else program, is_final
+    return (
+        remember(_programs, (problem, device, order), program) if is_final else program
+    ), is_final

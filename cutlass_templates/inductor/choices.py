@@ -10,22 +10,23 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import config, ir
-from torch._inductor.select_algorithm import ExternKernelCaller
+from torch._inductor.select_algorithm import ExternKernelCaller, get_algorithm_selector_cache
 from torch._inductor.virtualized import V
 
-from cutlass_templates import log, settings
+from cutlass_templates import log
 from cutlass_templates.bench.neighbours import returning_memory
+from cutlass_templates.bench.timer import require_time
 from cutlass_templates.codegen import torch_ops
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import CantImplementError
-from cutlass_templates.inductor import decisions, dispatch, race, recording, shapes, verdict
+from cutlass_templates.inductor import decisions, dispatch, nodes, race, recording, shapes, verdict
 from cutlass_templates.inductor.decisions import Decision
 from cutlass_templates.inductor.fallback import (
     leaving_to_stock,
     require_usable,
     require_worth_building,
 )
-from cutlass_templates.inductor.sites import TABLE_OPS
+from cutlass_templates.inductor.sites import TABLE_OPS, table_takes_our_kernel
 from cutlass_templates.inductor.table import StockRows, cublas_among
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.inductor.verdict import Route
@@ -93,20 +94,22 @@ class _Choice(ExternKernelCaller):  # type: ignore[misc]
         layout: Any,
         others: StockRows,
         on_win: Callable[[], object],
+        is_forced: bool,
     ) -> None:
         dispatch.PLAIN_CHOICE.ordered_kwargs_for_cpp_kernel = ()
         super().__init__(dispatch.PLAIN_CHOICE, inputs, layout, {"spec": spec})
         self.name = ours.name
         self.description = str(ours.config)
-        self._others = others
+        self.is_forced = is_forced
+        self.others = others
         self._on_win = on_win
         self._input_count = len(inputs)
 
     def benchmark(self, *args: torch.Tensor, out: torch.Tensor) -> float:
         inputs = args[-self._input_count :]
         with leaving_to_stock(self.name, []):
-            ms = self._others.our_ms(self.name, partial(self.to_callable(), out=out), inputs)
-            return float(super().benchmark(*inputs, out=out)) if ms is None else ms
+            ms = self.others.our_ms(self.name, partial(self.to_callable(), out=out), inputs)
+            return require_time(float(super().benchmark(*inputs, out=out)) if ms is None else ms)
         return math.inf
 
     def output_node(self) -> Any:
@@ -132,7 +135,9 @@ class Choices:
         stock = list(
             self._inner.get_template_configs(kernel_inputs, templates, op_name, *args, **kwargs)
         )
-        if op_name not in TABLE_OPS or not self._is_active():
+        # Inductor turns its search off while it lowers a choice of its own, such as decompose-K.
+        searches = config.max_autotune or config.max_autotune_gemm
+        if op_name not in TABLE_OPS or not searches or not self._is_active():
             return stock
         with leaving_to_stock(op_name, []), returning_memory():
             return self._with_ours(kernel_inputs, stock)
@@ -153,7 +158,7 @@ class Choices:
             return [] if self._is_forced else stock
         self._last_node, self._is_forced = asking, False
         if ours := _offer(kernel_inputs, stock):
-            self._is_forced = settings.force()
+            self._is_forced = ours.is_forced
             return [ours] if self._is_forced else [*stock, ours]
         return stock
 
@@ -161,7 +166,13 @@ class Choices:
 def _is_for_the_pass(kernel_inputs: Any) -> bool:
     """Such a GEMM has had its race already."""
     m = kernel_inputs.nodes()[-2].get_size()[-2]
-    return bool(config.cpp_wrapper or not sympy.sympify(m).is_Integer)
+    return not table_takes_our_kernel() or not sympy.sympify(m).is_Integer
+
+
+def _title(kernel_inputs: Any) -> str:
+    a, b = kernel_inputs.nodes()[-2:]
+    sizes = V.graph.sizevars.optimization_hints([*a.get_size()[:-1], *b.get_size()[:-3:-1]])
+    return f"{'x'.join(map(str, sizes))} {shapes.dtype_text(a.get_dtype())}"
 
 
 def _record(kernel_inputs: Any, stock: list[Any]) -> list[Any]:
@@ -174,13 +185,16 @@ def _record(kernel_inputs: Any, stock: list[Any]) -> list[Any]:
 
 def _offer(kernel_inputs: Any, stock: Sequence[Any]) -> _Choice | None:
     node, device = V.graph.current_node, kernel_inputs.device()
-    earlier = decisions.earlier(node)
+    entry = decisions.take(node)
+    # Other nodes become GEMMs only now, as a 1x1 convolution does.
+    earlier = entry if entry and nodes.is_gemm(node) else Decision(gemm=_title(kernel_inputs))
     reasons: list[str] = []
 
     def record(*notes: str, **fields: Any) -> None:
-        if earlier:
-            unique = tuple(dict.fromkeys([*earlier.notes, *notes]))
-            decisions.record([node], Decision(gemm=earlier.gemm, notes=unique, **fields))
+        nonlocal entry
+        kept = map(decisions.as_passed_over, earlier.notes) if "kernel" in fields else earlier.notes
+        unique = tuple(dict.fromkeys([*kept, *notes]))
+        entry = decisions.revise(entry, [node], Decision(gemm=earlier.gemm, notes=unique, **fields))
 
     with leaving_to_stock(node, reasons):
         require_usable(device)
@@ -205,9 +219,18 @@ def _offer(kernel_inputs: Any, stock: Sequence[Any]) -> _Choice | None:
 
         spec = dispatch.make_spec(task, [Route(math.inf, ours)])
         layout = kernel_inputs.output_layout(flexible=False)
-        return _Choice(ours, spec, inputs, layout, StockRows(stock, outcome), on_win)
+        return _Choice(ours, spec, inputs, layout, StockRows(outcome), on_win, task.is_forced)
     record(*reasons)
     return None
+
+
+def _with_ours_last(rows: list[Any]) -> list[Any]:
+    """Inductor times its rows in order, and ours is scaled from the best of the others."""
+    ours = [row for row in rows if isinstance(row, _Choice)]
+    others = [row for row in rows if not isinstance(row, _Choice)]
+    for row in ours:
+        row.others.watch(others)
+    return [*others, *ours]
 
 
 def install(is_active: Callable[[], bool]) -> None:
@@ -215,3 +238,5 @@ def install(is_active: Callable[[], bool]) -> None:
     if not isinstance(V.choices, Choices):
         V.set_choices_handler(Choices(V.choices, is_active))
     V.choices._last_node = None
+    if _with_ours_last not in (selector := get_algorithm_selector_cache()).preprocessing_fns:
+        selector.add_preprocessing_fn(_with_ours_last)

@@ -8,7 +8,7 @@ need no format version, since a graph's key covers our sources, and no other rel
 import json
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from torch._dynamo.utils import counters
@@ -17,6 +17,7 @@ from torch.fx import Node
 _PREFIX = "cutlass_templates:"
 _META = "cutlass_templates_decision"
 _WIDTH = 100
+LEFT = "left to stock"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,21 +78,33 @@ def _key(decision: Decision) -> str:
     return _PREFIX + json.dumps(asdict(decision))
 
 
-def earlier(node: Node) -> Decision | None:
-    found: Decision | None = node.meta.get(_META)
+def revise(previous: Decision | None, gemms: Iterable[Node], decision: Decision) -> Decision:
+    """Notes one call that stands for these nodes, in place of an earlier word on it."""
+    tally = counters["inductor"]
+    if previous:
+        tally[_key(previous)] -= 1
+    decision = replace(decision, module=", ".join(dict.fromkeys(filter(None, map(_module, gemms)))))
+    tally[_key(decision)] += 1
+    return decision
+
+
+def take(node: Node) -> Decision | None:
+    """The pass's word on the node, for the first of the GEMMs that Inductor lowers it to."""
+    found: Decision | None = node.meta.pop(_META, None)
     return found
 
 
-def record(gemms: Iterable[Node], decision: Decision) -> Decision:
-    """Notes one call that stands for these nodes, in place of any earlier word on them."""
-    gemms = list(gemms)
-    tally = counters["inductor"]
-    for previous in filter(None, map(earlier, gemms)):
-        tally[_key(previous)] -= 1
-    modules = ", ".join(dict.fromkeys(filter(None, map(_module, gemms))))
-    gemms[0].meta[_META] = decision = replace(decision, module=modules)
-    tally[_key(decision)] += 1
+def record(gemms: Sequence[Node], decision: Decision) -> Decision:
+    """As `revise`, in place of any earlier word on any of these nodes."""
+    for previous in filter(None, map(take, gemms)):
+        counters["inductor"][_key(previous)] -= 1
+    gemms[0].meta[_META] = decision = revise(None, gemms, decision)
     return decision
+
+
+def as_passed_over(note: str) -> str:
+    """The note of an attempt that failed, for a GEMM that runs on our kernel all the same."""
+    return note.replace(LEFT, "a wider fusion was passed over", 1)
 
 
 def tally() -> dict[str, int]:
@@ -104,18 +117,23 @@ def reset_to(earlier_tally: dict[str, int]) -> None:
 
 
 def report(*, clear: bool = False) -> Report:
-    """Each GEMM that this process has compiled with us, or loaded from Inductor's cache.
+    """Each matrix product that this process has compiled with us, or loaded from Inductor's cache.
 
     Print it, or read its entries. A backward graph is there once it has run.
 
     Args:
         clear: Forget these entries, so that the next report holds only later ones.
     """
-    tally = counters["inductor"]
+    found = report_since({})
+    for key in tally() if clear else ():
+        del counters["inductor"][key]
+    return found
+
+
+def report_since(earlier_tally: dict[str, int]) -> Report:
     entries = []
-    for key in [each for each in tally if each.startswith(_PREFIX)]:
-        count = tally.pop(key) if clear else tally[key]
-        if count > 0:
+    for key, total in tally().items():
+        if (count := total - earlier_tally.get(key, 0)) > 0:
             fields = json.loads(key.removeprefix(_PREFIX))
             entries.append(Decision(**fields | {"notes": tuple(fields["notes"]), "count": count}))
     return Report(entries)

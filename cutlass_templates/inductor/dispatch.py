@@ -19,10 +19,10 @@ from torch._inductor.lowering import register_lowering
 from torch._inductor.select_algorithm import ExternKernelChoice, extern_kernels
 from torch.utils import _pytree as pytree
 
-from cutlass_templates import settings
+from cutlass_templates import log, settings
 from cutlass_templates.build import pool
 from cutlass_templates.codegen.families import FAMILIES, family_of
-from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.errors import CantImplementError, InvalidInputError, TooFewSMsError
 from cutlass_templates.inductor import eager, rivals
 from cutlass_templates.inductor.fallback import report_failure
 from cutlass_templates.inductor.task import Task
@@ -140,6 +140,9 @@ _abandoned: set[str] = set()
 
 def _abandon(spec: str, error: Exception) -> None:
     """The graph is compiled already, so it is too late for Inductor's own kernels."""
+    if isinstance(error, TooFewSMsError):  # the next call may be in a larger context
+        log.warn_once(f"a compiled GEMM runs eagerly, since {error}", topic="green context")
+        return
     if settings.strict() or isinstance(error, torch.OutOfMemoryError):
         raise error
     report_failure(task_of(spec), error)

@@ -13,10 +13,14 @@ from cutlass_templates.errors import CutlassTemplatesError
 from cutlass_templates.inductor import (
     decisions,
     dispatch,
+    effects,
+    matcher,
     nodes,
     one_row,
+    other_products,
     products,
     rewrite,
+    rounding,
     sites,
     stacking,
     verdict,
@@ -42,7 +46,9 @@ def _likely_tasks(
             if gemm in covered:
                 continue
             if site := stacked.get(gemm) or next(sites.around(gemm), None):
-                covered.update(site.gemms)
+                # A GEMM that feeds this epilogue will find its own gone.
+                members = (node for region in site.regions for node in region.members)
+                covered.update(site.gemms, matcher.feeding(members))
                 yield site.task, device, True
             elif len(gemm.args) == 2 or nodes.value(gemm.all_input_nodes[0]).dim() == 1:
                 epilogue = None if len(gemm.args) == 2 else "acc + x0[n]"
@@ -74,7 +80,10 @@ def _decision(task: Task, found: Verdict, notes: list[str]) -> Decision:
         config=str(route.kernel.config) if route.kernel else None,
         ours_us=route.outcome.ours_us if route.outcome else None,
         stock_us=route.outcome.stock_us if route.outcome else None,
-        notes=(*notes, *map(_route_note, found.routes if len(found.routes) > 1 else ())),
+        notes=(
+            *map(decisions.as_passed_over, notes),
+            *map(_route_note, found.routes if len(found.routes) > 1 else ()),
+        ),
     )
 
 
@@ -110,9 +119,7 @@ class _Pass:
                 self._try(pair[0], sites.of_stacked(pair))
         for gemm in nodes.gemms_in(self._graph):
             self._place(gemm)
-        for node in self._graph.nodes:
-            if name := nodes.other_gemm(node):
-                decisions.record([node], Decision(gemm=name, notes=("we have no kernel for it",)))
+        other_products.record(self._graph)
 
     def _place(self, gemm: Node) -> None:
         notes = self._notes.setdefault(gemm, [])
@@ -146,6 +153,10 @@ class _Pass:
 
 
 def fuse(graph: Graph) -> None:
+    before = effects.in_order(graph)
     one_row.recompose(graph)
     _Pass(graph).run()
     one_row.decompose(graph)
+    rounding.keep_in_templates(graph)
+    if effects.in_order(graph) != before:
+        raise AssertionError("a rewrite has changed the order of the graph's effects")

@@ -6,18 +6,24 @@ out both `y + y.T` and any cycle.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch.fx import Node
 
+from cutlass_templates.codegen.torch_ops import TORCH_OPS
 from cutlass_templates.errors import CantImplementError, InvalidInputError
-from cutlass_templates.inductor import broadcast, nodes, products, shapes
-from cutlass_templates.inductor.region import Absorb, Region, build_region
+from cutlass_templates.inductor import broadcast, effects, nodes, products, shapes
+from cutlass_templates.inductor.region import Absorb, Region, build_region, outputs_of
 
 #: For each value of the result, across its matrix inputs and outputs: so many of 2 bytes, which all
 #: need shared memory, or of 4 for fp32 and 8 for fp64.
 MAX_TRAFFIC_VALUES = 6
 MAX_MEMBERS = 96
+#: These two bound the search. Inputs that are computed from one tensor may count as one later.
+_MAX_MATRIX_INPUTS = MAX_TRAFFIC_VALUES + 1
+_MAX_PARTNERS = 3
 
 
 def match(gemm: Node, emulate_casts: bool = False) -> Region | None:
@@ -43,9 +49,9 @@ def match_all(gemms: Sequence[Node], emulate_casts: bool) -> Region | None:
         if all(x in gemms or nodes.is_reshape(x) for x in members):
             is_worse = best and best.stored_bytes > nodes.value(gemms[0]).dtype.itemsize
             return None if is_worse else best
-        region = _cheapest(gemms, members, emulate_casts)
-        if region and (best is None or region.stored_bytes < best.stored_bytes):
-            best = region
+        stored_bytes = sum(nodes.value(each[0]).dtype.itemsize for each in outputs_of(members))
+        if best is None or stored_bytes < best.stored_bytes:
+            best = _cheapest(gemms, members, emulate_casts) or best
     return best
 
 
@@ -68,13 +74,33 @@ def _cheapest(gemms: Sequence[Node], members: Sequence[Node], emulate_casts: boo
     return best if best and best.traffic_bytes <= most_bytes else None
 
 
+def _is_step(node: Node) -> bool:
+    """A quick test for what could be part of a region."""
+    return nodes.op_name(node) in TORCH_OPS or nodes.is_reshape(node)
+
+
+def feeding(readers: Iterable[Node]) -> Iterator[Node]:
+    """The GEMMs whose products reach these nodes through pointwise work, for each in turn."""
+    seen: set[Node] = set()
+    for reader in itertools.islice(filter(_is_step, readers), MAX_MEMBERS):
+        waiting = [reader]
+        for node in itertools.islice(waiting, MAX_MEMBERS):
+            sources = [x for x in node.all_input_nodes if x not in seen]
+            seen.update(sources)
+            waiting += filter(_is_step, sources)
+            yield from (x for x in sources if x.target in nodes.GEMMS)
+
+
 def _pairs(gemm: Node) -> Iterator[tuple[Node, Node]]:
     """This GEMM with each other that has the same A, and a B of the same shape and layout."""
-    b = nodes.operands(gemm)[1]
-    for other in nodes.sharing_operand(gemm, 0):
-        weight = nodes.operands(other)[1]
+    a, b = nodes.operands(gemm)
+    others = (x for x in feeding(nodes.downstream(gemm, _is_step)) if x is not gemm)
+    for other in itertools.islice(others, _MAX_PARTNERS):
+        its_a, weight = nodes.operands(other)
         if (
-            shapes.same_shape(nodes.value(weight).shape, nodes.value(b).shape)
+            nodes.without_reshapes(its_a) is nodes.without_reshapes(a)
+            and shapes.same_shape(nodes.value(its_a).shape, nodes.value(a).shape)
+            and shapes.same_shape(nodes.value(weight).shape, nodes.value(b).shape)
             and nodes.layout(weight)[1] == nodes.layout(b)[1]
             and products.can_pair(gemm, other)
         ):
@@ -83,28 +109,41 @@ def _pairs(gemm: Node) -> Iterator[tuple[Node, Node]]:
 
 def _grow(gemms: Sequence[Node]) -> list[Node]:
     """The GEMMs and the nodes that can follow them, in the graph's order."""
+    if not effects.are_together(gemms):
+        return []
     members: dict[Node, None] = {}
     tainted: set[Node] = set()  # these depend on a GEMM, but are not members
-    waiting = set(gemms)
-    node = gemms[0]
-    while waiting and len(members) < MAX_MEMBERS and not nodes.keeps_its_place(node):
-        waiting.discard(node)
+    inputs: set[Node] = set()
+    heap, queued, hopeful = sorted(gemms), set(gemms), set(gemms)
+    while hopeful and len(members) < MAX_MEMBERS and len(inputs) <= _MAX_MATRIX_INPUTS:
+        hopeful.discard(node := heapq.heappop(heap))
         sources = node.all_input_nodes
-        depends = any(x in members or x in tainted for x in sources)
-        if node in gemms and depends:
+        if node in gemms and any(x in members or x in tainted for x in sources):
             return []
-        if node in gemms or (
-            depends and tainted.isdisjoint(sources) and _fits(node, members, gemms)
-        ):
+        if node in gemms or (tainted.isdisjoint(sources) and _fits(node, members, gemms)):
             members[node] = None
-            waiting.update(node.users)
-        elif depends:
+            if node not in gemms and not nodes.is_reshape(node):
+                inputs.update(x for x in sources if x not in members and _is_matrix(x, node))
+        else:
             tainted.add(node)
-        node = node.next
+        for user in node.users:
+            if effects.interval(user) == effects.interval(gemms[0]):
+                if user not in queued:
+                    queued.add(user)
+                    heapq.heappush(heap, user)
+                if node in members and _is_step(user):
+                    hopeful.add(user)
     return list(members) if members.keys() >= set(gemms) else []
 
 
+def _is_matrix(source: Node, reader: Node) -> bool:
+    is_whole = shapes.same_shape(nodes.value(source).shape, nodes.value(reader).shape)
+    return is_whole and nodes.constant(source) is None
+
+
 def _fits(node: Node, members: dict[Node, None], gemms: Sequence[Node]) -> bool:
+    if not effects.are_together([node, gemms[0]]):
+        return False
     if nodes.is_reshape(node):
         return node.args[0] in members
     if not nodes.is_pointwise(node, members):

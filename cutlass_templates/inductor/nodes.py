@@ -1,17 +1,19 @@
 """What the matcher needs to know about single nodes of a post-grad FX graph."""
 
+import copy
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import cache
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
 from cutlass_templates.codegen.torch_ops import TORCH_OPS
 from cutlass_templates.inductor import semi_structured, shapes
 from cutlass_templates.runtime.tensors import is_fp8, layout_of
-from cutlass_templates.spec.dtypes import find_dtype
 
 aten = torch.ops.aten
 
@@ -24,16 +26,11 @@ GEMMS = (
     aten._int_mm.default,
     aten._grouped_mm.default,
 )
-_OTHER_GEMMS = (
-    "_scaled_grouped_mm",
-    "_scaled_grouped_mm_v2",
-    "_cslt_sparse_mm",
-    "cusparselt_mm.default",
-    "cutlass_mm.default",
-    "_sparse_semi_structured_mm",
-    "_sparse_semi_structured_addmm",
-)
+CONVERT = torch.ops.prims.convert_element_type.default
 _REDUCTIONS = ("sum", "mean", "var_mean", "amax", "amin", "prepare_softmax_online")
+#: Inductor stores a value before it has inlined this many operations.
+_MAX_KERNEL_DEPTH = 48
+_INHERITED = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "custom")
 #: Marks, in its meta, an mm that stock runs as a sum. See `one_row`.
 WAS_A_SUM = "cutlass_templates_was_a_sum"
 #: What may follow an integer product. In torch too, they convert it to floating point.
@@ -75,10 +72,12 @@ def copy_of(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
 
 
 def op_name(node: Node) -> str:
-    target = node.target
-    if isinstance(target, torch._ops.OpOverload) and target.namespace in ("aten", "prims"):
-        return str(target.overloadpacket.__name__)
-    return ""
+    return _aten_name(node.target) if isinstance(node.target, torch._ops.OpOverload) else ""
+
+
+@cache
+def _aten_name(target: torch._ops.OpOverload) -> str:
+    return str(target.overloadpacket.__name__) if target.namespace in ("aten", "prims") else ""
 
 
 def is_reshape(node: Node) -> bool:
@@ -142,36 +141,41 @@ def constant(node: Node) -> float | None:
     return None
 
 
-def keeps_its_place(node: Node) -> bool:
-    """Nothing may move across a mutation, nor across a collective, whose order all ranks share."""
-    target = node.target
-    if isinstance(target, torch._ops.OpOverload):
-        return bool(target._schema.is_mutable) or "c10d" in target.namespace
-    return isinstance(target, torch._ops.HigherOrderOperator) and "mutation" in target.name()
+def origin(node: Node) -> str:
+    """The name of the ATen operator that the node is, or was decomposed from."""
+    return str(node.meta.get("original_aten")).removeprefix("aten.").partition(".")[0]
 
 
-def can_move(node: Node, to: Node) -> bool:
-    """Whether the node can be put off until a later one."""
-    while node is not to and not keeps_its_place(node):
-        node = node.next
-    return node is to
+def is_elementwise(node: Node) -> bool:
+    """Any pointwise operation, whether or not an epilogue can hold it."""
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target is CONVERT
 
 
-def draws_random_numbers(node: Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+def downstream(node: Node, passes: Callable[[Node], bool]) -> Iterator[Node]:
+    """The node's readers, and on through those that it `passes`, as far as one kernel reaches."""
+    level, seen = [node], {node}
+    for _ in range(_MAX_KERNEL_DEPTH):
+        readers = dict.fromkeys(user for each in level for user in each.users if user not in seen)
+        yield from readers
+        seen.update(readers)
+        if not (level := list(filter(passes, readers))):
+            return
+
+
+def add_node(graph: Graph, like: Node, target: Any, *args: Any) -> Node:
+    """A new node on the stream of `like`, with the fake value that Inductor expects it to have."""
+    node = graph.call_function(target, args)
+    with value(like).fake_mode:
+        node.meta["val"] = target(*map_arg(args, lambda each: each.meta["val"]))
+    node.meta |= {key: copy.copy(like.meta[key]) for key in _INHERITED if key in like.meta}
+    return node
 
 
 def is_fusible_by_inductor(node: Node) -> bool:
     """Whether Inductor could compute this node's input inside the node's own kernel."""
     if is_reshape(node) or node.target in (aten.permute.default, aten.expand.default):
         return all(map(is_fusible_by_inductor, node.users))
-    tags = getattr(node.target, "tags", ())
-    return torch.Tag.pointwise in tags or is_pointwise(node) or is_reduction(node)
-
-
-def is_returned(node: Node) -> bool:
-    """Whether the graph returns this node's memory, through any views."""
-    return any(user.op == "output" or (is_view(user) and is_returned(user)) for user in node.users)
+    return is_elementwise(node) or is_pointwise(node) or is_reduction(node)
 
 
 def operands(gemm: Node) -> tuple[Node, Node]:
@@ -189,13 +193,19 @@ def without_reshapes(node: Node) -> Node:
     return node
 
 
+def without_views(node: Node) -> Node:
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def sharing_operand(gemm: Node, side: int) -> Iterator[Node]:
     """The other GEMMs whose A (side 0) or B (side 1) is this one's, through any reshapes."""
     own = operands(gemm)[side]
     views = [without_reshapes(own)]
     for view in views:
         views += [user for user in view.users if is_reshape(user)]
-        if shapes.same_shape(value(view).shape, value(own).shape):
+        if view is own or shapes.same_shape(value(view).shape, value(own).shape):
             others = (user for user in view.users if user is not gemm and user.target in GEMMS)
             yield from (other for other in others if operands(other)[side] is view)
 
@@ -216,16 +226,5 @@ def title(gemm: Node) -> str:
     b = b.T if is_sparse else b
     sizes = "x".join(map(shapes.text, (*a.shape[:-1], b.shape[-1], a.shape[-1])))
     strides = [[1 if shapes.equal(step, 1) else 0 for step in x.stride()] for x in (a, b)]
-    dtype = find_dtype(a.dtype)
     layout = layout_of(*strides) + " sparse" * is_sparse
-    return f"{sizes} {dtype.name if dtype else a.dtype} {layout}"
-
-
-def other_gemm(node: Node) -> str | None:
-    """The name and the result's shape, if the node is a kind of GEMM that we do not take."""
-    name = op_name(node) or getattr(node.target, "__name__", "")
-    if name not in (*_OTHER_GEMMS, "mm_plus_mm") or value(node) is None:
-        return None
-    if is_gemm(node) or any(map(is_transposed_gemm, node.users)):
-        return None
-    return f"{'x'.join(map(shapes.text, value(node).shape))} {name}"
+    return f"{sizes} {shapes.dtype_text(a.dtype)} {layout}"

@@ -10,16 +10,13 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from cutlass_templates import settings
-from cutlass_templates.inductor import nodes, shapes
+from cutlass_templates.inductor import effects, nodes, rounding, shapes
 from cutlass_templates.inductor.fallback import runs_hoppers_kernels
-from cutlass_templates.inductor.nodes import aten
-from cutlass_templates.inductor.rewrite import add_node
+from cutlass_templates.inductor.nodes import CONVERT, add_node, aten
+from cutlass_templates.inductor.task import Task
 from cutlass_templates.spec.problem import GemmProblem
 
-_CONVERT = torch.ops.prims.convert_element_type.default
-_ORIGINS = ("aten.mm.default", "aten.addmm.default")
-_DTYPES = (torch.bfloat16, torch.float16)
+_ORIGINS = ("mm", "addmm")
 
 
 def _inside(node: Any, target: Any, *others: Any) -> Any:
@@ -28,51 +25,58 @@ def _inside(node: Any, target: Any, *others: Any) -> Any:
     return node.args[0] if is_call and tuple(node.args[1:]) == others else None
 
 
-def _without_views(node: Node) -> Node:
-    while nodes.is_view(node):
-        node = node.all_input_nodes[0]
-    return node
-
-
-def _is_pointwise(node: Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target is _CONVERT
-
-
 def _needs_a_kernel(a: Node) -> bool:
     """Stock computes a pointwise A inside the sum. We need a kernel that could store it anyway."""
-    waiting, seen = [_without_views(a)], set()
-    if not _is_pointwise(waiting[0]):
+    waiting, seen = [nodes.without_views(a)], set()
+    if not nodes.is_elementwise(waiting[0]):
         return False
     for node in waiting:
         if node.target in nodes.GEMMS or nodes.is_reduction(node):
             return False
-        if node not in seen and (_is_pointwise(node) or nodes.is_view(node)):
+        if node not in seen and (nodes.is_elementwise(node) or nodes.is_view(node)):
             seen.add(node)
             waiting += node.all_input_nodes
     return True
 
 
+def _was_narrow(total: Node, wide_b: Node) -> bool:
+    """Whether the user's own product had the type that `wide_b` widens.
+
+    An fp32 product of widened operands looks the same, but for who made the casts. A cast proves
+    nothing once Inductor has merged it with an equal one, or with the one before it, which renames
+    it.
+    """
+    is_merged = len(wide_b.users) > 1 or wide_b.name.startswith("convert_element_type_default")
+    is_shared = len(next(iter(wide_b.users)).users) > 1
+    is_cast = {user.target is CONVERT and user.args[1] in rounding.NARROW for user in total.users}
+    return (
+        nodes.origin(wide_b) in _ORIGINS and not is_merged and not is_shared and len(is_cast) == 1
+    )
+
+
 def _operands(total: Node) -> tuple[Node, Node] | None:
     """B has 16 bits. So had A, but Inductor may have dropped its cast."""
     product = _inside(total, aten.sum.dim_IntList, [1])
-    origin = str(total.meta.get("original_aten"))  # the tracer stores a copy of the operator
-    if origin not in _ORIGINS or not product:
+    if nodes.origin(total) not in _ORIGINS or not product:
         return None
     if product.target is not aten.mul.Tensor or len(product.users) > 1:
         return None
     a = _inside(product.args[0], aten.unsqueeze.default, 2)
-    b = _inside(_inside(product.args[1], aten.unsqueeze.default, 0), _CONVERT, torch.float32)
-    if not a or not b or nodes.value(b).dtype not in _DTYPES:
+    wide_b = _inside(product.args[1], aten.unsqueeze.default, 0)
+    b = _inside(wide_b, CONVERT, torch.float32)
+    if not a or not b or nodes.value(b).dtype not in rounding.NARROW:
         return None
-    a = _inside(a, _CONVERT, torch.float32) or a
+    a = _inside(a, CONVERT, torch.float32) or a
+    if not _was_narrow(total, wide_b) or not effects.are_together([product, total]):
+        return None
     # Stock never stores a weight that is computed, as one that is dequantised or gathered is.
-    is_stored = _without_views(b).op in ("placeholder", "get_attr")
+    is_stored = nodes.without_views(b).op in ("placeholder", "get_attr")
     if not is_stored or not shapes.equal(nodes.value(a).shape[0], 1):
         return None
     weight = nodes.value(b)
-    if not runs_hoppers_kernels(GemmProblem(1, 1, 1, weight.dtype), weight.device):
+    if not runs_hoppers_kernels(problem := GemmProblem(1, 1, 1, weight.dtype), weight.device):
         return None
-    return (a, b) if settings.force() or not _needs_a_kernel(a) else None
+    return (a, b) if Task(problem).is_forced or not _needs_a_kernel(a) else None
 
 
 def _erase_unused(graph: Graph, last: Iterable[Node], kept: Iterable[Node]) -> None:
@@ -84,7 +88,7 @@ def _erase_unused(graph: Graph, last: Iterable[Node], kept: Iterable[Node]) -> N
 
 
 def recompose(graph: Graph) -> None:
-    narrowed: dict[tuple[Node, torch.dtype], Node] = {}  # siblings must read the same A
+    narrowed: dict[object, Node] = {}  # siblings must read the same A
     for total in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
         if (found := _operands(total)) is None:
             continue
@@ -92,28 +96,28 @@ def recompose(graph: Graph) -> None:
         dtype, add = nodes.value(b).dtype, partial(add_node, graph, total)
         with graph.inserting_before(total):
             if nodes.value(a).dtype != dtype:
-                if (a, dtype) not in narrowed:
-                    narrowed[a, dtype] = add(_CONVERT, a, dtype)
-                a = narrowed[a, dtype]
+                if (key := (a, dtype, effects.place(total))) not in narrowed:
+                    narrowed[key] = add(CONVERT, a, dtype)
+                a = narrowed[key]
             gemm = add(aten.mm.default, a, b)
-            wide = add(_CONVERT, gemm, torch.float32)
+            wide = add(CONVERT, gemm, torch.float32)
         gemm.meta[nodes.WAS_A_SUM] = True
-        casts = [user for user in total.users if _inside(user, _CONVERT, dtype)]
-        for cast in casts:
+        casts = [user for user in total.users if _inside(user, CONVERT, dtype)][:1]
+        for cast in casts:  # any other stays a tensor of its own
             cast.replace_all_uses_with(gemm)
         total.replace_all_uses_with(wide)
         _erase_unused(graph, (*casts, total, wide), (*found, gemm))
 
 
 def decompose(graph: Graph) -> None:
+    """A and the product keep their roundings, as another copy of this product may run on ours."""
     for gemm in [node for node in graph.nodes if node.meta.get(nodes.WAS_A_SUM)]:
         add = partial(add_node, graph, gemm)
         with graph.inserting_before(gemm):
-            a, b = (
-                add(aten.unsqueeze.default, add(_CONVERT, operand, torch.float32), dim)
-                for operand, dim in zip(nodes.operands(gemm), (2, 0), strict=True)
-            )
-            total = add(aten.sum.dim_IntList, add(aten.mul.Tensor, a, b), [1])
-            gemm.replace_all_uses_with(add(_CONVERT, total, nodes.value(gemm).dtype))
+            a, b = (add(CONVERT, operand, torch.float32) for operand in nodes.operands(gemm))
+            factors = add(aten.unsqueeze.default, a, 2), add(aten.unsqueeze.default, b, 0)
+            total = add(aten.sum.dim_IntList, add(aten.mul.Tensor, *factors), [1])
+            gemm.replace_all_uses_with(result := add(CONVERT, total, nodes.value(gemm).dtype))
+        a.meta[rounding.BARRIER] = result.meta[rounding.BARRIER] = True
         total.meta["original_aten"] = aten.mm.default  # it names the kernel
         graph.erase_node(gemm)

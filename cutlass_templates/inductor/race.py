@@ -12,7 +12,7 @@ from torch._inductor import config
 from cutlass_templates import settings
 from cutlass_templates.bench.inputs import cut, make_inputs, timing_sets
 from cutlass_templates.bench.stock import precision_of
-from cutlass_templates.bench.timer import measure
+from cutlass_templates.bench.timer import measure, require_time
 from cutlass_templates.build import files
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import FrozenMissError
@@ -22,6 +22,10 @@ from cutlass_templates.runtime import cusparselt
 from cutlass_templates.tune import winners
 from cutlass_templates.tune.judge import contender
 from cutlass_templates.workload.row import STOCK_OPTIONS
+
+#: Inductor's timer counts the host, so on a busy one its search can pick a kernel that is several
+#: times too slow. A baseline this far behind is timed again, beside plain torch.compile.
+_SUSPECT_RATIO = 2.0
 
 
 class Against(enum.Enum):
@@ -34,6 +38,10 @@ class Against(enum.Enum):
 class Outcome:
     ours_us: float
     stock_us: float
+
+    def __post_init__(self) -> None:
+        require_time(self.ours_us)
+        require_time(self.stock_us)
 
     @property
     def is_won(self) -> bool:
@@ -118,4 +126,7 @@ def _measure(
     else:
         stock = rivals.for_any_m(task.at(0), device)
     times = measure({"ours": own, "stock": stock}, sets)
-    return Outcome(float(times["ours"]), float(times["stock"]))
+    if against is Against.INDUCTOR and times["stock"] > _SUSPECT_RATIO * times["ours"]:
+        plain = rivals.as_compiled(task, sets[0], **rivals.UNTUNED)
+        times = measure({"ours": own, "stock": stock, "plain": plain}, sets)
+    return Outcome(float(times.pop("ours")), float(min(times.values())))

@@ -10,6 +10,7 @@ from cutlass_templates.inductor import (
     dispatch,
     nodes,
     one_row,
+    other_products,
     race,
     rewrite,
     shapes,
@@ -66,3 +67,4 @@ def note_graph(original: Graph) -> None:
     for gemm in nodes.gemms_in(graph):
         notes = ("left to stock, since it is being recorded",)
         decisions.record([gemm], Decision(gemm=nodes.title(gemm), notes=notes))
+    other_products.record(graph)

@@ -7,19 +7,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch._inductor import config
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from cutlass_templates.codegen import torch_ops
 from cutlass_templates.errors import CantImplementError
-from cutlass_templates.inductor import broadcast, nodes, products, shapes
+from cutlass_templates.inductor import broadcast, effects, nodes, products, rounding, shapes
 from cutlass_templates.runtime.tensors import is_fp8
-from cutlass_templates.spec.epilogue import GATED, PLAIN, Builder, Operand
+from cutlass_templates.spec.analysis import passes_nan_on
+from cutlass_templates.spec.epilogue import GATED, PLAIN, Builder, Epilogue, Operand
 from cutlass_templates.spec.expression import unparse
 from cutlass_templates.spec.problem import GemmProblem
 
 _MAX_ABSORBED_DEPTH = 24
+_MAX_ABSORBED = 40
 _STEPS = ("floor", "ceil", "round", "trunc")
+_TESTS_FOR_GARBAGE = ("isnan", "isinf", "isfinite", "nan_to_num", "eq", "ne")
 
 
 class Absorb(enum.Enum):
@@ -64,14 +68,19 @@ class _Lowering:
     def __init__(
         self, gemms: Sequence[Node], members: Sequence[Node], absorb: Absorb, rounds: bool
     ) -> None:
-        self.builder = Builder(nodes.touches_fp64(gemms[0]))
+        self.builder = Builder(
+            nodes.touches_fp64(gemms[0]), config.eager_numerics.division_rounding
+        )
         self.sources: dict[str, broadcast.Source] = {}
         self._gemms = gemms
         self._members = set(members)
         self._absorb = absorb
+        self._emulates = rounds
         self._rounds = rounds or any(map(_has_step, members))
         self._result = nodes.value(gemms[0]).shape
         self._lowered: dict[Node, Operand] = {}
+        self._absorbed: set[Node] = set()
+        self._private: dict[Node, bool] = {}
 
     def member(self, node: Node, depth: int = 0) -> Operand:
         """A node that holds one value for each of the GEMM's."""
@@ -79,30 +88,55 @@ class _Lowering:
             self._lowered[node] = self._compute(node, nodes.value(node).shape, depth)
         return self._lowered[node]
 
+    def output(self, node: Node) -> Operand:
+        """Storing it does the last rounding."""
+        value = self.member(node)
+        if nodes.value(node).dtype in rounding.NARROW:
+            self._check_rounding(value, node)
+        return self.builder.without_rounding(value, shapes.dtype_name(nodes.value(node).dtype))
+
+    def _holds(self, value: Operand, dtype: torch.dtype) -> bool:
+        exact = [name for name, x in self.sources.items() if nodes.value(x.node).dtype == dtype]
+        return self.builder.fits(value, shapes.dtype_name(dtype), exact)
+
+    def _check_rounding(self, value: Operand | None, node: Node) -> None:
+        """For a rounding of this node's value that the baseline may not make."""
+        if self._emulates or node.meta.get(rounding.BARRIER):
+            return
+        is_exact = value is not None and self._holds(value, nodes.value(node).dtype)
+        if not is_exact and rounding.is_magnified(node):
+            raise CantImplementError(f"rounding {node} would show in an exponential or a maximum")
+
+    def _rounded(self, value: Operand, node: Node) -> Operand:
+        if (dtype := nodes.value(node).dtype) in rounding.NARROW:
+            if self._holds(value, dtype):
+                return self.builder.to_float(value)
+            if node not in self._gemms:
+                self._check_rounding(value, node)
+        return torch_ops.cast(self.builder, value, dtype)
+
     def _compute(self, node: Node, seen: Sequence[Any], depth: int) -> Operand:
         if nodes.is_reshape(node):
             source = node.all_input_nodes[0]
             inner: Operand = self._operand(source, nodes.value(source).shape, depth)
             return inner
+        dtype, name = nodes.value(node).dtype, nodes.op_name(node)
         if node in self._gemms:
             result = self._gemm(node)
-            if nodes.value(node).dtype not in nodes.VALUE_DTYPES:
-                return result
-        elif is_fp8(nodes.value(node)):  # storing it does the rounding
+            return self._rounded(result, node) if dtype in nodes.VALUE_DTYPES else result
+        if is_fp8(nodes.value(node)):  # storing it does the rounding
             return self.builder.to_float(self._operand(node.args[0], seen, depth))
-        else:
-            name = nodes.op_name(node)
-            args = [self._promoted(x, node, depth) for x in self._in_order(node)]
-            kwargs = {key: self._promoted(x, node, depth) for key, x in node.kwargs.items()}
-            if name in torch_ops.COMPARISONS and not isinstance(node.args[1], Node):
-                dtype = nodes.value(node.all_input_nodes[0]).dtype
-                args[1] = nodes.rounded(args[1], dtype) if dtype.is_floating_point else args[1]
-            result = torch_ops.apply(self.builder, name, args, kwargs)
-            if name == "convert_element_type":
-                return result
-        dtype = nodes.value(node).dtype
-        if self._rounds or dtype == torch.bool:
-            return torch_ops.cast(self.builder, result, dtype)
+        args = [self._promoted(x, node, depth) for x in self._in_order(node)]
+        kwargs = {key: self._promoted(x, node, depth) for key, x in node.kwargs.items()}
+        if name == "convert_element_type":
+            return self._rounded(args[0], node)
+        if name in torch_ops.COMPARISONS and not isinstance(node.args[1], Node):
+            compared = nodes.value(node.all_input_nodes[0]).dtype
+            args[1] = nodes.rounded(args[1], compared) if compared.is_floating_point else args[1]
+        result = torch_ops.apply(self.builder, name, args, kwargs)
+        is_kept = node.meta.get(rounding.BARRIER) or rounding.is_stored(node)
+        if self._rounds or dtype == torch.bool or (is_kept and dtype in rounding.NARROW):
+            return self._rounded(result, node)
         return result
 
     def _promoted(self, argument: Any, node: Node, depth: int) -> Any:
@@ -144,11 +178,14 @@ class _Lowering:
         is_bool = nodes.value(node).dtype == torch.bool
         if (number := nodes.constant(node)) is not None:
             return self.builder.to_bool(number) if is_bool else number
-        if nodes.is_widening(node):
+        if nodes.is_widening(node) and effects.are_together([node, self._gemms[0]]):
             inner = node.all_input_nodes[0]
             if broadcast.classify(inner, seen, self._result):
                 return self.builder.op("fp32", self._operand(inner, seen, depth))
         if depth < _MAX_ABSORBED_DEPTH and self._absorbs(node):
+            self._absorbed.add(node)
+            if len(self._absorbed) > _MAX_ABSORBED:
+                raise CantImplementError("its inputs take too many operations to compute")
             return self.member(node, depth + 1)
         result = self._input(node, seen)
         return self.builder.to_bool(result) if is_bool else result
@@ -158,6 +195,10 @@ class _Lowering:
             raise CantImplementError(f"{node} is neither a scalar, a vector nor a whole matrix")
         if "m" in source.kind and nodes.op_name(self._gemms[0]) == "_grouped_mm":
             raise CantImplementError(f"{node} may mask the rows past the last group, which we skip")
+        base = nodes.without_views(source.node)
+        is_narrow = nodes.value(source.node).dtype in rounding.NARROW
+        if is_narrow and nodes.is_elementwise(base) and not rounding.is_stored(base):
+            self._check_rounding(None, base)  # the baseline would compute it in place
         known = (name for name, each in self.sources.items() if each == source)
         name = next(known, f"x{len(self.sources)}")
         self.sources[name] = source
@@ -165,6 +206,8 @@ class _Lowering:
 
     def _absorbs(self, node: Node) -> bool:
         if nodes.touches_fp64(nodes.without_reshapes(node)) and not self.builder.is_wide:
+            return False
+        if not effects.are_together([nodes.without_reshapes(node), self._gemms[0]]):
             return False
         if self._absorb is Absorb.CASTS or not self._is_computable(node) or _has_step(node):
             return False
@@ -176,14 +219,45 @@ class _Lowering:
         return nodes.is_pointwise(nodes.without_reshapes(node))
 
     def _is_private(self, node: Node, depth: int) -> bool:
-        return depth > 0 and all(
-            user in self._members
-            or (
-                (nodes.is_pointwise(user) or nodes.is_reshape(user))
-                and self._is_private(user, depth - 1)
+        if depth > 0 and node not in self._private:
+            self._private[node] = all(
+                user in self._members
+                or (
+                    (nodes.is_pointwise(user) or nodes.is_reshape(user))
+                    and self._is_private(user, depth - 1)
+                )
+                for user in node.users
             )
-            for user in node.users
+        return self._private.get(node, False)
+
+
+def outputs_of(members: Sequence[Node]) -> tuple[tuple[Node, ...], ...]:
+    """The members that are read from outside, each with its reshapes.
+
+    Equal values stay two tensors, since a reader may write to one of them.
+    """
+    inside, found = set(members), dict[Node, list[Node]]()
+    for node in members:
+        if not inside.issuperset(node.users):
+            found.setdefault(nodes.without_reshapes(node), []).append(node)
+    return tuple(map(tuple, found.values()))
+
+
+def _require_visible_rows(
+    plain: GemmProblem, graph: Epilogue, outputs: Sequence[Sequence[Node]]
+) -> None:
+    """Neither torch nor we write the rows past the last group, so their cleaner must see them."""
+    if not plain.grouped or graph.is_identity:
+        return
+    later = (
+        reader
+        for readers in outputs
+        for reader in nodes.downstream(
+            readers[0], lambda x: nodes.is_elementwise(x) or nodes.is_view(x)
         )
+    )
+    if not passes_nan_on(graph) or any(nodes.op_name(x) in _TESTS_FOR_GARBAGE for x in later):
+        raise CantImplementError("its epilogue may clean the rows past the last group")
 
 
 def build_region(
@@ -194,25 +268,14 @@ def build_region(
     emulate_casts: bool,
 ) -> Region:
     lowering = _Lowering(gemms, members, absorb, emulate_casts)
-    outputs: dict[tuple[Operand, torch.dtype, int], list[Node]] = {}
-    returned: dict[tuple[Operand, torch.dtype], dict[Node, int]] = {}
-    for node in members:
-        if not set(members).issuperset(node.users):
-            dtype = nodes.value(node).dtype
-            stored = lowering.builder.without_rounding(
-                lowering.member(node), shapes.dtype_name(dtype)
-            )
-            copy = 0
-            if nodes.is_returned(node):  # the caller may write to one of two equal results
-                copies = returned.setdefault((stored, dtype), {})
-                copy = copies.setdefault(nodes.without_reshapes(node), len(copies))
-            outputs.setdefault((stored, dtype, copy), []).append(node)
-    graph = lowering.builder.finish([stored for stored, _, _ in outputs])
+    outputs = outputs_of(members)
+    graph = lowering.builder.finish([lowering.output(readers[0]) for readers in outputs])
+    _require_visible_rows(plain, graph, outputs)
     sources = {each.name: lowering.sources[each.name] for each in graph.inputs}
     problem = replace(
         plain,
         epilogue=unparse(graph),
-        out_dtype=tuple(shapes.dtype_name(dtype) for _, dtype, _ in outputs),
+        out_dtype=tuple(shapes.dtype_name(nodes.value(x[0]).dtype) for x in outputs),
         input_dtypes={k: shapes.dtype_name(nodes.value(x.node).dtype) for k, x in sources.items()},
     )
     shapes.check_types(problem)
@@ -221,5 +284,5 @@ def build_region(
         tuple(gemms),
         tuple(members),
         tuple(sources.values()),
-        tuple(map(tuple, outputs.values())),
+        outputs,
     )

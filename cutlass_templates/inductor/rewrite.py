@@ -1,33 +1,21 @@
 """Replaces the regions of a site in an FX graph with one call of ours."""
 
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from cutlass_templates.inductor import nodes, products
+from cutlass_templates.inductor import effects, nodes, products
 from cutlass_templates.inductor.dispatch import FUSED_ONE_OP, FUSED_OP
+from cutlass_templates.inductor.nodes import add_node
 from cutlass_templates.inductor.region import Region
 from cutlass_templates.inductor.sites import Site
 
 _RESHAPE = torch.ops.aten.reshape.default
 _INSIDE_A_SPARSE_GEMM = ("_cslt_sparse_mm", "permute")
-_ORIGINS = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack")
-
-
-def add_node(graph: Graph, like: Node, target: Any, *args: Any) -> Node:
-    """A new node, with the fake value that the rest of Inductor expects it to have."""
-    node = graph.call_function(target, args)
-    fake_args = map_arg(args, lambda each: each.meta["val"])
-    with nodes.value(like).fake_mode:
-        node.meta["val"] = target(*fake_args)
-    node.meta |= {key: like.meta[key] for key in _ORIGINS if key in like.meta}
-    if target in (FUSED_OP, FUSED_ONE_OP):
-        node.meta["eager_input_vals"] = (fake_args, {})  # the strides that it was tuned for
-    return node
 
 
 def _shape_argument(node: Node, region: Region) -> Any:
@@ -51,9 +39,23 @@ def _readers(site: Site) -> list[dict[Node, Any]]:
     return result
 
 
+def _move_after(last: Node, results: Collection[Node]) -> None:
+    """An early output's readers stand before the call. They keep their order."""
+    waiting, early = list(results), set[Node]()
+    for node in waiting:
+        readers = {user for user in node.users if user < last} - early
+        early |= readers
+        waiting += readers
+    for node in sorted(early, reverse=True):
+        last.append(node)
+
+
 def replace(graph: Graph, site: Site, spec: str) -> None:
     gemm = site.gemms[0]
     members = [node for region in site.regions for node in region.members]
+
+    if not effects.are_together([*members, *filter(None, [site.packer])]):
+        raise AssertionError(f"the rewrite of {gemm} would cross an effect, a stream or a pool")
 
     def shaped(node: Node, shape: Any) -> Node:
         return node if shape is None else add_node(graph, gemm, _RESHAPE, node, list(shape))
@@ -66,7 +68,8 @@ def replace(graph: Graph, site: Site, spec: str) -> None:
         return extra.node
 
     replacements: dict[Node, Node] = {}
-    with graph.inserting_before(max(members).next):
+    following = max(members).next
+    with graph.inserting_before(following):
         inputs = []
         for region in site.regions:
             inputs.append(nodes.operands(region.gemms[0])[0])
@@ -76,12 +79,15 @@ def replace(graph: Graph, site: Site, spec: str) -> None:
         results = _readers(site)
         is_one = len(results) == 1
         call = add_node(graph, gemm, FUSED_ONE_OP if is_one else FUSED_OP, spec, inputs)
+        fake_args = map_arg(call.args, lambda each: each.meta["val"])
+        call.meta["eager_input_vals"] = (fake_args, {})  # the strides that it was tuned for
         for index, readers in enumerate(results):
             result = call if is_one else add_node(graph, gemm, operator.getitem, call, index)
             replacements |= {node: shaped(result, shape) for node, shape in readers.items()}
 
     for node, replacement in replacements.items():
         node.replace_all_uses_with(replacement)
+    _move_after(following.prev, set(replacements.values()))
     replaced = {*members, *replacements}
     unused = sorted(replaced)
     while unused:
@@ -91,4 +97,3 @@ def replace(graph: Graph, site: Site, spec: str) -> None:
         if is_ours and not node.users and not node._erased:
             unused = [*node.all_input_nodes, *unused]
             graph.erase_node(node)
-    stable_topological_sort(graph)  # an early output's readers now stand before the call

@@ -29,13 +29,17 @@ _NESTED_OPTIONS = {
     "post_grad_custom_pre_pass": None,
     "post_grad_custom_post_pass": None,
     "cpp_wrapper": False,
+    # A graph that is saved takes the Triton bundler, which the enclosing compilation holds.
+    "fx_graph_cache": False,
+    "fx_graph_remote_cache": False,
+    "pipeline_max_autotune_gemm": False,
+    "distributed_max_autotune_gemm": False,
     "freezing": False,
     "triton.autotune_at_compile_time": None,
     "triton.cudagraphs": False,
     "triton.store_cubin": False,
 }
-#: A call that is already running must not stop to search.
-_UNTUNED = {"max_autotune": False, "coordinate_descent_tuning": False}
+UNTUNED = {"max_autotune": False, "max_autotune_gemm": False, "coordinate_descent_tuning": False}
 
 
 @contextlib.contextmanager
@@ -58,7 +62,8 @@ def _compile(function: Rival, inputs: Sequence[Any], **options: Any) -> Rival:
     graph = make_fx(function, tracing_mode="fake")(*inputs)
     for node in graph.graph.nodes:
         node.meta.pop("val", None)  # these belong to a fake mode that Inductor may not share
-    compiled: Rival = torch._inductor.compile(graph, list(inputs), _NESTED_OPTIONS | options)
+    with torch._functorch.config.patch(bundled_autograd_cache=False):  # it takes the bundler too
+        compiled: Rival = torch._inductor.compile(graph, list(inputs), _NESTED_OPTIONS | options)
     return compiled
 
 
@@ -74,8 +79,7 @@ def stacked_weight(gate: torch.Tensor) -> torch.Tensor:
 
 def as_compiled(task: Task, inputs: Sequence[Any], **options: Any) -> Rival:
     """What Inductor makes of the task under the options in force, for these sizes. For timing."""
-    # With one row, a residual looks like a bias. An addmm would hide the sum that stock runs.
-    stages = Stages(task.problem, has_addmm=task.problem.m != 1 or task.problem.sparse)
+    stages = Stages(task.problem)
 
     def apart(*values: Any) -> list[torch.Tensor]:
         return [x for own in task.siblings.shares(values) for x in task.results_of(stages(*own))]
@@ -103,7 +107,7 @@ def _stop(_nodes: object) -> NoReturn:
 def start_building(task: Task, inputs: Sequence[Any]) -> None:
     """Takes `as_compiled` only as far as lowering, which hands Triton's candidates to workers."""
     with contextlib.suppress(_Lowered):
-        as_compiled(task, inputs, _pre_fusion_custom_pass=_stop, fx_graph_cache=False)
+        as_compiled(task, inputs, _pre_fusion_custom_pass=_stop)
 
 
 def _shape(argument: Argument, m: Any, n: int) -> tuple[Any, ...]:
@@ -128,7 +132,13 @@ def _pointwise(task: Task, stages: Stages, n: int, device: torch.device) -> Riva
     def finish(*values: torch.Tensor) -> list[torch.Tensor]:
         return task.results_of(stages.finish(values[:count], values[count:]))
 
-    return _compile(finish, examples, **_UNTUNED)
+    # It gives real results, so it rounds as our kernel does. A running call must not search.
+    exactly = {
+        "emulate_precision_casts": True,
+        "pattern_matcher": False,
+        "eager_numerics.division_rounding": any(x.op == "div_rn" for x in task.problem.graph.nodes),
+    }
+    return _compile(finish, examples, **UNTUNED, **exactly)
 
 
 @cache

@@ -3,7 +3,7 @@
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from cutlass_templates.inductor import decisions, nodes
+from cutlass_templates.inductor import decisions, nodes, other_products
 from cutlass_templates.inductor.decisions import Decision
 
 
@@ -32,3 +32,4 @@ class Checkpoint:
         decisions.reset_to(self._tally)
         for gemm in nodes.gemms_in(graph):
             decisions.record([gemm], Decision(gemm=nodes.title(gemm), notes=(reason,)))
+        other_products.record(graph)

@@ -57,6 +57,11 @@ def has_even_rows(tensor: Any, width: Any) -> bool:
     )
 
 
+def dtype_text(dtype: Any) -> str:
+    """For the report, which also lists the types that we lack."""
+    return found.name if (found := find_dtype(dtype)) else str(dtype)
+
+
 def dtype_name(dtype: Any) -> str:
     if (found := find_dtype(dtype)) is None:
         raise CantImplementError(f"no kernel supports {dtype}")

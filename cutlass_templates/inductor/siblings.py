@@ -1,11 +1,12 @@
 """Finds the GEMMs that can share a launch with a given one, as Q, K and V can."""
 
+import heapq
 from collections.abc import Callable, Sequence
 from typing import Literal
 
 from torch.fx import Node
 
-from cutlass_templates.inductor import nodes
+from cutlass_templates.inductor import effects, nodes
 from cutlass_templates.inductor.fallback import runs_hoppers_kernels
 from cutlass_templates.inductor.region import Region
 from cutlass_templates.inductor.task import Task
@@ -15,6 +16,8 @@ from cutlass_templates.spec.siblings import MAX_SIBLINGS, SIZE_MULTIPLE, Sibling
 Axis = Literal["m", "n"]
 #: For each side that siblings may be joined along: its dimension, and the operand that they share.
 _SIDES: dict[Axis, tuple[int, int]] = {"n": (-1, 0), "m": (-2, 1)}
+#: Of the GEMMs that share an operand, so that matching stays linear in their number.
+_MAX_TRIED = 2 * MAX_SIBLINGS
 
 
 def find(
@@ -25,10 +28,11 @@ def find(
         if (form := _form(first, axis)) is None:
             continue
         group = [first]
-        for other in sorted(nodes.sharing_operand(first.gemms[0], shared)):
+        later = (x for x in nodes.sharing_operand(first.gemms[0], shared) if x > first.gemms[0])
+        for other in heapq.nsmallest(_MAX_TRIED, later):
             if (
                 len(group) < MAX_SIBLINGS
-                and other > first.gemms[0]
+                and effects.are_together([first.gemms[0], other])
                 and (region := region_of(other))
                 and _form(region, axis) == form
                 and _are_independent([*group, region])
@@ -57,19 +61,17 @@ def _form(region: Region, axis: Axis) -> object:
 
 
 def _are_independent(regions: Sequence[Region]) -> bool:
-    """Whether all can run at one point: none needs another, and nothing between holds its place."""
-    owners = {node: i for i, region in enumerate(regions) for node in region.members}
-    if len(owners) < sum(len(region.members) for region in regions):
+    """Whether all can run at one point, as none needs another."""
+    members = [node for region in regions for node in region.members]
+    if len(set(members)) < len(members):
         return False
-    needs: dict[Node, set[int]] = {}
-    node, end = min(owners), max(owners).next
-    while node is not end:
-        needs[node] = set().union(*(needs.get(source, ()) for source in node.all_input_nodes))
-        if node in owners:
-            needs[node].add(owners[node])
-            if len(needs[node]) > 1:
-                return False
-        elif nodes.keeps_its_place(node) or nodes.draws_random_numbers(node):
+    last = max(members)
+    for region in regions:
+        waiting, reached = list(region.members), set(region.members)
+        for node in waiting:
+            readers = {user for user in node.users if not user > last} - reached
+            reached |= readers
+            waiting += readers
+        if len(reached.intersection(members)) > len(region.members):
             return False
-        node = node.next
     return True

@@ -8,7 +8,7 @@ from torch._inductor import config
 from torch.fx import Node
 
 from cutlass_templates.errors import CantImplementError
-from cutlass_templates.inductor import matcher, nodes, shapes, siblings
+from cutlass_templates.inductor import effects, matcher, nodes, shapes, siblings
 from cutlass_templates.inductor.region import Region
 from cutlass_templates.inductor.task import Task
 
@@ -35,6 +35,12 @@ class Site:
         return frozenset(name for name, size in sizes.items() if not isinstance(size, int))
 
 
+def table_takes_our_kernel() -> bool:
+    """Inductor cannot call it from C++, nor time it in another process or on another rank."""
+    elsewhere = config.pipeline_max_autotune_gemm or config.distributed_max_autotune_gemm
+    return not config.cpp_wrapper and not elsewhere
+
+
 def _packer(region: Region) -> tuple[Node, tuple[int, ...]] | None:
     """A `cat` that is the only reader of some outputs, which the kernel can then store in place."""
     index_of = {readers[0]: i for i, readers in enumerate(region.outputs) if len(readers) == 1}
@@ -47,6 +53,7 @@ def _packer(region: Region) -> tuple[Node, tuple[int, ...]] | None:
             and cat.args[0] == parts  # so none is there twice
             and cat.args[1:] in ((-1,), (result.dim() - 1,))
             and shapes.is_contiguous(result)
+            and effects.are_together([cat, *parts])
             and all(
                 part in index_of
                 and set(part.users) - set(region.members) == {cat}
@@ -78,8 +85,8 @@ def around(gemm: Node, unjoinable: Collection[Node] = ()) -> Iterator[Site]:
     """The best first. Raises CantImplementError for a GEMM that we cannot take at all.
 
     A plain GEMM has none, as it belongs in Inductor's own table. But that table is for one M,
-    has a place only for TABLE_OPS, and cannot call Python from under cpp_wrapper. Nor is it
-    what stock runs for a product that it had made a sum.
+    has a place only for TABLE_OPS, and is closed to us under some options. Nor is it what stock
+    runs for a product that it had made a sum.
     """
 
     def sibling(other: Node) -> Region | None:
@@ -92,5 +99,6 @@ def around(gemm: Node, unjoinable: Collection[Node] = ()) -> Iterator[Site]:
         yield Site(found[0], tuple(found[1]))
     site = _site(region)
     is_plain = region.members == (gemm,) and nodes.op_name(gemm) in TABLE_OPS
-    if not is_plain or "m" in site.symbolic or config.cpp_wrapper or nodes.WAS_A_SUM in gemm.meta:
+    is_for_table = is_plain and "m" not in site.symbolic and nodes.WAS_A_SUM not in gemm.meta
+    if not is_for_table or not table_takes_our_kernel():
         yield site

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from torch.fx import Graph, Node
 
 from cutlass_templates.errors import CantImplementError
-from cutlass_templates.inductor import nodes, shapes, sites
-from cutlass_templates.inductor.nodes import aten
-from cutlass_templates.inductor.rewrite import add_node
+from cutlass_templates.inductor import effects, nodes, shapes, sites
+from cutlass_templates.inductor.nodes import add_node, aten
 
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
 
@@ -61,7 +60,7 @@ def find(gemm: Node) -> Stacked | None:
         return None
     if nodes.value(gemm).dim() != 2 or not isinstance(n, int) or n % 2:
         return None
-    if (biased := _biased(gemm)) is None or not nodes.can_move(gemm, biased[0]):
+    if (biased := _biased(gemm)) is None:
         return None
     views = [biased[0]]
     splits: list[Node] = []
@@ -81,6 +80,8 @@ def find(gemm: Node) -> Stacked | None:
                 halves[part] = (half, view)
     if {half for half, _ in halves.values()} != {0, 1}:
         return None
+    if not effects.are_together([gemm, *views, *halves]):
+        return None
     return Stacked(gemm, biased[1], (*views, *splits), halves)
 
 
@@ -95,15 +96,16 @@ def unstack(graph: Graph, stacked: Stacked) -> tuple[Node, Node]:
             graph, gemm, aten.slice.Tensor, node, -1, index * width, (index + 1) * width
         )
 
+    def product(index: int) -> Node:
+        """addmm rounds once, and a product with its bias added afterwards twice."""
+        weight, bias = half_of(b, index), stacked.bias and half_of(stacked.bias, index)
+        if bias and whole is gemm:
+            return add_node(graph, gemm, aten.addmm.default, bias, a, weight)
+        result = add_node(graph, gemm, aten.mm.default, a, weight)
+        return add_node(graph, gemm, aten.add.Tensor, result, bias) if bias else result
+
     with graph.inserting_before(whole):
-        gate, up = (
-            add_node(graph, gemm, aten.mm.default, a, half_of(b, i))
-            if stacked.bias is None
-            else add_node(
-                graph, gemm, aten.addmm.default, half_of(stacked.bias, i), a, half_of(b, i)
-            )
-            for i in (0, 1)
-        )
+        gate, up = product(0), product(1)
         joined = add_node(graph, gemm, aten.cat.default, [gate, up], -1)
     for node, (index, parent) in stacked.halves.items():
         replacement = (gate, up)[index]
@@ -116,7 +118,7 @@ def unstack(graph: Graph, stacked: Stacked) -> tuple[Node, Node]:
     for node in (*stacked.halves, *reversed(stacked.chain), gemm, joined):
         if not node.users and not node._erased:
             graph.erase_node(node)
-    return gate, up
+    return (gate, up) if nodes.is_gemm(gate) else (gate.all_input_nodes[0], up.all_input_nodes[0])
 
 
 def site_in(trial: Graph, gemm: Node) -> sites.Site | None:

@@ -71,12 +71,14 @@ def _rematch(best: _Timed, ours: Callable[..., Any], inputs: Tensors) -> Outcome
 
 
 class StockRows:
-    """Notes what Inductor finds for these rows, which it times before ours."""
+    """Notes what Inductor finds for stock's rows, which it times before ours."""
 
-    def __init__(self, rows: Sequence[Any], against_cublas: Outcome | None) -> None:
+    def __init__(self, against_cublas: Outcome | None) -> None:
         self._against_cublas = against_cublas
         self._cublas_ms: list[float] = []
         self._best: _Timed | None = None
+
+    def watch(self, rows: Sequence[Any]) -> None:
         for row in rows:
             if isinstance(row, ExternKernelCaller | TritonTemplateCaller | SubgraphChoiceCaller):
                 row.benchmark = partial(self._note, row, row.benchmark)

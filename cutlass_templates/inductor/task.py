@@ -6,13 +6,25 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch._inductor import config
 
+from cutlass_templates import settings
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.runtime.switches import Order, sum_order
 from cutlass_templates.runtime.tensors import torch_dtype
+from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
 from cutlass_templates.tune import api
+
+
+def sum_order_for(dtype: torch.dtype) -> Order:
+    """By torch's switches, and by Inductor's own."""
+    if getattr(config, "batch_invariant", False):
+        return "unsplit"
+    order = sum_order(dtype)
+    return "repeatable" if order == "any" and config.deterministic else order
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,17 @@ class Task:
     is_stacked: bool = False
     #: These outputs lie side by side in one tensor, which is the last result.
     packed: tuple[int, ...] = ()
+    #: In place of the order that the switches ask for, as when a workload is warmed.
+    given_order: Order | None = None
+
+    @property
+    def order(self) -> Order:
+        return self.given_order or sum_order_for(torch_dtype(DTYPES[self.problem.dtype]))
+
+    @property
+    def is_forced(self) -> bool:
+        """Under a fixed order no timing may choose the baseline, whose bits differ from ours."""
+        return settings.force() or self.order != "any"
 
     @cached_property
     def dtypes(self) -> list[torch.dtype]:
@@ -34,7 +57,7 @@ class Task:
         return replace(self, problem=self.problem.with_sizes({"m": m}))
 
     def template(self, device: torch.device) -> CUTLASSTemplate:
-        return api.template_for(self.problem, device, self.siblings)
+        return api.template_for(self.problem, device, self.siblings, self.order)
 
     def empty_results(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         forms = [(1, dtype) for i, dtype in enumerate(self.dtypes) if i not in self.packed]

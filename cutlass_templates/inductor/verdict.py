@@ -14,7 +14,9 @@ from torch._inductor import config, list_mode_options
 
 from cutlass_templates import settings
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
+from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import ptxas, race, rivals
+from cutlass_templates.inductor.fallback import runs_hoppers_kernels
 from cutlass_templates.inductor.race import Against, Outcome
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime import cusparselt
@@ -80,6 +82,9 @@ def contest(
     task: Task, against: Against | None, device: torch.device, effort: str | None = None
 ) -> Contest:
     """Tunes the task, and races the winner. A frozen cache that lacks this M uses its bucket's."""
+    is_proven = runs_hoppers_kernels(task.problem, device) or settings.force()
+    if task.order == "repeatable" and not is_proven:
+        raise CantImplementError("deterministic algorithms allow no timing against the baseline")
     with rivals.real_tensors(device):
         if task.problem.sparse:
             cusparselt.require_our_order(task.problem, device)
@@ -88,7 +93,7 @@ def contest(
             if not loop.stored(task.template(device)) and loop.stored(nearby.template(device)):
                 task, against = nearby, Against.ANY_M if against else None
         ours = api.tuned(task.template(device), device, effort)
-        if against is None or settings.force():
+        if against is None or task.is_forced:
             return Contest(task, ours, None)
         return Contest(task, ours, race.run(task, ours, against, device))
 
@@ -99,9 +104,9 @@ def prepare(tasks: Sequence[tuple[Task, torch.device]]) -> None:
     One race after another would wait each time for the slowest of Triton's kernels.
     """
     searches = config.max_autotune or config.max_autotune_gemm
-    if settings.frozen() or settings.force() or not searches:
+    if settings.frozen() or not searches:
         return
-    dense = [(task, device) for task, device in tasks if not task.problem.sparse]
+    dense = [(x, device) for x, device in tasks if not x.problem.sparse and not x.is_forced]
     new = [(task, device) for task, device in dense if not loop.stored(task.template(device))]
     if len(new) < 2 or "TRITON" not in config.max_autotune_gemm_backends.upper():
         return

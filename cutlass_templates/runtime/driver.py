@@ -98,6 +98,21 @@ def pushed_context(index: int) -> Iterator[None]:
         cu.cuCtxPopCurrent()
 
 
+def partition_sm_count(stream: int) -> int | None:
+    """The SMs of the stream's green context, if it has one. Stream 0 is the current context's."""
+    status, green = cu.cuStreamGetGreenCtx(stream)
+    if status or not int(green):
+        return None
+    found = cu.cuGreenCtxGetDevResource(green, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+    return int(check(found, "count a green context's SMs").sm.smCount)
+
+
+def is_in_green_context(index: int) -> bool:
+    """Whether this thread's context is a partition of that GPU, and so shares our modules."""
+    status, device = cu.cuCtxGetDevice()
+    return not status and int(device) == int(_handle(index)) and bool(partition_sm_count(0))
+
+
 @cache
 def ptx_function(text: str, name: str, index: int) -> Any:
     """A small kernel of our own, which the driver compiles. It is never unloaded."""

@@ -12,7 +12,7 @@ from cuda.bindings import driver as cu
 from cutlass_templates.build.binaries import get_binary
 from cutlass_templates.build.library import LibraryJob
 from cutlass_templates.build.nvcc import CompileJob
-from cutlass_templates.errors import CantImplementError, DeviceError
+from cutlass_templates.errors import CantImplementError, DeviceError, TooFewSMsError
 from cutlass_templates.runtime import calls, driver, packing, trials
 from cutlass_templates.runtime.hardware import HardwareInfo
 from cutlass_templates.runtime.tensors import Binding
@@ -78,6 +78,9 @@ class Launcher:
             raise DeviceError(f"{job.name} is for {job.arch}, but {device.name} is {device.arch}")
         self._context = int(driver.primary_context(index))
         self._lock = threading.Lock()
+        teams = [each.team for each in launch.args if isinstance(each, spec.WorkspaceArg)]
+        #: The SMs that it needs at once. Any green context has two.
+        self._least_sms = max([launch.cluster, *teams])
         is_due = trials.is_due(job)
         #: Whether a capture has put the trial off. Such a launcher must not be kept.
         self.is_untried = is_due and driver.is_capturing(index)
@@ -110,10 +113,17 @@ class Launcher:
 
     def __call__(self, values: Sequence[Any]) -> None:
         """Launches on torch's current stream of the tensors' device."""
-        if int(cu.cuCtxGetCurrent()[1]) != self._context:
+        is_primary = int(cu.cuCtxGetCurrent()[1]) == self._context
+        if not is_primary and not driver.is_in_green_context(self._index):
             with driver.pushed_context(self._index):
                 return self(values)
         stream = torch._C._cuda_getCurrentRawStream(self._index)
+        if self._least_sms > 2 and (stream or not is_primary):
+            found = driver.partition_sm_count(stream)
+            if found and found < self._least_sms:
+                raise TooFewSMsError(
+                    f"its split-K needs {self._least_sms} SMs, and the green context has {found}"
+                )
         with self._lock:  # the driver copies the parameters before the launch returns
             self._params.fill(values)
             for allocate, at in self._workspaces:

@@ -5,7 +5,7 @@ A value is a float or a bool. Floats are computed in fp32, or in fp64 if the gra
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Literal
@@ -18,6 +18,8 @@ Kind = Literal["", "n", "m", "m,n"]
 MAX_NODES = 128
 PLAIN = ("acc",)
 GATED = ("gate", "up")
+#: Each gives one of its float arguments, but for the sign, so a rounding may come before or after.
+_SELECTIONS = ("min", "max", "neg", "abs", "where")
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ def _signatures(names: str, arguments: str, result: str) -> dict[str, Signature]
     return dict.fromkeys(names.split(), Signature(arguments, result))
 
 
-#: The primitives. Each has a C++ form in codegen/printer.py and a torch form in bench/reference.py.
+#: The primitives. Each has a C++ form in codegen/printer.py and a torch one in bench/evaluation.py.
 OPS = {
     **_signatures(
         "neg abs sign floor ceil round trunc sqrt rsqrt exp exp2 expm1 log log2 log1p "
@@ -39,7 +41,7 @@ OPS = {
         "f",
         "f",
     ),
-    **_signatures("add sub mul div pow min max", "ff", "f"),
+    **_signatures("add sub mul div div_rn pow min max", "ff", "f"),
     **_signatures("lt le gt ge eq ne", "ff", "b"),
     **_signatures("logical_and logical_or logical_xor", "bb", "b"),
     "logical_not": Signature("b", "b"),
@@ -86,6 +88,9 @@ class Epilogue:
     def is_identity(self) -> bool:
         return len(self.nodes) == 1 and self.outputs == (0,) and self.products == PLAIN
 
+    def constant(self, index: int) -> float | None:
+        return float(self.nodes[index].text) if self.nodes[index].op == "const" else None
+
     @cached_property
     def uses(self) -> tuple[int, ...]:
         """How often each node is read, by other nodes and as an output."""
@@ -127,8 +132,9 @@ Operand = Value | float
 class Builder:
     """Builds a graph. Equal nodes are shared, and types are converted as torch would."""
 
-    def __init__(self, is_wide: bool = False) -> None:
+    def __init__(self, is_wide: bool = False, rounds_division: bool = False) -> None:
         self.is_wide = is_wide
+        self._rounds_division = rounds_division
         self._nodes: list[Node] = []
         self._positions: dict[Node, int] = {}
         self._kinds: dict[str, Kind] = {}
@@ -147,6 +153,10 @@ class Builder:
         if name == "fp32" and len(args) == 1 and not self.is_bool(args[0]):
             value = self.value(args[0])
             return self._add(Node(name, (value.index,))) if self.is_wide else value
+        if name == "div" and self._rounds_division:
+            if isinstance(divisor := args[1], Value) or not 2.0**-126 < abs(divisor) < 2.0**126:
+                return self.op("div_rn", *args)
+            return self.op("mul", args[0], 1 / divisor)  # as eager divides by a number on a GPU
         if len(args) != len(wanted := OPS[name].arguments):
             raise InvalidInputError(f"{name}() takes {len(wanted)} argument(s), not {len(args)}")
         converted = (self._convert(arg, letter) for arg, letter in zip(args, wanted, strict=True))
@@ -168,9 +178,36 @@ class Builder:
         return self._convert(operand, "b")
 
     def without_rounding(self, operand: Operand, dtype: str) -> Value:
-        """The value before a last rounding to `dtype`, which storing it as that type repeats."""
-        node = self._nodes[self.value(operand).index]
-        return Value(node.args[0]) if node.op == dtype != "fp32" else self.value(operand)
+        """The value less the roundings to `dtype` that storing it as that type repeats."""
+        seen: dict[int, Value] = {}
+
+        def strip(index: int) -> Value:
+            if index not in seen:
+                node = self._nodes[index]
+                if node.op == dtype != "fp32":
+                    seen[index] = strip(node.args[0])
+                elif node.op in _SELECTIONS:
+                    seen[index] = self.op(node.op, *map(strip, node.args))
+                else:
+                    seen[index] = Value(index)
+            return seen[index]
+
+        return strip(self.value(operand).index)
+
+    def fits(self, operand: Operand, dtype: str, inputs: Collection[str]) -> bool:
+        """Whether a 16-bit type surely holds the value. These `inputs` are of that type."""
+        waiting = [self.value(operand).index]
+        for index in waiting:
+            node = self._nodes[index]
+            is_flag = node.is_bool or (node.op == "fp32" and not self.is_wide)
+            if node.op in _SELECTIONS:
+                waiting += [arg for arg in node.args if arg not in waiting]
+            elif node.op == "const":
+                if abs(float(node.text)) not in (0, 1, math.inf):
+                    return False
+            elif not (is_flag or node.op == dtype or node.text in inputs):
+                return False
+        return True
 
     def finish(self, outputs: Sequence[Operand]) -> Epilogue:
         """Drops what no output needs, and orders the rest so that equal graphs compare equal."""

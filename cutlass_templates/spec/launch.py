@@ -57,6 +57,9 @@ class SizeArg(ArgInfo):
 class WorkspaceArg(SizeArg):
     """The address of `value` bytes for each CTA, which are new in each call, and not cleared."""
 
+    #: How many neighbouring CTAs wait for one another through it, and so must run at once.
+    team: int = 1
+
 
 @dataclass(frozen=True)
 class TensorArg:

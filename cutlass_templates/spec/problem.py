@@ -230,6 +230,11 @@ class GemmProblem:
         )
 
     @property
+    def has_narrow_outputs(self) -> bool:
+        """Whether none is wider than 16 bits, so that activations may take their cheap forms."""
+        return all(x.dtype and x.dtype.size_bytes <= 2 for x in self.outputs)
+
+    @property
     def is_plain_product(self) -> bool:
         """Whether `torch.matmul` could compute it."""
         return self.dtype not in (*FP8, "int8") and not self.sparse and not self.grouped

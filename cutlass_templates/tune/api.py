@@ -11,6 +11,7 @@ from cutlass_templates.codegen.families import lineup
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import DeviceError, InvalidInputError
 from cutlass_templates.runtime import driver
+from cutlass_templates.runtime.switches import Order
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
@@ -54,18 +55,23 @@ def autotune(
     return result
 
 
-def template_on(problem: GemmProblem, gpu: Device, siblings: Siblings = ALONE) -> CUTLASSTemplate:
+def template_on(
+    problem: GemmProblem, gpu: Device, siblings: Siblings = ALONE, order: Order | None = None
+) -> CUTLASSTemplate:
     """A winner that was tuned where nvcc is comes before a search among what can be built here."""
-    found = lineup(problem, gpu, siblings)
+    found = lineup(problem, gpu, siblings, order)
     if not found.is_led and not settings.families() and loop.stored(found.with_lead(), "none"):
         return found.with_lead()
     return found
 
 
 def template_for(
-    problem: GemmProblem, device: torch.device, siblings: Siblings = ALONE
+    problem: GemmProblem,
+    device: torch.device,
+    siblings: Siblings = ALONE,
+    order: Order | None = None,
 ) -> CUTLASSTemplate:
-    return template_on(problem, driver.describe(device.index), siblings)
+    return template_on(problem, driver.describe(device.index), siblings, order)
 
 
 def tuned(

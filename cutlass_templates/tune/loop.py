@@ -17,6 +17,7 @@ from cutlass_templates.errors import (
     DeviceError,
     FrozenMissError,
     InvalidInputError,
+    TooFewSMsError,
 )
 from cutlass_templates.runtime import trials
 from cutlass_templates.tune import winners
@@ -121,8 +122,8 @@ def tune(
         with trials.expecting(gpu_index):
             result = search.first_right(configs) if effort == "none" else search.fastest(configs)
         log.counters["tuned"] += 1
-        # A candidate whose build was cut short deserves its chance next time.
-        if not any(isinstance(error, InterruptedBuildError) for error in search.errors):
+        # A candidate whose build was cut short, or that lacked SMs, deserves its chance next time.
+        if not any(isinstance(x, InterruptedBuildError | TooFewSMsError) for x in search.errors):
             winners.save(path, template, result)
         search.errors.clear()  # they refer to the search, which holds the judge's tensors
     return result

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,7 @@ SAMPLE = [
     ({"epilogue": "silu(gate) * up", "layout": "rc"}, cases.config(128, 96, cluster_m=2)),
     ({"epilogue": "silu(gate) * up", "layout": "rr"}, cases.SPLIT),
     ({"epilogue": "gelu_tanh(acc + bias[n])"}, cases.PINGPONG),
+    ({"epilogue": "div_rn(sqrt(acc), x[n]) + log(1 + erf(acc))"}, cases.PINGPONG),
     ({"epilogue": "sin(acc) + log1p(abs(acc)) / (2 + cos(acc))"}, cases.PINGPONG),
 ]
 
@@ -97,3 +99,15 @@ def test_a_request_builds_in_a_process_that_lacks_its_template():
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).precompile())"
     path = subprocess.check_output([sys.executable, "-c", code], input=pickle.dumps(request))
     assert request.name in sass(path.decode().strip())
+
+
+def test_a_clock_that_jumps_counts_as_one_wrap_at_most():
+    checks = """
+    #include "ct/barrier.cuh"
+    static_assert(ct::count_wrap(0, 1000) == 0 && ct::count_wrap(0, 1001) == 1);
+    static_assert(ct::count_wrap(1, 1001) == 1 && ct::count_wrap(1, 1002) == 2);
+    static_assert(ct::count_wrap(1, 7) == 1 && ct::count_wrap(1, 0xfffffffe) == 2);
+    extern "C" __global__ void waits(volatile int* flag) { ct::spin_until([&] { return *flag; }); }
+    """
+    job = cases.template_for_any_size({}).generate(cases.PINGPONG).request._job
+    assert "CLOCKHI" in sass(get_binary(replace(job, name="waits", source=checks)).path)

@@ -2,13 +2,15 @@
 
 import ctypes
 import math
+import re
 import subprocess
 
 import pytest
 import torch
 
 import cutlass_templates as ct
-from cutlass_templates.bench.reference import SLACK, evaluate
+from cutlass_templates.bench.evaluation import evaluate
+from cutlass_templates.bench.reference import SLACK
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.codegen.printer import print_epilogue
 from tests.graphs import PRIMITIVES, random_epilogue
@@ -30,7 +32,17 @@ ACTIVATIONS = [
     "(1 + erf(-acc)) * (tanh(acc) + 1) * tanh(acc)",
     "1 + erf(acc * acc - 3)",
 ]
-NAMED = {text: ct.GemmProblem(8, 8, 8, epilogue=text) for text in [*ACTIVATIONS, "1 + erf(acc)"]}
+CHEAP_ERF = "acc * (1 + erf(acc))"
+#: In these a cheap form would show. With each is a form that fp64 computes with no cancellation.
+MAGNIFIED = {
+    "log(1 + tanh(acc))": lambda x: torch.nn.functional.logsigmoid(2 * x) + math.log(2),
+    "log(0.5 * (1 + erf(acc * 0.70710678)))": torch.special.log_ndtr,
+    "1 + erf(acc)": lambda x: torch.erfc(-x),
+    "1000 * gelu_tanh(acc)": lambda x: (
+        1000 * x * torch.sigmoid(1.5957691216 * (x + 0.044715 * x**3))
+    ),
+}
+NAMED = {x: ct.GemmProblem(8, 8, 8, epilogue=x) for x in [*ACTIVATIONS, CHEAP_ERF, *MAGNIFIED]}
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +109,17 @@ def test_activations_match_torch_over_the_whole_range(run, text):
 
 def test_the_cheap_erf_keeps_its_stated_bounds(run):
     x = torch.linspace(-50, 50, 2_000_001)
-    (found,), (expected,) = run(NAMED["1 + erf(acc)"], x[None])
+    x = x[x != 0]
+    (found,), (expected,) = (each / x for each in run(NAMED[CHEAP_ERF], x[None]))
+    assert "half_one_plus_erf" in print_epilogue(NAMED[CHEAP_ERF])
     error = (found - expected).abs()
     assert error.max() / 2 < 1e-5
     assert (error / expected)[x > -2].max() < 3e-5
+
+
+@pytest.mark.parametrize("text", MAGNIFIED)
+def test_gelus_cores_keep_their_relative_error_elsewhere(run, text):
+    x = torch.linspace(-8, 1, 1001)
+    (found,), _ = run(NAMED[text], x[None])
+    torch.testing.assert_close(found, MAGNIFIED[text](x.double()), rtol=2e-5, atol=1e-6)
+    assert not re.search("fast_tanh|half_one_plus_erf", print_epilogue(NAMED[text]))

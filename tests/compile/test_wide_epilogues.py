@@ -6,7 +6,7 @@ import subprocess
 import torch
 
 import cutlass_templates as ct
-from cutlass_templates.bench.reference import evaluate
+from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.codegen.wide_printer import print_wide_epilogue
 from tests.graphs import random_epilogue

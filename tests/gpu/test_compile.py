@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._inductor.utils import fresh_cache
 
 import cutlass_templates as ct
 from cutlass_templates import log
@@ -21,8 +20,6 @@ from tests.gpu.helpers import assert_exact, exact, ints, our_launches
 @pytest.fixture(autouse=True)
 def _forced(setting):
     setting("FORCE", 1)
-    with torch._inductor.config.patch(fx_graph_cache=False, shape_padding=False):
-        yield
 
 
 def check_exact(function, *inputs, launches=1, **options):
@@ -97,6 +94,62 @@ def test_one_graph_serves_every_size():
             assert_exact(compiled(x, w, residual)[0], exact(x, w.T).relu() + residual)
 
 
+@pytest.mark.parametrize("dynamic", [True, None])
+def test_dynamic_shapes_with_an_epilogue_run_their_races(dynamic, setting, cache_dir, logged):
+    for name, value in (("FORCE", 0), ("STRICT", 0), ("CACHE_DIR", cache_dir)):
+        setting(name, value)
+    model = torch.nn.Sequential(torch.nn.Linear(768, 3072), torch.nn.GELU()).cuda().bfloat16()
+    compiled = torch.compile(model.requires_grad_(False), backend="cutlass", dynamic=dynamic)
+    for m in (4096, 2000):
+        x = torch.randn(m, 768, device="cuda").bfloat16()
+        torch.testing.assert_close(compiled(x), model(x), rtol=0.02, atol=0.01)
+        assert our_launches(partial(compiled, x)) == 1
+    assert "leaving GEMMs" not in logged.text
+
+
+@pytest.mark.parametrize("option", ["pipeline_max_autotune_gemm", "autotune_in_subproc"])
+def test_other_ways_to_autotune(option, setting, monkeypatch):
+    setting("FORCE", 0)
+    monkeypatch.setattr(race, "run", lambda *_: race.Outcome(1.0, 100.0))
+    check_exact(lambda a, b: [a @ b], *operands(), options={option: True})
+
+
+def test_the_report_lists_each_product_once_and_truly():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pointwise = torch.nn.Conv2d(64, 64, 1, bias=False)
+            self.window = torch.nn.Conv2d(64, 64, 3)
+
+        def forward(self, image, a, b, codes, scales):
+            wide = torch.mm(a, b, out_dtype=torch.float32)
+            return self.window(self.pointwise(image)), wide, F.linear(a, codes.to(a.dtype)) * scales
+
+    model = Model().cuda().bfloat16().to(memory_format=torch.channels_last).requires_grad_(False)
+    image = ints(2, 8, 8, 64).permute(0, 3, 1, 2)
+    inputs = image, *operands(), ints(64, 32, dtype=torch.int8), ints(64)
+    compiled = torch.compile(model, backend="cutlass")
+    compiled(*inputs)
+    kernels = {entry.module: entry.kernel for entry in ct.report()}
+    assert (len(ct.report()), kernels["window"]) == (4, None), ct.report()
+    assert kernels["pointwise"]
+    count = sum(entry.count for entry in ct.report() if entry.kernel)
+    assert our_launches(partial(compiled, *inputs)) == count >= 2
+
+
+def test_an_entry_of_tf32_training_is_either_ours_or_left():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.GELU(), torch.nn.Linear(128, 64))
+    compiled, x = torch.compile(model.cuda(), backend="cutlass"), ints(256, 64).float()
+    with precision_of(ct.GemmProblem(1, 1, 1, "tf32")):
+        compiled(x).sum().backward()
+        launches = our_launches(lambda: compiled(x).sum().backward())
+    assert sum(entry.count for entry in ct.report()) == 5
+    assert sum(entry.count for entry in ct.report() if entry.kernel) == launches
+    assert not any(
+        entry.kernel and "left to stock" in " ".join(entry.notes) for entry in ct.report()
+    )
+
+
 def test_siblings_are_one_launch():
     def function(x, *weights):
         return [F.linear(x, w, w[:, 0]) for w in weights]
@@ -145,9 +198,8 @@ def test_our_row_meets_a_triton_row_that_leads_the_table(setting, logged):
     setting("FORCE", 0)
     a, b = ints(257, 64)[1:], ints(256, 64).T
     options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
-    with fresh_cache():
-        compiled = torch.compile(lambda a, b: a[8:] @ b, backend="cutlass", options=options)
-        assert_exact(compiled(a, b), exact(a[8:], b))
+    compiled = torch.compile(lambda a, b: a[8:] @ b, backend="cutlass", options=options)
+    assert_exact(compiled(a, b), exact(a[8:], b))
     assert " meets triton_mm" in logged.text
 
 
@@ -226,8 +278,7 @@ def test_what_we_cannot_take_falls_back_with_its_reason(logged):
 def test_the_faster_of_ours_and_stock_is_chosen(ours_us, launches, setting, monkeypatch):
     setting("FORCE", 0)
     monkeypatch.setattr(race, "run", lambda *_: race.Outcome(ours_us, 10.0))
-    with fresh_cache():
-        check_exact(lambda a, b: [a @ b, (b @ a).relu()], *operands(), launches=launches)
+    check_exact(lambda a, b: [a @ b, (b @ a).relu()], *operands(), launches=launches)
 
 
 SCRIPT = """

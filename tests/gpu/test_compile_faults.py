@@ -22,8 +22,6 @@ FOR_OTHER_FAMILIES = [
 @pytest.fixture(autouse=True)
 def _forced(setting):
     setting("FORCE", 1)
-    with torch._inductor.config.patch(shape_padding=False), torch._inductor.utils.fresh_cache():
-        yield
 
 
 @pytest.mark.parametrize(

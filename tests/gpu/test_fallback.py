@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._inductor.utils import fresh_cache
 
 import cutlass_templates as ct
 from cutlass_templates.inductor import dispatch, fusion, survey
@@ -20,8 +19,6 @@ def own_cache(setting, shared_cache, cache_dir):
     setting("CACHE_DIR", cache_dir)
     setting("BASE_CACHE_DIRS", shared_cache)
     setting("FORCE", 1)
-    with fresh_cache():
-        yield
 
 
 def test_a_model_that_leaves_no_room_to_tune_runs_on_stock(own_cache, setting, logged):

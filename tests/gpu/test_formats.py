@@ -47,9 +47,8 @@ def test_torch_compile_takes_them(kind, setting):
     else:
         setting("FAMILY", "collective")
         function, inputs = lambda a, b: a @ b, [ints(100, 77), ints(77, 131)]
-    with torch._inductor.config.patch(fx_graph_cache=False, shape_padding=False):
-        compiled = torch.compile(function, backend="cutlass")
-        found = compiled(*inputs)
+    compiled = torch.compile(function, backend="cutlass")
+    found = compiled(*inputs)
     assert_fp64(found.double(), function(*(x.double() for x in inputs)))
     assert our_launches(lambda: compiled(*inputs)) == 1
 
@@ -106,7 +105,7 @@ def test_torch_compile_takes_a_semi_structured_weight(function, shapes, setting)
     compiled = torch.compile(function, backend="cutlass", dynamic=False)
     for shape in shapes:
         x = ints(*shape, 256, dtype=torch.half)
-        with torch._inductor.config.patch(fx_graph_cache=False), torch.no_grad():
+        with torch.no_grad():
             found = compiled(x, theirs, bias)
             assert_exact(found, (exact(x, weight.T) + bias).relu())
             assert found.stride() == function(x, theirs, bias).stride()

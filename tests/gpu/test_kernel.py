@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import cutlass_templates as ct
-from cutlass_templates.bench.reference import Reference, evaluate
+from cutlass_templates.bench.evaluation import evaluate
+from cutlass_templates.bench.reference import Reference
 from cutlass_templates.tune.judge import GpuJudge
 from tests import dsl_cases
 from tests import kernel_cases as cases

@@ -94,9 +94,8 @@ def test_torch_compile_makes_a_model_one_launch(name, setting):
     setting("FORCE", 1)
     function, inputs, _ = models.MODELS[name]
     inputs = [each.cuda() for each in inputs]
-    with torch._inductor.config.patch(fx_graph_cache=False):
-        compiled = torch.compile(function, backend="cutlass")
-        assert_exact(compiled(*inputs).float().cpu(), models.expected(name))
+    compiled = torch.compile(function, backend="cutlass")
+    assert_exact(compiled(*inputs).float().cpu(), models.expected(name))
     assert our_launches(lambda: compiled(*inputs)) == 1
 
 

@@ -37,7 +37,7 @@ def test_samples_match_fp64(dtype, operations, setting, monkeypatch, record_prop
     named = [(op, each) for op in operations for each in op.sample_inputs(DEVICE, dtype)]
     samples = [(op.op, (each.input, *each.args), each.kwargs) for op, each in named]
 
-    @torch.compile(backend="cutlass", fullgraph=True, options={"shape_padding": False})
+    @torch.compile(backend="cutlass", fullgraph=True)
     def run():
         return [operation(*inputs, **options) for operation, inputs, options in samples]
 

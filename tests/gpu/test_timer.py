@@ -1,5 +1,6 @@
 """The benchmarker's verdicts. These want a GPU that nothing else is using."""
 
+import signal
 import subprocess
 import sys
 import time
@@ -64,3 +65,33 @@ def test_the_faster_kernel_wins_beside_a_busy_process(may_capture):
         contenders = {"fast": spin(us), "slow": spin(round(1.15 * us))}
         times = measure(contenders, sets, warmup_ms=1, may_capture=may_capture)
         assert times["fast"] < times["slow"]
+
+
+def test_a_host_that_is_late_with_every_launch_adds_nothing(monkeypatch):
+    def late(graph, real=torch.cuda.CUDAGraph.replay):
+        time.sleep(0.003)
+        real(graph)
+
+    sets = [(ints(8),)] * 8
+    prompt = measure({"kernel": spin(20)}, sets, warmup_ms=1)["kernel"]
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", late)
+    assert measure({"kernel": spin(20)}, sets, warmup_ms=1)["kernel"] < 2 * prompt
+
+
+@pytest.mark.parametrize("step", ["after capture_begin", "before capture_end", "after capture_end"])
+def test_ctrl_c_leaves_no_stream_captured(step, monkeypatch):
+    when, name = step.split()
+
+    def interrupted(*args, real=getattr(torch.cuda.CUDAGraph, name), **named):  # noqa: B008
+        monkeypatch.setattr(torch.cuda.CUDAGraph, name, real)
+        if when == "after":
+            real(*args, **named)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, name, interrupted)
+    sets = [(ints(8),)] * 8
+    with pytest.raises(KeyboardInterrupt):
+        measure({"kernel": torch.neg}, sets, warmup_ms=1)
+    torch.cuda.synchronize()
+    assert torch.randn(8, device="cuda").isfinite().all()
+    assert measure({"kernel": torch.neg}, sets, warmup_ms=1)["kernel"] > 0

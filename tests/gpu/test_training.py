@@ -50,7 +50,7 @@ def test_a_step_under_autocast_is_as_close_to_fp32_as_eager(build, launches, set
             y = run(x)
         return y.float(), *torch.autograd.grad(y.float().square().sum(), (x, *model.parameters()))
 
-    compiled = torch.compile(model, backend="cutlass", options={"shape_padding": False})
+    compiled = torch.compile(model, backend="cutlass")
     for ours, eager, true in zip(step(compiled), step(model), step(model, False), strict=True):
         assert (ours - true).norm() <= 1.5 * (eager - true).norm()
     assert our_launches(lambda: step(compiled)) == launches

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import torch
 
 from cutlass_templates import log
-from cutlass_templates.bench.reference import evaluate
+from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.bench.timer import Timing
 from cutlass_templates.direct import call
 from cutlass_templates.inductor import choices, dispatch, fusion, race, rivals, survey

@@ -1,6 +1,8 @@
 """The backend's plumbing, through the real Inductor on the CPU."""
 
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -8,9 +10,11 @@ import torch
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.runtime import compile_tasks
+from torch._inductor.triton_bundler import TritonBundler
 from torch._inductor.utils import fresh_cache
 
 import cutlass_templates as ct
+from cutlass_templates.inductor import graph_pass, race, rivals
 from cutlass_templates.tune import api
 from tests.host.stand_in import ints
 
@@ -154,3 +158,74 @@ def test_triton_gets_the_ptxas_of_inductors_workers(named, monkeypatch, tmp_path
             del os.environ["TRITON_PTXAS_PATH"]
         ct.inductor_options()
         assert os.environ["TRITON_PTXAS_PATH"].startswith(named or str(tmp_path))
+
+
+@pytest.mark.skipif(not graph_pass._INFERENCE_AWARE, reason="this torch has no such passes")
+@pytest.mark.parametrize("is_inference", [True, False])
+def test_a_users_pass_is_told_of_inference(is_inference):
+    told = []
+
+    class Aware(graph_pass._INFERENCE_AWARE):
+        def __call__(self, graph, is_inference):
+            told.append(is_inference)
+
+        def uuid(self):
+            return None
+
+    options = {"post_grad_custom_post_pass": Aware()}
+    compiled = torch.compile(lambda a, b: a @ b, backend="cutlass", options=options)
+    compiled(A.clone().requires_grad_(not is_inference), B)
+    assert told == [is_inference]
+
+
+WITHOUT_A_NAME = """
+import torch
+a = torch.ones(8, 8)
+torch.compile(lambda a: a.T @ a, mode="max-autotune")(a)  # torch loads its own users of these
+del torch._inductor.lowering.register_lowering, torch._inductor.utils.clear_on_fresh_cache
+import cutlass_templates as ct
+print(int(torch.compile(lambda a: a @ a, backend="cutlass")(a).sum()))
+print(int(torch.compile(lambda a: a @ a.T, options=ct.inductor_options(None))(a).sum()))
+print(ct.CuteGemmTemplate(ct.GemmProblem(8, 8, 8), "h100").generate().name[:7])
+"""
+
+
+def test_a_torch_that_lacks_a_private_name_runs_the_baseline_with_one_warning(setting):
+    setting("STRICT", 0)
+    done = subprocess.run([sys.executable, "-c", WITHOUT_A_NAME], capture_output=True, text=True)
+    assert done.stdout.split() == ["512", "512", "cutlass"], done.stderr
+    assert done.stderr.count("does not work with torch") == 1
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed = torch.distributed
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield
+    distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("option", ["pipeline_max_autotune_gemm", "distributed_max_autotune_gemm"])
+def test_a_table_that_is_timed_elsewhere_is_not_joined(gpu, one_rank, option):
+    races = []
+    gpu.ours_us = lambda task, against: races.append(against) or 1.0
+    compiled = torch.compile(lambda a, b: a @ b, backend="cutlass", options={option: True})
+    assert torch.equal(compiled(A, B), A @ B)
+    assert (races, epilogues(gpu)) == ([race.Against.INDUCTOR], ["acc"])
+
+
+def test_a_nested_compilation_leaves_the_enclosing_ones_bundler_alone(gpu, monkeypatch):
+    def racing(task, ours, against, device):
+        bundle = TritonBundler._entries
+        if against is race.Against.ANY_M:
+            rivals.for_any_m(task.at(0), device)
+        assert TritonBundler._entries is bundle is not None
+        return race.Outcome(1.0, 10.0)
+
+    monkeypatch.setattr(race, "run", racing)
+    rivals.for_any_m.cache_clear()
+    a = A.clone()
+    torch._dynamo.mark_dynamic(a, 0)
+    torch.compile(lambda a, b: (a @ b).relu(), backend="cutlass")(a, B)
+    assert (rivals.for_any_m.cache_info().misses, len(gpu.launches)) == (1, 1)

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_templates as ct
-from cutlass_templates.bench.reference import Reference, evaluate
+from cutlass_templates.bench.evaluation import evaluate
+from cutlass_templates.bench.reference import Reference
 from cutlass_templates.direct import folding, tracing
 from cutlass_templates.runtime.tensors import View
 from cutlass_templates.spec.expression import parse
@@ -153,3 +154,20 @@ def test_the_reference_accepts_fp32_and_rejects_each_fault(epilogue):
     assert reference.mismatch(outputs(acc * 1.01))
     acc[1, 39, 47] += 9
     assert "1 of 3840 values" in reference.mismatch(outputs(acc))
+
+
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        "log(1 + tanh(3 * acc))",
+        "log(1 - sigmoid(9 * acc))",
+        "exp(30 * acc) / (1 + exp(30 * acc))",
+        "bf16(gelu(bf16(acc))) * bf16(silu(bf16(acc) * 1.1))",
+    ],
+)
+def test_the_reference_accepts_what_fp32_makes_of_a_delicate_epilogue(epilogue):
+    problem = ct.GemmProblem(256, 256, 256, epilogue=epilogue, out_dtype="fp32")
+    reference = Reference(problem, torch.device("cpu"))
+    acc = reference.inputs[0].float() @ reference.inputs[1].float()
+    assert reference.mismatch(evaluate(problem.graph, {"acc": acc}, torch.float32)) is None
+    assert reference.mismatch(evaluate(problem.graph, {"acc": acc * 1.01}, torch.float32))

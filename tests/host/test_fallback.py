@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch._inductor import lowering
 
 import cutlass_templates as ct
-from cutlass_templates.inductor import backend, choices, dispatch, rewrite, stacking, survey
+from cutlass_templates.inductor import choices, dispatch, graph_pass, rewrite, stacking, survey
 from cutlass_templates.runtime import program
 from cutlass_templates.tune import api
 from tests.host.stand_in import ints
@@ -45,7 +45,7 @@ INPUTS = (A, ints(32, 16), ints(16, 16), ints(16, 16, seed=1), ints(16), ints(24
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [(stacking, "unstack"), (dispatch, "make_spec"), (rewrite, "stable_topological_sort")],
+    [(stacking, "unstack"), (dispatch, "make_spec"), (rewrite, "replace")],
 )
 def test_a_pass_that_fails_half_way_is_undone(gpu, monkeypatch, logged, setting, module, name):
     def failing_late(*args, real=getattr(module, name)):  # noqa: B008
@@ -55,7 +55,7 @@ def test_a_pass_that_fails_half_way_is_undone(gpu, monkeypatch, logged, setting,
     graph = survey.trace(model, *INPUTS)
     before = [node.target for node in graph.graph.nodes]
     monkeypatch.setattr(module, name, failing_late)
-    backend.CutlassPass()(graph.graph)
+    graph_pass.CutlassPass()(graph.graph)
     graph.graph.lint()
     graph.recompile()
     assert [node.target for node in graph.graph.nodes] == before
@@ -65,7 +65,7 @@ def test_a_pass_that_fails_half_way_is_undone(gpu, monkeypatch, logged, setting,
     assert sum(x.count for x in ct.report()) == 4
     setting("STRICT", 1)
     with pytest.raises(KeyError, match="injected"):
-        backend.CutlassPass()(graph.graph)
+        graph_pass.CutlassPass()(graph.graph)
 
 
 @pytest.mark.parametrize(
@@ -83,8 +83,8 @@ def test_forward_and_backward_survive_a_fault(gpu, monkeypatch, logged, owner, n
 
 
 def test_a_fault_in_our_cache_key_turns_the_cache_off(monkeypatch, logged):
-    monkeypatch.setattr(backend, "source_hash", failing)
-    assert (backend.CutlassPass().uuid(), len(warnings_in(logged))) == (None, 1)
+    monkeypatch.setattr(graph_pass, "source_hash", failing)
+    assert (graph_pass.CutlassPass().uuid(), len(warnings_in(logged))) == (None, 1)
 
 
 def test_a_fault_in_our_lowering_is_compiled_again_by_stock(gpu, monkeypatch, logged, setting):
@@ -151,7 +151,7 @@ def test_fused_calls_run_eagerly_when_they_cannot_be_launched(gpu, monkeypatch, 
         return *model(*inputs), (batch @ batch + inputs[4]).relu()
 
     graph = survey.trace(function, *INPUTS)
-    backend.CutlassPass()(graph.graph)
+    graph_pass.CutlassPass()(graph.graph)
     graph.recompile()
     assert "aten.mm" not in graph.code
     assert "aten.bmm" not in graph.code

@@ -68,7 +68,8 @@ def test_every_value_that_is_read_elsewhere_is_an_output(gpu):
 
 def test_the_cast_before_a_norm_stays_with_the_norm(gpu):
     rewritten(lambda x, w: (F.linear(x, w) + x).float().square().mean(-1), X, W)
-    assert (gpu.problems[0].epilogue, gpu.problems[0].out_dtype) == ("acc + x0[m,n]", ("bf16",))
+    (problem,) = gpu.problems
+    assert (problem.epilogue, problem.out_dtype) == ("bf16(acc) + x0[m,n]", ("bf16",))
 
 
 def test_a_tail_that_stores_more_is_left_to_the_reductions_that_read_it(gpu):
@@ -77,12 +78,12 @@ def test_a_tail_that_stores_more_is_left_to_the_reductions_that_read_it(gpu):
         return (y * scale).sum(1), (y * a).sum(0)
 
     rewritten(function, A, W, SQUARE, BIAS)
-    assert [problem.epilogue for problem in gpu.problems] == ["acc + x0[m,n]"]
+    assert [problem.epilogue for problem in gpu.problems] == ["bf16(acc) + x0[m,n]"]
 
 
 def test_the_order_of_a_sum_does_not_change_the_problem(gpu):
     rewritten(lambda a, w, bias: (bias + a @ w).relu(), A, W, BIAS)
-    assert gpu.problems[0].epilogue == "max(acc + x0[n], 0.0)"
+    assert gpu.problems[0].epilogue == "max(bf16(acc) + x0[n], 0.0)"
 
 
 def test_alpha_and_beta(gpu):
@@ -182,4 +183,4 @@ def test_equal_results_that_are_both_returned_do_not_share_memory(gpu):
     inputs = (ints(24, 16), ints(16, 32))
     z, flat, twin, _ = rewritten(function, *inputs)(*inputs)
     assert z.data_ptr() == flat.data_ptr() != twin.data_ptr()
-    assert len(gpu.problems[0].outputs) == 2
+    assert len(gpu.problems[0].outputs) == 3

@@ -137,23 +137,32 @@ def test_casts_that_inductor_has_dropped_are_put_back(gpu, ours_us):
         (lambda x, w: (x.float().unsqueeze(2) * w.t().float().unsqueeze(0)).sum(1), (X, W)),
         (F.linear, (W, X)),
         (F.linear, (X.float(), W.float())),
+        (lambda x, w: x @ w.t().float(), (X.float(), W)),
+        (lambda x, w: (x.float() @ w.t().float()).bfloat16(), (X, W)),
     ],
-    ids=["computed weight", "computed row", "the user's own sum", "one column", "fp32"],
+    ids=[
+        *("computed weight", "computed row", "the user's own sum", "one column", "fp32"),
+        *("a widened weight", "both widened"),
+    ],
 )
 def test_other_sums_are_not_touched(gpu, function, inputs):
     module = as_on_a_gpu(function, *inputs)
     before = list(module.graph.nodes)
+    is_product = any(str(node.meta.get("original_aten")) == "aten.mm.default" for node in before)
     fusion.fuse(module.graph)
     assert count(module, aten.sum.dim_IntList) == 1
     assert list(module.graph.nodes) == before
+    assert [x.notes for x in ct.report()] == [("Inductor computes it as a sum",)] * is_product
 
 
-def test_the_rival_of_a_residual_is_no_addmm(monkeypatch):
+@pytest.mark.parametrize(
+    ("epilogue", "addmms"), [("bf16(acc) + x0[n]", 0), ("acc + x0[n]", 1), ("acc + x0[m,n]", 1)]
+)
+def test_the_rival_is_an_addmm_only_where_the_graph_was(monkeypatch, epilogue, addmms):
     monkeypatch.setattr(rivals, "_compile", lambda run, inputs: make_fx(run)(*inputs))
-    for m, addmms in ((1, 0), (2, 1)):
-        task = Task(ct.GemmProblem(m, 48, 32, epilogue="acc + x0[n]"))
-        rival = rivals.as_compiled(task, [ints(m, 32), W.T, ints(48)])
-        assert count(rival, aten.addmm.default) == addmms
+    task = Task(ct.GemmProblem(1, 48, 32, epilogue=epilogue))
+    rival = rivals.as_compiled(task, [X, W.T, ints(1, 48) if "m" in epilogue else ints(48)])
+    assert count(rival, aten.addmm.default) == addmms
 
 
 def test_a_written_row_serves_a_frozen_compilation(fake_nvcc, monkeypatch, setting):

@@ -71,3 +71,38 @@ def test_a_kind_of_gemm_that_we_lack_is_listed(gpu):
     with torch._inductor.config.patch(max_autotune=True):
         torch.compile(lambda a, b: a @ b + b @ a, backend="cutlass")(a, a.T)
     assert "32x32 mm_plus_mm\n    stock\n    we have no kernel for it" in str(ct.report())
+
+
+def test_products_of_other_kinds_are_listed_once_with_their_modules(gpu):
+    class Quantised(nn.Module):
+        def forward(self, x, codes, scales):
+            return torch._weight_int8pack_mm(x, codes, scales)
+
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolution, self.quantised = nn.Conv2d(4, 8, 3), Quantised()
+
+        def forward(self, image, *rest):
+            return self.convolution(image), self.quantised(*rest)
+
+    inputs = torch.ones(1, 4, 5, 5), ints(4, 32), ints(8, 32, dtype=torch.int8), ints(8)
+    with torch.no_grad():
+        torch.compile(Mixed(), backend="cutlass")(*inputs)
+    assert {(x.module, x.gemm, x.count, x.kernel) for x in ct.report()} == {
+        ("convolution", "1x8x3x3 convolution", 1, None),
+        ("quantised", "4x8 _weight_int8pack_mm", 1, None),
+    }
+
+
+def test_a_gemm_that_we_run_is_not_said_to_be_left(gpu, setting):
+    def ours_us(task, against):
+        if not task.problem.graph.is_identity:
+            raise ct.CantImplementError("it has an epilogue")
+        return 1.0
+
+    gpu.ours_us = ours_us
+    torch.compile(lambda a: (a @ a).relu(), backend="cutlass")(ints(16, 16))
+    ((kernel, notes),) = [(x.kernel, x.notes) for x in ct.report()]
+    assert kernel
+    assert notes == ("a wider fusion was passed over, since it has an epilogue",)

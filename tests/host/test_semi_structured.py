@@ -72,7 +72,7 @@ def test_a_layer_and_its_activation_become_one_launch(gpu, linear, layout):
     assert torch.equal(found, expected) and found.stride() == expected.stride()
     ((problem,), (values,)) = gpu.problems, gpu.values
     assert (problem.sparse, problem.out_layout) == (True, layout)
-    assert problem.epilogue == "max(acc + x0[n], 0.0) * x1[n]"
+    assert problem.epilogue == "max(bf16(acc + x0[n]), 0.0) * x1[n]"
     assert (values[1].data_ptr(), values[-1].data_ptr()) == (PACKED.data_ptr(), found.data_ptr())
     assert [bool(each.kernel) for each in ct.report()] == [True]
 

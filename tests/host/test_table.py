@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._inductor.select_algorithm import ExternKernelCaller, TritonTemplateCaller
 
-from cutlass_templates.inductor import table
+from cutlass_templates.inductor import choices, table
 from cutlass_templates.inductor.race import Outcome
 from cutlass_templates.runtime import driver
 from cutlass_templates.spec.device import named_device
@@ -16,7 +16,7 @@ def our_ms(cublas_ms, triton_ms):
     rows = [object.__new__(kind) for kind in (ExternKernelCaller, TritonTemplateCaller)]
     for row, ms in zip(rows, (cublas_ms, triton_ms), strict=True):
         row.name, row.benchmark = "row", lambda *inputs, out, ms=ms: ms
-    stock = table.StockRows(rows, AGAINST_CUBLAS)
+    (stock := table.StockRows(AGAINST_CUBLAS)).watch(rows)
     assert [row.benchmark(out=None) for row in rows] == [cublas_ms, triton_ms]
     return stock.our_ms("ours", None, [])
 
@@ -45,3 +45,11 @@ def test_copies_keep_a_view_within_its_base(monkeypatch):
     for view, whole in copies:
         assert torch.equal(view, base[1:].T)
         assert view.data_ptr() == whole[1:].data_ptr()
+
+
+def test_our_row_is_timed_after_rows_that_were_added_later():
+    ours, triton = object.__new__(choices._Choice), object.__new__(TritonTemplateCaller)
+    ours.others, triton.benchmark = table.StockRows(None), lambda out: 2.0
+    assert choices._with_ours_last([ours, triton]) == [triton, ours]
+    triton.benchmark(out=None)
+    assert ours.others._best.row is triton

@@ -16,20 +16,23 @@ BARRIER_BYTES = 8
 TURN = 1  # this ping-pong group may use the tensor cores
 VECTORS = 3  # this group's copy of a column vector
 
-# A wait of about ten seconds, four wraps of the clock, is a bug. It ends the kernel with an
-# illegal-address error. With `trap` in it, ptxas would spill whatever setmaxnreg grants.
+# A wait of about ten seconds is a bug. It ends the kernel with an illegal-address error. With
+# `trap` in it, ptxas would spill whatever setmaxnreg grants. See `count_wrap` in ct/barrier.cuh.
 _WAIT = """{
 .reg .pred open, late;
-.reg .u32 start, wraps;
+.reg .u32 seen, wraps;
 .reg .u64 null;
 mbarrier.try_wait.parity.shared::cta.b64 open, [$0], $1;
 @open bra DONE;
-mov.u32 start, %clock_hi;
+mov.u32 seen, %clock_hi;
+and.b32 seen, seen, 1;
 mov.u64 null, 0;
 AGAIN:
 mov.u32 wraps, %clock_hi;
-sub.u32 wraps, wraps, start;
-setp.gt.u32 late, wraps, 4;
+xor.b32 wraps, wraps, seen;
+and.b32 wraps, wraps, 1;
+add.u32 seen, seen, wraps;
+setp.gt.u32 late, seen, 5;
 @late st.global.u32 [null], 0;
 mbarrier.try_wait.parity.shared::cta.b64 open, [$0], $1;
 @!open bra AGAIN;

@@ -36,9 +36,11 @@ _exp2_ftz = _instruction("ex2.approx.ftz.f32")
 _rcp_ftz = _instruction("rcp.approx.ftz.f32")
 exp2 = _instruction("ex2.approx.f32")
 div = _instruction("div.full.f32")
-sqrt = _instruction("sqrt.approx.f32")
 rsqrt = _instruction("rsqrt.approx.f32")
 fast_tanh = _instruction("tanh.approx.f32")
+
+div_rn = _instruction("div.rn.f32")
+sqrt = _instruction("sqrt.rn.f32")
 
 # As in torch, a NaN on either side wins.
 min = _instruction("min.NaN.f32")
@@ -50,7 +52,7 @@ neg = _instruction("neg.f32")
 floor, ceil, round, trunc = (_instruction(f"cvt.r{mode}i.f32.f32") for mode in "mpnz")
 lt, le, gt, ge, eq, ne = map(_comparison, ("lt", "le", "gt", "ge", "eq", "neu"))
 pow, expm1, log, log2, log1p = map(_library, ("pow", "expm1", "log", "log2", "log1p"))
-sin, cos, tanh, erf = map(_library, ("sin", "cos", "tanh", "erf"))
+exp, sin, cos, tanh, erf, erfc = map(_library, ("exp", "sin", "cos", "tanh", "erf", "erfc"))
 
 
 def where(condition: Boolean, yes: Float32, no: Float32) -> Float32:
@@ -77,13 +79,13 @@ def sign(x: Float32) -> Float32:
     return fp32(gt(x, const(0))) - fp32(lt(x, const(0)))
 
 
-def exp(x: Float32) -> Float32:
-    return exp2(x * math.log2(math.e))
+def sigmoid(x: Float32) -> Float32:
+    return div(const(1), exp(neg(x)) + 1.0)
 
 
 def logistic2(x: Float32) -> Float32:
     """1 / (1 + 2^x)."""
-    return _rcp_ftz(_exp2_ftz(x) + 1.0)
+    return _rcp_ftz(_exp2_ftz(x - 2.0) + 0.25) * 0.25
 
 
 #: From the fifth power to the first, a minimax fit of log2(erfc(t)).

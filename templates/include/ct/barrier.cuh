@@ -10,7 +10,11 @@ constexpr int kGroupThreads = 128;
 constexpr int kGroupWarps = kGroupThreads / kWarpThreads;
 
 // A wait of about ten seconds is a bug. A fault turns a hung GPU into an error.
-constexpr uint32_t kWaitLimitClockWraps = 4;
+constexpr uint32_t kWaitLimitClockWraps = 5;
+
+// Counts the changes in the lowest bit of the clock's high word, from a first reading of 0 or 1. A
+// preempted thread may resume on another SM, whose clock is ahead or behind, and that counts once.
+__host__ __device__ constexpr uint32_t count_wrap(uint32_t seen, uint32_t wraps) { return seen + ((seen ^ wraps) & 1); }
 
 __device__ __forceinline__ uint32_t clock_wraps() {
   uint32_t wraps;
@@ -25,9 +29,10 @@ __device__ __forceinline__ void fault() { asm volatile("st.global.u32 [%0], 0;" 
 template <class Condition>
 __device__ __forceinline__ void spin_until(Condition is_met) {
   if (!is_met()) {
-    const uint32_t start = clock_wraps();
+    uint32_t seen = clock_wraps() & 1;
     while (!is_met()) {
-      if (clock_wraps() - start > kWaitLimitClockWraps) fault();
+      seen = count_wrap(seen, clock_wraps());
+      if (seen > kWaitLimitClockWraps) fault();
     }
   }
   asm volatile("" ::: "memory");

@@ -20,7 +20,7 @@ namespace ct {
 CT_INLINE float exp2_ftz(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 CT_INLINE float rcp_ftz(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 CT_INLINE float div(float x, float y) { asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y)); return x; }
-CT_INLINE float sqrt(float x) { asm("sqrt.approx.f32 %0, %0;" : "+f"(x)); return x; }
+CT_INLINE float sqrt(float x) { return sqrtf(x); }
 CT_INLINE float rsqrt(float x) { return rsqrtf(x); }
 
 // For the tanh form of GELU with outputs of 16 bits. On an H100 its error is below 1e-5.
@@ -66,11 +66,13 @@ CT_INLINE float round_to_bf16(float x) {
 
 constexpr float kLog2E = 1.4426950408889634f;
 
-CT_INLINE float exp(float x) { return exp2f(x * kLog2E); }
+CT_INLINE float exp(float x) { return expf(x); }
+CT_INLINE float sigmoid(float x) { return div(1.0f, 1.0f + expf(-x)); }
 CT_INLINE float sign(float x) { return float(x > 0.0f) - float(x < 0.0f); }
 
-// 1 / (1 + 2^x). Sigmoid, and 1 + tanh with no cancellation, are this with a scaled argument.
-CT_INLINE float logistic2(float x) { return rcp_ftz(1.0f + exp2_ftz(x)); }
+// 1 / (1 + 2^x): sigmoid with a scaled argument, for outputs of 16 bits. The scaling costs up to 1e-5
+// of the result. The reciprocal is taken four times too large, or it would flush to 0 past x = 126.
+CT_INLINE float logistic2(float x) { return 0.25f * rcp_ftz(0.25f + exp2_ftz(x - 2.0f)); }
 
 // (1 + erf(c x)) / 2 for a constant c > 0, at a third of the cost of erff. It is for outputs of
 // 16 bits: the error is below 1e-5, and below 3e-5 of the result for c x > -2. The polynomial is

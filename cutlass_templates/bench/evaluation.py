@@ -1,0 +1,140 @@
+"""An epilogue in torch: its values, and the range in which rounding may leave them."""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from cutlass_templates.spec.analysis import CHEAP_CORE_ERROR
+from cutlass_templates.spec.epilogue import OPS, Epilogue, Node, to_fp32
+
+_T = TypeVar("_T")
+
+_TORCH_OPS: dict[str, Callable[..., torch.Tensor]] = {
+    **{name: getattr(torch, name) for name in OPS if hasattr(torch, name)},
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "div_rn": torch.div,
+    "bf16": lambda x: x.to(torch.bfloat16).to(x.dtype),
+    "fp16": lambda x: x.to(torch.float16).to(x.dtype),
+    "fp32": lambda x: x.float(),
+}
+_FUNCTIONS = "div pow sqrt rsqrt exp exp2 expm1 log log2 log1p sin cos tanh sigmoid erf"
+#: The relative error of each inexact operation, as a share of the slack. In fp32 that is 2 ulp for
+#: arithmetic and 32 for a function.
+_ERRORS = {
+    **dict.fromkeys(("add", "sub", "mul", "div_rn"), 2.0**-8),
+    **dict.fromkeys(_FUNCTIONS.split(), 2.0**-4),
+}
+
+
+def _walk(epilogue: Epilogue, visit: Callable[[int, Node, list[_T]], _T]) -> list[_T]:
+    """Gives the outputs' values. Each other value is dropped after its last reader."""
+    values: dict[int, _T] = {}
+    readers = list(epilogue.uses)
+    for index, node in enumerate(epilogue.nodes):
+        values[index] = visit(index, node, [values[arg] for arg in node.args])
+        for arg in node.args:
+            readers[arg] -= 1
+            if not readers[arg]:
+                del values[arg]
+    return [values[index] for index in epilogue.outputs]
+
+
+def _leaf(epilogue: Epilogue, node: Node, leaves: Mapping[str, Any], dtype: torch.dtype) -> Any:
+    leaf = node.text if node.op == "const" else leaves[node.text]
+    if isinstance(leaf, torch.Tensor):
+        return leaf.to(dtype)
+    number = float(leaf) if epilogue.is_wide else to_fp32(float(leaf))
+    return torch.full((), number, dtype=dtype, device=leaves[epilogue.products[0]].device)
+
+
+def _apply(node: Node, args: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    result = _TORCH_OPS[node.op](*args)
+    return result.to(dtype) if node.op == "fp32" else result
+
+
+def evaluate(
+    epilogue: Epilogue, leaves: Mapping[str, Any], dtype: torch.dtype
+) -> list[torch.Tensor]:
+    """The epilogue in torch, computed in `dtype`. `leaves` holds the products and the inputs."""
+
+    def visit(_: int, node: Node, args: list[torch.Tensor]) -> Any:
+        return _apply(node, args, dtype) if args else _leaf(epilogue, node, leaves, dtype)
+
+    return _walk(epilogue, visit)
+
+
+class Interval(NamedTuple):
+    """The value in fp64, and the least and the greatest that a kernel may hold in its place.
+
+    The ends are NaN where it must be NaN. They are -inf and inf where rounding decides
+    whether it is a number at all, as for the logarithm of a difference that cancels.
+    """
+
+    exact: torch.Tensor
+    low: torch.Tensor
+    high: torch.Tensor
+
+    @property
+    def ends(self) -> tuple[torch.Tensor, ...]:
+        return (self.low,) if self.low is self.high else (self.low, self.high)
+
+    @property
+    def is_unbounded(self) -> torch.Tensor:
+        return (self.low == -math.inf) & (self.high == math.inf)
+
+
+def _hull(node: Node, args: Sequence[Interval]) -> Interval:
+    """Intervals are short, so an operation's extremes lie at their ends or at the exact value."""
+    exact = _apply(node, [x.exact for x in args], torch.float64)
+    low = high = exact
+    is_number = ~exact.isnan()
+    for corner in itertools.product(*(x.ends for x in args)):
+        found = _apply(node, corner, torch.float64)
+        low, high = torch.minimum(low, found), torch.maximum(high, found)
+        is_number = is_number | ~found.isnan()
+    inherited = [x.is_unbounded for x in args if len(x.ends) > 1 and x.low.is_floating_point()]
+    if node.is_bool:
+        unknown = reduce(torch.logical_or, inherited, torch.zeros_like(exact))
+        return Interval(exact, low & ~unknown, high | unknown)
+    unknown = low.isnan() & is_number
+    if node.op != "where":  # there, the corners already show the branch that is taken
+        unknown = reduce(torch.logical_or, inherited, unknown)
+    if node.op in ("div", "div_rn"):
+        unknown = unknown | (args[1].low < args[1].high) & (args[1].low * args[1].high <= 0)
+    return Interval(exact, low.masked_fill(unknown, -math.inf), high.masked_fill(unknown, math.inf))
+
+
+def _widened(value: Interval, relative: float, absolute: float = 0.0) -> Interval:
+    low = value.low * (1 - relative * value.low.sign()) - absolute
+    return Interval(value.exact, low, value.high * (1 + relative * value.high.sign()) + absolute)
+
+
+def bound(
+    epilogue: Epilogue,
+    leaves: Mapping[str, Any],
+    slack: float,
+    cheap_cores: Collection[int],
+    is_fp32: bool,
+) -> list[Interval]:
+    """Interval arithmetic, from products that may be out by `slack` of their size."""
+
+    def visit(index: int, node: Node, args: list[Interval]) -> Interval:
+        if not args:
+            exact = _leaf(epilogue, node, leaves, torch.float64)
+            point = Interval(exact, exact, exact)
+            return _widened(point, slack) if node.op == "product" and slack else point
+        result = _hull(node, args)
+        if node.op not in _ERRORS:
+            return result
+        absolute = CHEAP_CORE_ERROR if index in cheap_cores else 0.0
+        exact, low, high = _widened(result, slack * _ERRORS[node.op], absolute)
+        if is_fp32:  # it overflows and underflows sooner
+            low, high = torch.minimum(low, low.float()), torch.maximum(high, high.float())
+        return Interval(exact, low, high)
+
+    return _walk(epilogue, visit)

@@ -1,0 +1,41 @@
+"""What a race with the baseline makes of its timings."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import cutlass_templates as ct
+from cutlass_templates.inductor import race, rivals
+from cutlass_templates.inductor.task import Task
+from cutlass_templates.runtime import driver
+from cutlass_templates.spec.device import named_device
+
+TASK = Task(ct.GemmProblem(16, 32, 32, epilogue="relu(acc)"))
+OURS = SimpleNamespace(name="cutlass_00000000", runtime_args={})
+
+
+@pytest.fixture
+def run(monkeypatch):
+    """Races our kernel, given the times of ours, of Inductor's search and of plain Inductor."""
+
+    def run(**times):
+        monkeypatch.setattr(race, "measure", lambda each, _: {name: times[name] for name in each})
+        return race.run(TASK, OURS, race.Against.INDUCTOR, torch.device("cpu"))
+
+    monkeypatch.setattr(driver, "describe", lambda _: named_device("h100"))
+    monkeypatch.setattr(rivals, "as_compiled", lambda *_, **__: None)
+    return run
+
+
+@pytest.mark.parametrize("us", [0.0, -1.0, math.nan])
+def test_an_impossible_time_is_refused_and_not_stored(run, us):
+    with pytest.raises(ct.DeviceError, match="which no kernel takes"):
+        run(ours=us, stock=10.0, plain=10.0)
+    assert run(ours=9.0, stock=10.0) == race.Outcome(9.0, 10.0)
+
+
+def test_a_baseline_that_is_far_too_slow_is_not_believed(run):
+    assert run(ours=5.0, stock=30.0, plain=6.0) == race.Outcome(5.0, 6.0)
+    assert run() == race.Outcome(5.0, 6.0)
