@@ -1,6 +1,6 @@
-"""Times a model from `torch.compile` to its first result, each time in a new process.
+"""Times Qwen3-0.6B, with no head, from `torch.compile` to its first result in a new process.
 
-    python benchmarks/startup.py [MODEL] [--layers N] [--json FILE]
+    python benchmarks/startup.py [--shape BATCH TOKENS] [--layers N] [--json FILE]
 
 stock    max-autotune with empty caches, then with the caches that this left
 backend  the same on our backend
@@ -18,23 +18,27 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from zoo import CASES
+from zoo import QWEN3, language_model, tokens
 
 WARM_STARTS = 3
 
 
 @torch.no_grad()
-def first_call(model_name: str, layers: int, backend: str) -> dict[str, Any]:
-    model, x = CASES[model_name].on_gpu(layers)
-    expected = model(x).float()
+def first_call(shape: Sequence[int], layers: int, backend: str) -> dict[str, Any]:
+    with torch.device("cuda"):
+        model = language_model(partial(QWEN3, use_cache=False), layers).model
+        x = tokens(model, *shape)
+    expected = model(x)[0].float()
     torch.cuda.synchronize()
     start = time.perf_counter()
     compiled = torch.compile(model, backend=backend, mode="max-autotune")
-    found = compiled(x).float()
+    found = compiled(x)[0].float()
     torch.cuda.synchronize()
     seconds = time.perf_counter() - start
 
@@ -52,8 +56,8 @@ def first_call(model_name: str, layers: int, backend: str) -> dict[str, Any]:
 class Machine:
     """Caches of its own, for us, Inductor and Triton, and settings of its own."""
 
-    def __init__(self, folder: Path, model: str, layers: int, **settings: object) -> None:
-        self._model = [model, "--layers", str(layers)]
+    def __init__(self, folder: Path, shape: Sequence[int], layers: int, **settings: object) -> None:
+        self._model = ["--shape", *map(str, shape), "--layers", str(layers)]
         self._env = os.environ | {f"CUTLASS_TEMPLATES_{k}": str(v) for k, v in settings.items()}
         for owner in ("CUTLASS_TEMPLATES", "TORCHINDUCTOR", "TRITON"):
             self._env[f"{owner}_CACHE_DIR"] = str(folder / owner.lower())
@@ -70,27 +74,27 @@ class Machine:
         return json.loads(self._python(__file__, *self._model, "--child", backend))
 
 
-def shipped(folder: Path, model: str, layers: int) -> Machine:
+def shipped(folder: Path, shape: Sequence[int], layers: int) -> Machine:
     workload, bundle = folder / "model.jsonl", folder / "model.bundle"
-    Machine(folder / "recorder", model, layers, RECORD=workload).start("cutlass")
-    builder = Machine(folder / "builder", model, layers)
+    Machine(folder / "recorder", shape, layers, RECORD=workload).start("cutlass")
+    builder = Machine(folder / "builder", shape, layers)
     builder.command("warm", workload, "--json")
     builder.command("cache", "export", bundle)
-    return server(folder, model, layers, bundle)
+    return server(folder, shape, layers, bundle)
 
 
-def server(folder: Path, model: str, layers: int, bundle: Path) -> Machine:
+def server(folder: Path, shape: Sequence[int], layers: int, bundle: Path) -> Machine:
     settings = {"FROZEN": 1, "STRICT": 1, "NVCC": folder / "no-nvcc"}
-    machine = Machine(folder / "server", model, layers, **settings)
+    machine = Machine(folder / "server", shape, layers, **settings)
     machine.command("cache", "import", bundle)
     return machine
 
 
-def compare(folder: Path, model: str, layers: int) -> dict[str, Any]:
+def compare(folder: Path, shape: Sequence[int], layers: int) -> dict[str, Any]:
     machines = {
-        "stock": (Machine(folder / "stock", model, layers), "inductor"),
-        "backend": (Machine(folder / "backend", model, layers), "cutlass"),
-        "frozen": (shipped(folder, model, layers), "cutlass"),
+        "stock": (Machine(folder / "stock", shape, layers), "inductor"),
+        "backend": (Machine(folder / "backend", shape, layers), "cutlass"),
+        "frozen": (shipped(folder, shape, layers), "cutlass"),
     }
     laps = [
         {name: machine.start(backend) for name, (machine, backend) in machines.items()}
@@ -109,8 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    models = [name for name, case in CASES.items() if not case.is_training]
-    parser.add_argument("model", nargs="?", default="qwen3_prefill", choices=models)
+    parser.add_argument("--shape", type=int, nargs=2, default=(8, 1024), help="batch and tokens")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--child", help=argparse.SUPPRESS)
@@ -118,14 +121,14 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("there is no GPU to run on")
     if args.child:
-        print(json.dumps(first_call(args.model, args.layers, args.child)))
+        print(json.dumps(first_call(args.shape, args.layers, args.child)))
         return
 
     from cutlass_templates.inductor import ptxas
 
     ptxas.share_with_workers()  # through the environment, which each start inherits
     with tempfile.TemporaryDirectory() as folder:
-        results = compare(Path(folder), args.model, args.layers)
+        results = compare(Path(folder), args.shape, args.layers)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     print(*(f"{name}: {result}" for name, result in results.items()), sep="\n")
     if args.json:

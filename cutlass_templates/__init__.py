@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
     from cutlass_templates.codegen.dsl_gemm import CuteDSLGemmTemplate
     from cutlass_templates.codegen.template import CUTLASSTemplate
+    from cutlass_templates.comparison.api import compare
     from cutlass_templates.direct.call import gemm
     from cutlass_templates.direct.variants import fp8_gemm, grouped_gemm
     from cutlass_templates.errors import (
@@ -61,6 +62,7 @@ __all__ = [
     "TensorArg",
     "TensorMapArg",
     "autotune",
+    "compare",
     "fp8_gemm",
     "gemm",
     "grouped_gemm",
@@ -73,6 +75,7 @@ __all__ = [
 _HOMES = {
     "bench.request": ["CUTLASSBenchmarkRequest"],
     "codegen.caller": ["CUTLASSTemplateCaller"],
+    "comparison.api": ["compare"],
     "direct.call": ["gemm"],
     "direct.variants": ["fp8_gemm", "grouped_gemm"],
     "errors": [name for name in __all__ if name.endswith("Error")],

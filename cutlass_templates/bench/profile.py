@@ -12,6 +12,21 @@ from torch.profiler import ProfilerActivity, profile
 #: cuBLAS has kernels named cutlass_80_..., which this does not match.
 _OURS = re.compile(r"cutlass_[0-9a-f]{8}")
 
+#: A kernel is of the first kind whose pattern is in its name. Inductor names a pointwise kernel or
+#: a reduction after all the operators that it has a part of, so only a GEMV counts among those.
+_KINDS = (
+    ("our kernels", re.compile(f"^{_OURS.pattern}$")),
+    ("other GEMMs", re.compile(r"^triton_(red|per)_.*_(add|b)?mm_")),
+    ("the rest", re.compile(r"^triton_(poi|red|per|for|spl)_")),
+    ("attention", re.compile(r"flash|fmha|attention|attn|sdpa", re.IGNORECASE)),
+    (
+        "other GEMMs",
+        re.compile(
+            r"^triton_|nvjet|gem[mv]|xmma|cutlass|splitK|pack_mm|conv(?!ert)", re.IGNORECASE
+        ),
+    ),
+)
+
 
 def _launches(run: Callable[[], object]) -> list[Any]:
     with warnings.catch_warnings():
@@ -27,10 +42,19 @@ def kernel_counts(run: Callable[[], object]) -> Counter[str]:
     return Counter(event.name for event in _launches(run))
 
 
-def kernel_times_us(run: Callable[[], object]) -> list[tuple[str, float]]:
-    """Each launch in turn. The time of a dependent launch includes its wait."""
-    events = sorted(_launches(run), key=lambda event: event.time_range.start)
-    return [(event.name, round(event.time_range.elapsed_us(), 1)) for event in events]
+def kind_of(kernel: str) -> str:
+    return next((kind for kind, pattern in _KINDS if pattern.search(kernel)), "the rest")
+
+
+def breakdown_us(run: Callable[[], object]) -> dict[str, float]:
+    """The GPU's time by kind of kernel. One that starts early counts from the last one's end."""
+    totals = dict.fromkeys(("our kernels", "other GEMMs", "attention", "the rest"), 0.0)
+    last_end = 0.0
+    for event in sorted(_launches(run), key=lambda event: event.time_range.start):
+        start, end = event.time_range.start, event.time_range.end
+        totals[kind_of(event.name)] += max(0.0, end - max(start, last_end))
+        last_end = max(last_end, end)
+    return totals
 
 
 def ours_among(counts: Counter[str]) -> Counter[str]:

@@ -1,0 +1,102 @@
+"""Runs real jobs through `ct.compare`, each in a process of its own.
+
+    python benchmarks/jobs.py [JOB ...] [--layers N] [--cold] [--json FILE]
+
+It needs transformers, timm, peft, diffusers and torchao.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from apart import in_new_process
+from zoo import JOBS
+
+import cutlass_templates as ct
+
+#: Our error may be this many times the greatest of the other contenders'.
+MAX_ERROR_RATIO = 1.5
+#: Where random draws leave only torch.compile's results to compare with, we must be this near.
+MAX_DISTANCE = 0.05
+HEADINGS = ("job", "baseline µs", "ours µs", "speed", "memory", "error", "on our kernels")
+
+
+def error_ratio(runs: dict[str, dict[str, Any]]) -> float:
+    """Our error over that of the others, for the worse of the outputs and the gradients."""
+    ratios = []
+    for kind in ("error", "gradient_error"):
+        if (ours := runs["cutlass"][kind]) is not None:
+            others = [run[kind] for name, run in runs.items() if name != "cutlass"]
+            allowed = MAX_DISTANCE / MAX_ERROR_RATIO if None in others else max(others)
+            ratios.append(ours / allowed if ours else 0.0)
+    return max(ratios)
+
+
+def run_job(name: str, layers: int) -> dict[str, Any]:
+    model, kwargs = JOBS[name].on_gpu(layers)
+    with torch.autocast("cuda", torch.bfloat16, enabled=JOBS[name].under_autocast):
+        result = ct.compare(model, **kwargs)
+    print(f"\n{name}", result, result.report, sep="\n", flush=True)
+    runs = {name: asdict(run) for name, run in result.runs.items()}
+    return {
+        "speedup": result.speedup,
+        "baseline": result.baseline,
+        "error_ratio": error_ratio(runs),
+        "runs": runs,
+        "breakdown_us": dict(result.breakdown_us),
+        "report": [asdict(entry) for entry in result.report],
+        "notes": result.notes,
+    }
+
+
+def table_row(name: str, result: dict[str, Any]) -> tuple[str, ...]:
+    ours, baseline = (result["runs"][each] for each in ("cutlass", result["baseline"]))
+    share = result["breakdown_us"]["our kernels"] / sum(result["breakdown_us"].values())
+    return (
+        f"`{name}`",
+        *(f"{run['time_us']:.0f}" for run in (baseline, ours)),
+        f"{result['speedup']:.2f}x",
+        f"{ours['peak_bytes'] / baseline['peak_bytes']:.2f}",
+        f"{result['error_ratio']:.2f}",
+        f"{share:.0%}",
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("jobs", nargs="*", help=f"of {', '.join(JOBS)}; the default is all")
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--cold", action="store_true", help="start each job from empty caches")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    args = parser.parse_args()
+    if unknown := set(args.jobs) - JOBS.keys():
+        parser.error(f"there is no job {', '.join(sorted(unknown))}")
+    if not torch.cuda.is_available():
+        parser.error("there is no GPU to run on")
+
+    setup = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {args.layers} layers"
+    print(setup, flush=True)
+    results = {}
+    for name in args.jobs or JOBS:
+        with tempfile.TemporaryDirectory() as folder:
+            for owner in ("CUTLASS_TEMPLATES", "TORCHINDUCTOR", "TRITON") * args.cold:
+                os.environ[f"{owner}_CACHE_DIR"] = str(Path(folder, owner.lower()))
+            results[name] = in_new_process(run_job, name, args.layers)
+        if args.json:
+            args.json.write_text(json.dumps({"setup": setup, "jobs": results}, indent=2))
+    rows = [HEADINGS, ("---",) * len(HEADINGS), *(table_row(*each) for each in results.items())]
+    print("", *(f"| {' | '.join(row)} |" for row in rows), sep="\n")
+    if wrong := [k for k, v in results.items() if not v["error_ratio"] <= MAX_ERROR_RATIO]:
+        sys.exit(f"too far from the reference: {', '.join(wrong)}")
+
+
+if __name__ == "__main__":
+    main()
