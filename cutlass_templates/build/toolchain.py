@@ -17,7 +17,7 @@ from cutlass_templates.errors import BuildError
 
 MIN_NVCC = (12, 4)
 _NVCC_CURE = (
-    'Install it with `pip install "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]"`, '
+    'Install it with `pip install torch "cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]"`, '
     f"or set {settings.PREFIX}NVCC to its path."
 )
 

@@ -25,7 +25,7 @@ def _workers(gpu: str | None, ray: str | None) -> "contextlib.AbstractContextMan
 
         return contextlib.nullcontext(ThisMachine(gpu))
     if not importlib.util.find_spec("ray"):
-        raise CutlassTemplatesError('--ray needs Ray: pip install "cutlass-templates[ray]"')
+        raise CutlassTemplatesError("--ray needs Ray: pip install ray")
     from cutlass_templates.warm.cluster import connected
 
     return connected(ray, gpu, settings.jobs())
