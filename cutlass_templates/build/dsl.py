@@ -39,6 +39,15 @@ def _release(distribution: str) -> str | None:
 
 
 def find_dsl() -> DSL:
+    """A release that can build the DSL family."""
+    if (dsl := find_any_dsl()).version < MIN_DSL:
+        release = ".".join(map(str, dsl.version))
+        raise BuildError(f"the CuTe DSL is version {release}, which is too old. {_CURE}")
+    return dsl
+
+
+def find_any_dsl() -> DSL:
+    """Whichever release is installed, since users' own kernels may need an older one."""
     return _find(tuple(sys.path))
 
 
@@ -53,8 +62,6 @@ def _find(_path: tuple[str, ...]) -> DSL:
             "it: the package named `cutlass` on PyPI is unrelated."
         )
     version = tuple(map(int, re.findall(r"\d+", release)[:3]))
-    if version < MIN_DSL:
-        raise BuildError(f"the CuTe DSL is version {release}, which is too old. {_CURE}")
     compilers = [_release(f"{DISTRIBUTION}-libs-{each}") for each in ("base", "cu12", "cu13")]
     return DSL(version, digest(DISTRIBUTION, release, compilers))
 

@@ -13,7 +13,7 @@ from cutlass_templates.build.pool import worker_count
 from cutlass_templates.build.toolchain import find_toolchain
 from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
 from cutlass_templates.codegen.families import has_kernels_for, lineup
-from cutlass_templates.errors import CutlassTemplatesError, DeviceError
+from cutlass_templates.errors import BuildError, CutlassTemplatesError, DeviceError
 from cutlass_templates.runtime import driver
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.tune.judge import GpuJudge
@@ -66,6 +66,17 @@ def _toolchain() -> str:
     )
 
 
+def _dsl() -> str:
+    if settings.frozen():
+        return _NOT_NEEDED
+    try:
+        return str(find_dsl())
+    except BuildError as error:
+        if "dsl" in settings.families():
+            raise
+        return f"only the dsl family is off: {error}"
+
+
 def _gpu() -> str:
     if not driver.has_gpu():
         return "none: kernels can be generated and built here, but not run"
@@ -89,7 +100,7 @@ def run_doctor() -> bool:
         "settings": _settings,
         "cache": _cache,
         "toolchain": _toolchain,
-        "dsl": lambda: _NOT_NEEDED if settings.frozen() else str(find_dsl()),
+        "dsl": _dsl,
         "gpu": _gpu,
     }
     healthy = True

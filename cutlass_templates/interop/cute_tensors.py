@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from cutlass_templates.build.dsl import find_dsl
+from cutlass_templates.build.dsl import find_any_dsl
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.interop import formats
 from cutlass_templates.interop.conversion import convert
@@ -54,7 +54,7 @@ def cute_tensor_like(
     Its modes are in the same order in memory. For a 4-bit type the torch tensor is of int8, and
     the values are packed in the first half of its memory.
     """
-    find_dsl()
+    find_any_dsl()
     from cutlass.cute.runtime import from_dlpack
 
     kind = torch.int8 if _width(cutlass_dtype) == 4 else formats.dtype(cutlass_dtype)

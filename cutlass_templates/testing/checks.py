@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from cutlass_templates.build.dsl import find_dsl
+from cutlass_templates.build.dsl import find_any_dsl
 from cutlass_templates.errors import InvalidInputError
 
 _Test = Callable[..., Any]
@@ -22,14 +22,16 @@ def assert_(cond: Any, msg: str | None = None) -> None:
         if not cond:
             raise AssertionError(msg or "assertion failed")
         return
-    find_dsl()
+    find_any_dsl()
     import cutlass
     from cutlass import cute
+    from cutlass._mlir.dialects import llvm
 
     def fail() -> None:
         text = re.sub(r"[{}]", "|", msg or "").replace("%", "%%")  # none is a field to fill
         cute.printf(f"assertion failed: {text}")
-        cute.arch.inline_ptx("trap;")
+        # `cute.arch.inline_ptx` would need DSL 4.6.
+        llvm.inline_asm(None, [], "trap;", "", has_side_effects=True)
 
     cutlass.if_generate(cutlass.not_(cutlass.Boolean(cond)), fail)
 

@@ -47,6 +47,15 @@ def _runtime_key(value: Any) -> object:
     return type(value)
 
 
+def _runtime_signature(binary: Any, whole: inspect.Signature) -> inspect.Signature:
+    """That of the function, without its `Constexpr` parameters."""
+    if hasattr(binary, "execution_args"):
+        signature: inspect.Signature = binary.execution_args.signature
+        return signature
+    spec = binary.args_spec.args_spec  # before DSL 4.5
+    return inspect.Signature([whole.parameters[name] for name in (*spec.args, *spec.kwonlyargs)])
+
+
 class Compiled:
     """Called directly, the function would be traced again each time, which takes milliseconds."""
 
@@ -68,12 +77,12 @@ class Compiled:
 
             with _compiling:
                 binary = cute.compile(self._function, *args, **kwargs)
-            self._runtime_names = binary.execution_args.signature.parameters
+            self._runtime_names = _runtime_signature(binary, self._signature).parameters
             constants = [v for name, v in values.items() if name not in self._runtime_names]
             found = self._binaries[self._key(values)] = binary, constants
         binary = found[0]
         kept = {name: value for name, value in values.items() if name in self._runtime_names}
-        call = inspect.BoundArguments(binary.execution_args.signature, kept)  # type: ignore[arg-type]
+        call = inspect.BoundArguments(_runtime_signature(binary, self._signature), kept)  # type: ignore[arg-type]
         args, kwargs = call.args, call.kwargs
         return lambda: binary(*args, **kwargs)
 

@@ -15,6 +15,7 @@ from cutlass_templates.codegen.families import lineup
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.tune import loop
 from tests.graphs import random_epilogue
+from tests.host.helpers import command
 from tests.host.stand_in import Judge, StandIn
 
 PROBLEM = ct.GemmProblem(4096, 4096, 1024, epilogue="relu(acc + bias[n])")
@@ -113,3 +114,19 @@ def test_another_release_of_the_dsl_builds_afresh(fake_dsl, monkeypatch, request
     dsl._find.cache_clear()
     request.addfinalizer(dsl._find.cache_clear)
     assert caller.precompile().parent != first.parent
+
+
+@pytest.mark.parametrize("release", ["4.4.2", "4.5.2", "4.6.0"])
+def test_an_old_dsl_costs_only_its_family(release, fake_nvcc, monkeypatch, capsys, setting):
+    monkeypatch.setattr(dsl, "_release", lambda name: release)
+    monkeypatch.setattr(dsl, "_find", dsl._find.__wrapped__)
+    done = command(capsys, "doctor")
+    assert done.status == 0
+    assert f"only the dsl family is off: the CuTe DSL is version {release}" in done.out
+
+    with pytest.raises(ct.InvalidInputError, match="must be the DSL's"):  # past the DSL's check
+        ct.interop.cute_tensor_like(torch.ones(4), torch.float16, False)
+
+    setting("FAMILY", "dsl")
+    done = command(capsys, "doctor")
+    assert (done.status, "FAIL  dsl" in done.out) == (1, True)
