@@ -1,9 +1,11 @@
 """What both disk stores stand on: keys, locks, and records that are written whole or not at all."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
@@ -16,6 +18,8 @@ from cutlass_templates import log, settings
 from cutlass_templates.build import records
 
 _WRITE_TRIES = 3
+_NO_LOCKS = (errno.ENOLCK, errno.EOPNOTSUPP)
+_LOCK_NAME = re.compile(r"([0-9a-f]{64}|buckets)(\.lock)?")
 
 
 def digest(*parts: object) -> str:
@@ -43,16 +47,48 @@ def warn_newer(path: Path) -> None:
 
 
 @contextlib.contextmanager
+def _holding(path: Path, timeout_s: float) -> Iterator[None]:
+    """The file goes before the lock is released, and filelock's waiters then open a new one."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(path, timeout_s))
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            log.warn_once(
+                f"the file system of {settings.cache_dir()} has no locks, so processes that share "
+                "the cache may repeat one another's work"
+            )
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+@contextlib.contextmanager
 def locked(key: str) -> Iterator[None]:
-    """Excludes other threads and processes. The system frees the lock of a holder that dies."""
+    """Excludes other threads and processes. The system frees the lock of a holder that dies.
+
+    Where flock is not implemented, filelock takes any empty file for a lock that is held. So no
+    file is left behind, and none is named `<key>.lock`, as are those of older caches.
+    """
     with contextlib.ExitStack() as stack:
         try:
             folder = settings.cache_dir() / "locks"
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(folder / f"{key}.lock"))
+            stack.enter_context(_holding(folder / key, timeout_s=-1))
         except OSError as error:
             warn_unwritable(error)
         yield
+
+
+def remove_free_locks() -> None:
+    """The files that nobody holds, such as those of a process that was killed."""
+    for path in (settings.cache_dir() / "locks").glob("*"):
+        if _LOCK_NAME.fullmatch(path.name):
+            with contextlib.suppress(OSError), _holding(path, timeout_s=0):
+                pass
 
 
 def is_newer(path: Path) -> bool:
@@ -112,15 +148,17 @@ def write_file(path: Path, data: bytes) -> None:
 
 
 def write_folder(folder: Path, contents: Mapping[str, bytes]) -> None:
-    """The caller holds the key's lock, so a draft that is there already is that of a dead one."""
-    draft = folder.with_name(".draft")
+    """Where there are no locks, another process may write it too. Either's is then kept."""
+    draft = draft_in(folder.parent)
     try:
-        shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         for name, data in contents.items():
             (draft / name).write_bytes(data)
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)
+    except OSError as error:
+        if error.errno != errno.ENOTEMPTY:
+            raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -102,7 +102,7 @@ def _remove(entry: Entry, pruned: Pruned) -> None:
 
 
 def _remove_drafts(root: Path) -> None:
-    for pattern in (".*.tmp", "winners/*/.*.tmp", "binaries/*/.draft"):
+    for pattern in (".*.tmp", "winners/*/.*.tmp", "binaries/*/.*.tmp", "binaries/*/.draft"):
         for path in root.glob(pattern):
             with contextlib.suppress(OSError):
                 if path.stat().st_mtime < time.time() - _STALE_DRAFT_S:
@@ -141,4 +141,5 @@ def prune(max_age_s: float | None, max_bytes: float | None) -> Pruned:
         if remove_if_due(problem):
             for freed in waiting.get(problem, ()):
                 remove_if_due(freed)
+    files.remove_free_locks()
     return pruned
