@@ -6,7 +6,7 @@ compiler can work that much out, and takes the binary of any toolchain.
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cutlass_templates import settings
@@ -28,6 +28,8 @@ class Binary:
     path: Path | None
     #: What ptxas said of registers and spills.
     report: str
+    #: Whether the call that gave it had to run the compiler.
+    is_new: bool = field(default=False, compare=False)
 
 
 #: Binaries that the disk would not take, by the folder that they belong in.
@@ -68,7 +70,8 @@ def get_binary(
     with files.locked(job.key):
         if binary := _load(job, folder):
             return binary
-        return _save(job, toolchain, folder, *(builder(job) if builder else job.build(toolchain)))
+        built = builder(job) if builder else job.build(toolchain)
+        return replace(_save(job, toolchain, folder, *built), is_new=True)
 
 
 def _load(job: CompileJob, folder: Path) -> Binary | None:

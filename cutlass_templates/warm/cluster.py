@@ -133,7 +133,7 @@ class Cluster:
                 self.device, model = device, device.name
                 yield tuners[position]
 
-    def find(self, job: CompileJob) -> Binary | None:
+    def _find(self, job: CompileJob) -> Binary | None:
         return find_binary(job, self._toolchain if _is_for_nvcc(job) else None)
 
     def build(self, job: CompileJob) -> Future[Binary]:
@@ -161,7 +161,7 @@ class Cluster:
                 entries.append(inventory.ProblemEntry(root, root / winners.folder(each.template)))
             for config in each.configs:
                 if (
-                    binary := self.find(each.template.generate(config).request._job)
+                    binary := self._find(each.template.generate(config).request._job)
                 ) and binary.path:
                     entries.append(
                         inventory.BinaryEntry(binary.path.parents[3], binary.path.parent)

@@ -42,7 +42,6 @@ class Summary:
 class _Build:
     name: str
     future: Future[Binary]
-    was_cached: bool
 
 
 class _Builds:
@@ -62,8 +61,7 @@ class _Builds:
             if config not in known:
                 job = template.generate(config).request._job
                 if job.key not in self.by_key:
-                    was_cached = self._workers.find(job) is not None
-                    self.by_key[job.key] = _Build(job.name, self._workers.build(job), was_cached)
+                    self.by_key[job.key] = _Build(job.name, self._workers.build(job))
                 known[config] = self.by_key[job.key]
         return [known[config] for config in configs]
 
@@ -111,9 +109,10 @@ def warm(rows: Iterable[Row], workers: Workers, top: int | None, summary: Summar
         threads.shutdown(wait=False, cancel_futures=True)
         for build in builds.by_key.values():
             if not build.future.cancel() and build.future.done() and not build.future.exception():
-                summary.kernels[build.name] = build.future.result().path
-                summary.cached += build.was_cached
-                summary.compiled += not build.was_cached
+                binary = build.future.result()
+                summary.kernels[build.name] = binary.path
+                summary.compiled += binary.is_new
+                summary.cached += not binary.is_new
 
 
 def _start(row: Row, workers: Workers, top: int | None, builds: _Builds) -> list[_Build]:

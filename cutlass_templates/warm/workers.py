@@ -5,7 +5,7 @@ from typing import Protocol
 
 from cutlass_templates import log
 from cutlass_templates.build import pool
-from cutlass_templates.build.binaries import Binary, find_binary
+from cutlass_templates.build.binaries import Binary
 from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.runtime import driver
 from cutlass_templates.spec.device import Device, is_model, named_device
@@ -21,8 +21,6 @@ class Workers(Protocol):
     #: How many rows can be tuned at once: 0 when that GPU is not at hand.
     tuners: int
 
-    def find(self, job: CompileJob) -> Binary | None: ...
-
     def build(self, job: CompileJob) -> Future[Binary]: ...
 
     def tune(self, row: Row, top: int | None) -> int:
@@ -36,9 +34,6 @@ class ThisMachine:
             self._index = driver.current_index()
             if is_model(present := driver.describe(self._index), gpu):
                 self.device, self.tuners = present, 1
-
-    def find(self, job: CompileJob) -> Binary | None:
-        return find_binary(job)
 
     def build(self, job: CompileJob) -> Future[Binary]:
         return pool.submit(job)

@@ -14,6 +14,7 @@ import cutlass_templates as ct
 from cutlass_templates.warm import plan, run
 from tests.host.helpers import command, wait_for
 from tests.host.stand_in import StandIn, ints
+from tests.host.stores import FORK
 
 pytestmark = pytest.mark.usefixtures("fake_nvcc")
 
@@ -126,3 +127,22 @@ def test_a_narrow_search_stands_until_a_wider_one_is_asked_for(workload, capsys,
 def test_another_gpu_than_the_named_one_only_builds(workload, capsys, monkeypatch):
     StandIn(monkeypatch, real_stores=True)
     assert warm(capsys, workload("8;8;8"), "--top", 1, "--gpu", "h200").counts == [1, 0, 0, 0]
+
+
+def test_of_six_processes_on_one_cold_key_one_counts_the_build(
+    workload, capsys, fake_nvcc, monkeypatch, tmp_path
+):
+    path, results, start = workload("512;512;512"), FORK.Queue(), run._start
+    (arrivals := tmp_path / "arrivals").mkdir()
+    fake_nvcc.before_each_build(f"until [ $(ls {arrivals} | wc -l) = 6 ]; do sleep 0.05; done")
+
+    def start_and_arrive(*args):
+        builds = start(*args)
+        (arrivals / str(os.getpid())).touch()
+        return builds
+
+    monkeypatch.setattr(run, "_start", start_and_arrive)
+    for _ in range(6):
+        FORK.Process(target=lambda: results.put(warm(capsys, path, "--top", 1).counts)).start()
+    counts = sorted(results.get(timeout=120) for _ in range(6))
+    assert (counts, fake_nvcc.runs()) == ([[0, 1, 0, 0]] * 5 + [[1, 0, 0, 0]], 1)
