@@ -82,9 +82,15 @@ class Lineup(CUTLASSTemplate):
     _takes_sparse = _takes_extras = True
 
     def __init__(
-        self, members: Mapping[str, CUTLASSTemplate], entered: Sequence[str], order: Order = "any"
+        self,
+        members: Mapping[str, CUTLASSTemplate],
+        entered: Sequence[str],
+        order: Order = "any",
+        is_prebuilt: bool = False,
     ) -> None:
         self._order = order
+        #: Whether it was built on another machine, so that only the cache's binaries can be tried.
+        self.is_prebuilt = is_prebuilt
         self._members = dict(members)
         self._entered = entered
         self._lead = next(iter(members.values()))
@@ -99,9 +105,14 @@ class Lineup(CUTLASSTemplate):
     def is_led(self) -> bool:
         return self._members[self._entered[0]] is self._lead
 
-    def with_lead(self) -> "Lineup":
-        """As on a machine that can build the leading family."""
-        return Lineup(self._members, list(self._members)[:1], self._order)
+    def built_elsewhere(self) -> list["Lineup"]:
+        """If this machine cannot build the first family: as on those that have other compilers."""
+        first, *others = (FAMILIES[name] for name in self._members)
+        if first.fingerprint():
+            return []
+        own_compiler = (x for x in others if x.find_compiler is not first.find_compiler)
+        choices = [list(self._members), *([x.name] for x in own_compiler if not x.fingerprint())]
+        return [Lineup(self._members, entered, self._order, True) for entered in choices]
 
     def configs(self) -> list[Any]:
         first, *guests = (self._members[name] for name in self._entered)
@@ -138,7 +149,7 @@ class Lineup(CUTLASSTemplate):
 
     def _on(self, device: Device) -> "Lineup":
         members = {name: each._on(device) for name, each in self._members.items()}
-        return Lineup(members, self._entered, self._order)
+        return Lineup(members, self._entered, self._order, self.is_prebuilt)
 
     @property
     def _stored_name(self) -> str:

@@ -1,5 +1,6 @@
 """The ways into the tuner: `ct.autotune`, and the kernel for a call."""
 
+import itertools
 import sys
 
 import torch
@@ -58,11 +59,13 @@ def autotune(
 def template_on(
     problem: GemmProblem, gpu: Device, siblings: Siblings = ALONE, order: Order | None = None
 ) -> CUTLASSTemplate:
-    """A winner that was tuned where nvcc is comes before a search among what can be built here."""
+    """With no nvcc, a winner comes first, then shipped candidates, then what can be built here."""
     found = lineup(problem, gpu, siblings, order)
-    if not found.is_led and not settings.families() and loop.stored(found.with_lead(), "none"):
-        return found.with_lead()
-    return found
+    if settings.families() or settings.frozen() or not (shipped := found.built_elsewhere()):
+        return found
+    with_winner = (x for x in (*shipped, found) if loop.stored(x, "none"))
+    with_binary = (x for x in shipped if loop.is_built(x, x.configs()[0]))
+    return next(itertools.chain(with_winner, with_binary), found)
 
 
 def template_for(

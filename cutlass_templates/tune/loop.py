@@ -8,8 +8,10 @@ from typing import Any, Protocol
 from cutlass_templates import log, settings
 from cutlass_templates.bench.timer import Timing
 from cutlass_templates.build import files, pool
+from cutlass_templates.build.binaries import find_binary
 from cutlass_templates.build.nvcc import InterruptedBuildError
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
+from cutlass_templates.codegen.families import Lineup
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import (
     BuildError,
@@ -46,12 +48,24 @@ def _effort(effort: str | None) -> str:
     return effort
 
 
+def is_built(template: CUTLASSTemplate, config: Any) -> bool:
+    try:
+        return find_binary(template.generate(config).request._job) is not None
+    except CantImplementError:
+        return False
+
+
 def _shortlist(template: CUTLASSTemplate, effort: str, top: int | None = None) -> list[Any]:
-    return list(template.configs())[: top if top and effort != "none" else CANDIDATES[effort]]
+    count = top if top and effort != "none" else CANDIDATES[effort]
+    configs = list(template.configs())[: max(count, CANDIDATES[effort])]
+    if isinstance(template, Lineup) and template.is_prebuilt:
+        configs = [each for each in configs if is_built(template, each)] or configs
+    return configs[:count]
 
 
 def _record_path(template: CUTLASSTemplate, effort: str) -> Path:
-    return winners.winner_path(template, [effort == "none", *_shortlist(template, effort)])
+    configs = list(template.configs())[: CANDIDATES[effort]]
+    return winners.winner_path(template, [effort == "none", *configs])
 
 
 def _tried(result: AutotuneResult) -> int:
