@@ -54,7 +54,8 @@ def pack(entries: Iterable[Entry], target: IO[bytes]) -> Counter[str]:
 
 def worth_shipping() -> list[Entry]:
     """Every record, and the binaries that they need. With no record, every binary."""
-    roots = settings.cache_dirs()
+    for root in (roots := settings.cache_dirs()):
+        inventory.require_readable(root)
     problems = [each for root in roots for each in inventory.problems(root)]
     tuned = {each.folder.name for each in problems if each.tunings}
     current = [each for each in problems if each.tunings or each.folder.name not in tuned]

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any
 
 from cutlass_templates.build import files, records
 from cutlass_templates.build.binaries import BINARY_FILES, SOURCE_FILES
+from cutlass_templates.errors import InvalidInputError
 
 _KEY = "[0-9a-f]{64}"
 _NAMES = "|".join(map(re.escape, ("entry.json", *BINARY_FILES, *SOURCE_FILES)))
@@ -121,6 +123,18 @@ def warn_of_newer(entries: Iterable[Entry]) -> None:
     for entry in entries:
         if entry.is_newer:
             files.warn_newer(entry.folder)
+
+
+def require_readable(root: Path) -> None:
+    """The readers here pass over what they cannot open, so they would find such a cache empty."""
+    for folder in (root, root / "binaries", root / "winners"):
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                os.scandir(folder).close()
+        except OSError as error:
+            raise InvalidInputError(
+                f"cannot read the cache in {folder}: {error.strerror}"
+            ) from error
 
 
 def _folders(parent: Path) -> Iterator[Path]:

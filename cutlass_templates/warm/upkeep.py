@@ -1,6 +1,7 @@
 """Listing, verifying and pruning the cache, while others use it."""
 
 import contextlib
+import os
 import shutil
 import statistics
 import time
@@ -34,6 +35,7 @@ def _lines(entry: inventory.ProblemEntry) -> Iterator[str]:
 
 
 def listing(root: Path) -> list[str]:
+    inventory.require_readable(root)
     lines: list[str] = []
     problems, built = inventory.problems(root), inventory.binaries(root)
     inventory.warn_of_newer([*problems, *built, inventory.buckets(root)])
@@ -48,8 +50,24 @@ def listing(root: Path) -> list[str]:
     return [*sorted(lines), f"{root}: {total}"]
 
 
+def _unreadable(root: Path) -> Iterator[str]:
+    for store in ("binaries", "winners"):
+        for parent, folders, names in os.walk(root / store):
+            for path in (os.path.join(parent, name) for name in (*folders, *names)):
+                try:
+                    with contextlib.suppress(FileNotFoundError):  # it has just been pruned
+                        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+                except OSError as error:
+                    yield f"cannot read {path}: {error.strerror}"
+
+
 def faults() -> Iterator[str]:
     roots = settings.cache_dirs()
+    for root in roots:
+        inventory.require_readable(root)
+        yield from _unreadable(root)
+    # Above base caches, the writable one is made only when there is something to write.
+    yield from (f"there is no cache in {x}" for x in roots[1:] or roots if not x.exists())
     # A winner is written after its binary, so one that is read first finds its binary there.
     problems = [x for root in roots for x in inventory.problems(root) if x.records or x.is_newer]
     built = [each for root in roots for each in inventory.binaries(root)]
@@ -109,6 +127,15 @@ def _remove_drafts(root: Path) -> None:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
+def _remove_idle_buckets(root: Path) -> None:
+    """A bucket's record points to a problem, so all are useless once no problem is left."""
+    buckets = inventory.buckets(root)
+    if not buckets.is_newer and not any(map(inventory.problems, settings.cache_dirs())):
+        for path in buckets.paths:
+            with contextlib.suppress(OSError):
+                (root / path).unlink()
+
+
 def prune(max_age_s: float | None, max_bytes: float | None) -> Pruned:
     """Prunes the writable cache. A binary stays for as long as a problem needs it.
 
@@ -116,6 +143,7 @@ def prune(max_age_s: float | None, max_bytes: float | None) -> Pruned:
     used longest ago, each with its own. What a later release wrote stays, with its binaries.
     """
     root, pruned = settings.cache_dir(), Pruned()
+    inventory.require_readable(root)
     _remove_drafts(root)
     problems = sorted(inventory.problems(root), key=lambda each: each.last_used)
     built = sorted(inventory.binaries(root), key=lambda each: each.last_used)
@@ -141,5 +169,6 @@ def prune(max_age_s: float | None, max_bytes: float | None) -> Pruned:
         if remove_if_due(problem):
             for freed in waiting.get(problem, ()):
                 remove_if_due(freed)
+    _remove_idle_buckets(root)
     files.remove_free_locks()
     return pruned

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import cutlass_templates as ct
-from tests.host.helpers import command, snapshot
+from tests.host.helpers import command, heeding_permissions, snapshot
 from tests.host.stand_in import StandIn
 
 pytestmark = pytest.mark.usefixtures("fake_nvcc")
@@ -122,6 +122,52 @@ def test_an_unsound_bundle_writes_nothing(cache, tmp_path, change, cause):
     assert cause in done.err
 
 
+@pytest.mark.parametrize("name", ["CACHE_DIR", "BASE_CACHE_DIRS"])
+@pytest.mark.parametrize("place", ["missing", "dangling", "file", "file/inside", "loop"])
+def test_what_is_no_folder_is_not_a_sound_cache(cache, cache_dir, setting, tmp_path, name, place):
+    cache_dir.mkdir()
+    (tmp_path / "file").write_text("mine")
+    (tmp_path / "dangling").symlink_to("missing")
+    (tmp_path / "loop").symlink_to("loop")
+    setting(name, tmp_path / place)
+    done = cache("verify")
+    assert (done.status, done.out, done.err.count("\n")) == (1, "", 1)
+    assert str(tmp_path / place) in done.err
+
+
+def test_base_caches_are_verified_before_the_writable_one_exists(cache, cache_dir, setting):
+    cache("import", FORMAT_1)
+    setting("BASE_CACHE_DIRS", cache_dir.rename(cache_dir.with_name("base")))
+    assert cache("verify").status == 0
+
+
+@pytest.mark.parametrize("arguments", [["list"], ["prune", "--max-size", "0B"], ["export", "x"]])
+def test_a_file_is_not_taken_for_an_empty_cache(cache, cache_dir, arguments):
+    cache_dir.write_text("mine")
+    done = cache(*arguments)
+    assert (done.status, cache_dir.read_text()) == (1, "mine")
+    assert done.err == f"error: cannot read the cache in {cache_dir}: Not a directory\n"
+
+
+@pytest.mark.parametrize("pattern", ["winners", "winners/*", "winners/*/*.json", "binaries/*"])
+def test_what_cannot_be_read_is_not_called_sound(cache, cache_dir, pattern):
+    cache("import", FORMAT_1)
+    (path := next(cache_dir.glob(pattern))).chmod(0)
+    with heeding_permissions():
+        done = cache("verify")
+    path.chmod(0o755)
+    assert (done.status, str(path) in done.err) == (1, True)
+
+
+def test_pruning_everything_leaves_no_file(cache, cache_dir):
+    cache("import", FORMAT_1)
+    assert list(cache_dir.glob("winners/buckets/*"))
+    cache("prune", "--older-than", "1d")
+    assert list(cache_dir.glob("winners/buckets/*"))
+    cache("prune", "--max-size", "0B")
+    assert snapshot(cache_dir) == {}
+
+
 def age(folder, days):
     for path in folder.rglob("*"):
         os.utime(path, (time.time() - days * 86400,) * 2)
@@ -153,7 +199,8 @@ def test_prune_never_guesses(winners, cache, cache_dir, arguments):
     assert (cache("prune", *arguments).status, snapshot(cache_dir)) == (1, before)
 
 
-def test_the_commands_work_while_others_use_the_cache(cache, logged):
+def test_the_commands_work_while_others_use_the_cache(cache, cache_dir, logged):
+    cache_dir.mkdir()
     template = ct.CuteGemmTemplate(ct.GemmProblem(8, 8, 8), "h100")
     callers = [template.generate(config) for config in template.configs()[:3]]
     paths = []

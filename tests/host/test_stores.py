@@ -1,7 +1,6 @@
 """Races, damage, moves and later formats, on every store and for every family."""
 
 import contextlib
-import ctypes
 import json
 import os
 import shutil
@@ -13,7 +12,7 @@ import pytest
 
 from cutlass_templates import log
 from cutlass_templates.build import files
-from tests.host.helpers import command, snapshot
+from tests.host.helpers import command, heeding_permissions, snapshot
 from tests.host.stores import FORK, STORES, stand_in_for_the_gpu
 
 PRUNE_ALL = ["prune", "--max-size", "0B"]
@@ -109,22 +108,15 @@ def test_a_full_disk_costs_one_warning(store, monkeypatch, cache_dir, warnings):
 
 @contextlib.contextmanager
 def read_only(folder):
-    """Root gives up its right to ignore permissions, in this thread and those that it starts."""
-    libc, header = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(0x20080522, 0)
-    rights = (ctypes.c_uint32 * 6)()
-    assert libc.capget(header, rights) == 0
-    effective, paths = rights[0], [folder, *folder.rglob("*")]
+    paths = [folder, *folder.rglob("*")]
     try:
         for path in paths:
             path.chmod(0o555)
-        rights[0] &= ~0b10  # CAP_DAC_OVERRIDE
-        assert libc.capset(header, rights) == 0
-        with pytest.raises(PermissionError):
-            (folder / "probe").touch()
-        yield
+        with heeding_permissions():
+            with pytest.raises(PermissionError):
+                (folder / "probe").touch()
+            yield
     finally:
-        rights[0] = effective
-        libc.capset(header, rights)
         for path in paths:
             path.chmod(0o755)
 
