@@ -30,6 +30,10 @@ _MEMORY_CURE = f"If memory ran out, lower {settings.PREFIX}JOBS."
 _DISK_CURE = "Free some space, or set TMPDIR to another folder."
 #: nvcc runs its steps through a shell, and passes on the status that a shell gives for a signal.
 _STOPPED = {128 + each: each for each in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)}
+#: What that shell misreads in nvcc's own path, which is only put in double quotes.
+_EXPANDED = re.compile(r'[$`"]')
+#: What that shell would run as a command, or fail to parse, in the path of the source.
+_EXECUTED = re.compile(r"`|\$[({]")
 _ELF_MAGIC = b"\x7fELF"
 
 
@@ -72,7 +76,11 @@ class CompileJob:
 
 
 def run_compiler(
-    tool: str, job: CompileJob, command: Sequence[str | Path], files: Mapping[str, str]
+    tool: str,
+    job: CompileJob,
+    command: Sequence[str | Path],
+    files: Mapping[str, str],
+    **variables: str,
 ) -> tuple[bytes | None, subprocess.CompletedProcess[str]]:
     """Runs it in a private folder that holds `files`. There is no binary if it reports an error."""
     log.counters["compiled"] += 1
@@ -85,7 +93,7 @@ def run_compiler(
             result = subprocess.run(
                 command,
                 cwd=folder,
-                env=settings.environment(),
+                env=settings.environment() | variables,
                 capture_output=True,
                 errors="replace",
                 timeout=TIMEOUT_S,
@@ -129,18 +137,30 @@ def compile_cubin(job: CompileJob, toolchain: Toolchain) -> tuple[bytes, str]:
 
 
 def run_nvcc(job: CompileJob, toolchain: Toolchain, *options: str) -> tuple[bytes, str]:
+    if found := _EXECUTED.search(folder := str(Path(tempfile.gettempdir()).resolve())):
+        raise InterruptedBuildError(
+            f"nvcc cannot work in {folder}, as its path holds {found[0]}. "
+            "Set TMPDIR to another folder."
+        )
+    include = str(toolchain.cutlass_include)
     command = [
         str(toolchain.nvcc),
         *job.flags,
         f"-gencode=arch={job.arch.replace('sm', 'compute')},code={job.arch}",
         "-Iinclude",
-        f"-I{toolchain.cutlass_include}",
+        f'-I"{include}"' if "," in include else f"-I{include}",  # or nvcc takes it for a list
         *(*options, job.source_file, "-o", job.binary_file),
     ]
     files = {job.source_file: job.source} | {f"include/{path}": text for path, text in job.headers}
-    binary, result = run_compiler("nvcc", job, command, files)
+    # Its intermediate files go to the private folder, by a path that no shell can misread.
+    binary, result = run_compiler("nvcc", job, command, files, TMPDIR=".")
     if binary is not None:
         return binary, result.stderr
+    if found := _EXPANDED.search(str(toolchain.nvcc.resolve())):
+        raise BuildError(
+            f"nvcc cannot run from {toolchain.nvcc.resolve().parent}, as its path holds "
+            f"{found[0]}. Install it elsewhere, or set {settings.PREFIX}NVCC to another."
+        )
     if "Unsupported gpu architecture" in result.stderr:
         raise BuildError(
             f"{toolchain} cannot build for {job.arch}. Set {settings.PREFIX}NVCC to another: "

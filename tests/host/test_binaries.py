@@ -147,6 +147,14 @@ def test_a_bad_source_is_reported_and_not_cached(job, fake_nvcc):
     assert pool.submit(job).result().cubin == b"the source"
 
 
+def test_an_nvcc_that_fails_under_a_path_with_a_dollar_is_named(fake_nvcc, tmp_path, setting):
+    (tmp_path / "a$b").mkdir()
+    setting("NVCC", shutil.copy(tmp_path / "nvcc-13.0.88", tmp_path / "a$b"))
+    fake_nvcc.before_each_build("echo 'fatal error: cuda_runtime.h: No such file' >&2; exit 1")
+    with pytest.raises(ct.BuildError, match=r"cannot run from .*a\$b, as its path holds \$"):
+        get_binary(JOB)
+
+
 def test_an_old_nvcc_is_named(fake_nvcc):
     fake_nvcc.before_each_build("echo \"Unsupported gpu architecture 'compute_100a'\" >&2; exit 1")
     with pytest.raises(ct.BuildError, match=r"cannot build for sm_100a.*needs 12\.8"):
