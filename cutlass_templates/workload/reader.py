@@ -2,12 +2,12 @@
 
 import codecs
 import csv
-import io
 import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ MAX_BYTES = 64 * 2**20
 MAX_ROWS = 100_000
 #: The header must be among this many first lines.
 MAX_TITLE_LINES = 50
+#: The csv module makes a list of a row's cells, which takes many times the row's size.
+MAX_ROW_CHARS = 2**20
 _DELIMITERS = ",;\t|"
 _MAX_RECORD = 2**15
 _COMMENT = re.compile(r"^(#|//).*", re.MULTILINE)
@@ -56,17 +58,18 @@ def parse_workload(data: bytes) -> Workload:
     text = _decode(data)
     is_json = re.match(r"\s*(\{|\[\s*\{)", _COMMENT.sub("", text[:_MAX_RECORD]))
     found = _json_records(text) if is_json else _csv_records(text)
-    records = list(itertools.islice(found, MAX_ROWS + 1))
-    if len(records) > MAX_ROWS:
-        raise InvalidInputError(f"it has more than {MAX_ROWS} rows")
     workload = Workload([], [])
-    for line, fields in records:
+    for count, (line, fields) in enumerate(found, 1):  # one at a time, as fields may be large
+        if count > MAX_ROWS:
+            raise InvalidInputError(f"it has more than {MAX_ROWS} rows")
         try:
             if isinstance(fields, str):
                 raise InvalidInputError(fields)
             workload.rows.append((line, from_fields(fields)))
         except InvalidInputError as error:
             workload.errors.append((line, str(error)))
+        except RecursionError:
+            workload.errors.append((line, "it nests too deep"))
     return workload
 
 
@@ -122,8 +125,12 @@ def _json_records(text: str) -> Iterator[_Record]:
         at += length
 
 
+def _lines(text: str) -> Iterator[str]:
+    return (found[0] for found in re.finditer(r".+\n?|\n", text))
+
+
 def _find_header(text: str) -> tuple[int, str, list[str]]:
-    for index, line in enumerate(itertools.islice(io.StringIO(text), MAX_TITLE_LINES)):
+    for index, line in enumerate(itertools.islice(_lines(text), MAX_TITLE_LINES)):
         for delimiter in _DELIMITERS:
             names = next(
                 csv.reader([line[:_MAX_RECORD]], delimiter=delimiter, skipinitialspace=True)
@@ -138,26 +145,41 @@ def _find_header(text: str) -> tuple[int, str, list[str]]:
     )
 
 
+def _csv_rows(text: str, skipped: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each row, with the line that it starts on."""
+    line, row_chars = skipped + 1, 0
+
+    def lines() -> Iterator[str]:
+        nonlocal row_chars
+        for each in itertools.islice(_lines(text), skipped, None):
+            if len(each) > MAX_ROW_CHARS:
+                each = each.rstrip(delimiter + "\n") + "\n"  # empty cells at the end say nothing
+            if (row_chars := row_chars + len(each)) > MAX_ROW_CHARS:
+                raise InvalidInputError(
+                    f"line {line}: the row is longer than {MAX_ROW_CHARS} characters"
+                )
+            yield each
+
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for values in reader:
+            yield line, values
+            line, row_chars = skipped + reader.line_num + 1, 0
+    except csv.Error as error:
+        raise InvalidInputError(f"line {line}: {error}; is a quote left open?") from None
+
+
 def _csv_records(text: str) -> Iterator[_Record]:
     skipped, delimiter, columns = _find_header(text)
-    lines = itertools.islice(io.StringIO(text), skipped, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     width = max(i for i, column in enumerate(columns) if column) + 1
-    while True:
-        line = skipped + reader.line_num + 1
-        try:
-            values = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise InvalidInputError(f"line {line}: {error}; is a quote left open?") from None
-        if not any(map(cells.text, values)) or values[0].lstrip().startswith("#"):
+    for line, values in _csv_rows(text, skipped, delimiter):
+        if not any(map(cells.text, filter(None, values))) or values[0].lstrip().startswith("#"):
             continue
-        if [*map(_column, values[:width])] == columns[:width]:
+        if len(values) >= width and all(map(eq, map(_column, values), columns[:width])):
             continue  # two files were joined
         if cells.text(values[0]).lower() in _TOTALS:
             continue  # a spreadsheet's sums would pass for sizes
-        if any(map(cells.text, values[len(columns) :])):
+        if any(map(cells.text, filter(None, values[len(columns) :]))):
             yield (
                 line,
                 f"it has more cells than the header; put quotes round one with {delimiter!r}",

@@ -1,6 +1,9 @@
 """Workload files, as people save them."""
 
 import json
+import resource
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -89,6 +92,34 @@ def test_a_bad_row_names_its_line_and_spares_the_others(line, cause):
 
 def test_an_open_quote_does_not_hide_the_rows_below():
     assert "quote is left open" in parsed('m,n,k,name\n1,8,8,"a\n2,8,8,b\n').errors[0][1]
+
+
+def test_a_cell_that_nests_too_deep_spares_the_other_rows():
+    workload = parsed(f'{{"m": {"[" * 700}{"]" * 700}}}\n{json.dumps(AS_JSON[0])}')
+    assert ([line for line, _ in workload.rows], len(workload.errors)) == ([2], 1)
+    assert "too deep" in workload.errors[0][1]
+
+
+@pytest.mark.parametrize(
+    ("start", "piece", "end", "said"),
+    [
+        ("m,n,k\n1,8,8", ",", "\n", "1 rows, 1 distinct"),
+        ("m,n,k\n1,8,8\n", ",", "", "1 rows, 1 distinct"),
+        ("m;n;k\n1;8;8", ";", "x\n", "line 2: the row is longer than"),
+        ("m,n,k\n", '"ab\n",', "", "line 2: the row is longer than"),
+    ],
+)
+def test_a_huge_row_is_read_or_refused_in_little_memory(start, piece, end, said, tmp_path):
+    (path := tmp_path / "work.csv").write_text(start + piece * (63 * 2**20 // len(piece)) + end)
+    done = subprocess.run(
+        [sys.executable, "-m", "cutlass_templates.cli.main", "warm", path, "--dry-run"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30)),
+        capture_output=True,
+        text=True,
+    )
+    path.unlink()
+    (line,) = (done.stdout + done.stderr).splitlines()
+    assert said in line
 
 
 def test_a_bad_json_line_spares_the_others():
