@@ -16,6 +16,7 @@ _LOG_LEVELS = ("debug", "info", "warning", "error")
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off")
 _MAX_TRIAL_SECONDS = 86400
+_MAX_DIGITS = 100
 _overrides: dict[str, str] = {}
 
 
@@ -35,8 +36,17 @@ def _text(name: str) -> str:
     return _overrides.get(name, os.environ.get(PREFIX + name, "")).strip()
 
 
+def expanded(path: str | os.PathLike[str], origin: str) -> Path:
+    """The absolute path, with `~` expanded. `origin` says in an error who gave it."""
+    try:
+        return Path(path).expanduser().absolute()
+    except RuntimeError:
+        text, home = os.fspath(path), Path(path).parts[0]
+        raise InvalidInputError(f"{origin} is {text!r}, but {home} is no home folder") from None
+
+
 def _path(name: str) -> Path | None:
-    return Path(text).expanduser().absolute() if (text := _text(name)) else None
+    return expanded(text, PREFIX + name) if (text := _text(name)) else None
 
 
 def _choice(name: str, choices: Sequence[str]) -> str | None:
@@ -58,7 +68,8 @@ def cache_dir() -> Path:
 def cache_dirs() -> list[Path]:
     """The writable cache, then the read-only ones beneath it."""
     bases = filter(None, _text("BASE_CACHE_DIRS").split(os.pathsep))
-    return list(dict.fromkeys([cache_dir(), *(Path(x).expanduser().absolute() for x in bases)]))
+    paths = (expanded(each, f"{PREFIX}BASE_CACHE_DIRS") for each in bases)
+    return list(dict.fromkeys([cache_dir(), *paths]))
 
 
 def record() -> Path | None:
@@ -109,7 +120,7 @@ def code_cache() -> bool:
 
 def jobs() -> int | None:
     text = _text("JOBS")
-    if text and not (text.isdecimal() and int(text) > 0):
+    if text and not (text.isdecimal() and len(text) < _MAX_DIGITS and int(text) > 0):
         raise InvalidInputError(f"{PREFIX}JOBS is {text!r}; use a positive whole number")
     return int(text) if text else None
 
@@ -121,6 +132,14 @@ def trial_seconds() -> float:
             f"{PREFIX}TRIAL_SECONDS is {text!r}; use a number from 0 to {_MAX_TRIAL_SECONDS}"
         )
     return float(text)
+
+
+def check() -> None:
+    """Raises InvalidInputError for the first bad value."""
+    paths = (cache_dirs, record, cutlass_dir)
+    flags = (force, frozen, strict, code_cache)
+    for read in (*paths, *flags, log_level, effort, families, jobs, trial_seconds):
+        read()
 
 
 def cuda_home() -> Path | None:

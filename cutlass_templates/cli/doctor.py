@@ -33,11 +33,9 @@ def _backend() -> str:
 
 
 def _settings() -> str:
+    settings.check()
     flags = (settings.force, settings.frozen, settings.strict)
     on = "".join(f", {flag.__name__}" for flag in flags if flag())
-    settings.log_level()
-    settings.code_cache()
-    settings.families()
     return f"effort {settings.effort()}, {worker_count()} parallel builds{on}"
 
 

@@ -3,6 +3,9 @@
 Each imports what it needs when it runs, so that `--help` does not wait for torch.
 """
 
+import contextlib
+import errno
+import io
 import re
 import sys
 from pathlib import Path
@@ -20,6 +23,9 @@ from cutlass_templates.spec.problem import GemmProblem
 _Family = Annotated[
     str | None, typer.Option(help=f"Use only this family: {', '.join(settings.FAMILIES)}.")
 ]
+
+#: With no file's name, these come from writing to a stream.
+_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE, errno.EBADF, errno.EIO)
 
 app = typer.Typer(
     help="Tuned CuTe GEMM kernels for PyTorch.",
@@ -85,15 +91,32 @@ def warm(
     """Build a workload's kernels and, if the GPU is at hand, tune them."""
     given = {"JOBS": jobs, "FAMILY": family}
     with settings.overridden(**{name: str(value) for name, value in given.items() if value}):
-        settings.families()  # a bad name is one error, and not one for each row
+        settings.check()  # a bad value is one error, and not one for each row
         raise typer.Exit(run_warm(workload, gpu, top, ray, dry_run, as_json))
+
+
+def _run() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path need not suit the encoding
+    try:
+        app(prog_name="cutlass-templates")
+    finally:
+        print(end="", flush=True)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in _WRITE_ERRORS and not error.filename:
+        with contextlib.suppress(OSError):
+            sys.stdout.close()  # or Python would fail again on what is buffered, as it exits
+        return f"cannot write the output: {error.strerror}"
+    return "out of memory" if isinstance(error, MemoryError) else str(error)
 
 
 def main() -> None:
     try:
-        app(prog_name="cutlass-templates")
-    except CutlassTemplatesError as error:
-        print(f"error: {error}", file=sys.stderr)
+        _run()
+    except (CutlassTemplatesError, OSError, MemoryError) as error:
+        print(f"error: {_cause(error)}", file=sys.stderr)
         sys.exit(1)
 
 

@@ -5,7 +5,7 @@ import importlib.util
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cutlass_templates import settings
 from cutlass_templates.errors import CutlassTemplatesError, InvalidInputError
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from cutlass_templates.warm.workers import Workers
 
 INTERRUPTED = 130
-_MAX_LISTED_FAILURES = 50
+_MAX_LISTED_CAUSES = 50
+_MAX_LISTED_LINES = 10
 
 
 def _workers(gpu: str | None, ray: str | None) -> "contextlib.AbstractContextManager[Workers]":
@@ -31,7 +32,16 @@ def _workers(gpu: str | None, ray: str | None) -> "contextlib.AbstractContextMan
     return connected(ray, gpu, settings.jobs())
 
 
-def _warm(workload: Workload, gpu: str | None, top: int | None, ray: str | None) -> dict[str, Any]:
+class _Failure(NamedTuple):
+    line: int
+    cause: str
+    #: The cause, behind the name of its row if that could be read.
+    message: str
+
+
+def _warm(
+    workload: Workload, gpu: str | None, top: int | None, ray: str | None
+) -> tuple[dict[str, Any], list[_Failure]]:
     from cutlass_templates.warm.run import Summary, warm
 
     if settings.frozen():
@@ -45,16 +55,32 @@ def _warm(workload: Workload, gpu: str | None, top: int | None, ray: str | None)
             warm((row for _, row in workload.rows), workers, top, summary)
         except KeyboardInterrupt:
             is_interrupted = True
-    workload.errors.extend(
-        (line, f"{row}: {summary.failures[row]}")
+    failures = [
+        _Failure(line, summary.failures[row], f"{row}: {summary.failures[row]}")
         for line, row in workload.rows
         if row in summary.failures
-    )
-    return {
+    ]
+    work = {
         **{name: getattr(summary, name) for name in ("compiled", "cached", "tuned")},
         "kernels": [{"name": k, "path": v and str(v)} for k, v in summary.kernels.items()],
         "interrupted": is_interrupted,
     }
+    return work, failures
+
+
+def _print_failures(path: Path, failures: list[_Failure]) -> None:
+    """Each cause once, since a missing compiler or a full disk fails every row."""
+    by_cause: dict[str, list[_Failure]] = {}
+    for each in failures:
+        by_cause.setdefault(each.cause, []).append(each)
+    groups = list(by_cause.values())
+    for first, *others in groups[:_MAX_LISTED_CAUSES]:
+        lines = ", ".join(str(each.line) for each in others[:_MAX_LISTED_LINES])
+        more = f" and {len(others) - _MAX_LISTED_LINES} more" * (len(others) > _MAX_LISTED_LINES)
+        also = f" (also {lines}{more})" if others else ""
+        print(f"error: {path}, line {first.line}{also}: {first.message}", file=sys.stderr)
+    if unlisted := sum(map(len, groups[_MAX_LISTED_CAUSES:])):
+        print(f"error: {unlisted} more rows failed", file=sys.stderr)
 
 
 def run_warm(
@@ -68,19 +94,17 @@ def run_warm(
         raise InvalidInputError(f"{path} has no rows")
     total = len(workload.rows) + len(workload.errors)
     work = {"compiled": 0, "cached": 0, "tuned": 0, "kernels": [], "interrupted": False}
+    errors = [_Failure(line, cause, cause) for line, cause in workload.errors]
     if workload.rows and not dry_run:
-        work = _warm(workload, gpu, top, ray)
+        work, failed = _warm(workload, gpu, top, ray)
+        errors = sorted([*errors, *failed])
 
-    errors = sorted(workload.errors)
-    for line, cause in errors[:_MAX_LISTED_FAILURES]:
-        print(f"error: {path}, line {line}: {cause}", file=sys.stderr)
-    if len(errors) > _MAX_LISTED_FAILURES:
-        print(f"error: {len(errors) - _MAX_LISTED_FAILURES} more rows failed", file=sys.stderr)
+    _print_failures(path, errors)
     if work["interrupted"]:
         print("Interrupted. Run it again to carry on from here.", file=sys.stderr)
     if as_json:
         problems = [row.to_fields() for _, row in workload.rows]
-        failures = [{"line": line, "error": cause} for line, cause in errors]
+        failures = [{"line": each.line, "error": each.message} for each in errors]
         print(json.dumps({"problems": problems, **work, "failed": len(errors), "errors": failures}))
     else:
         distinct = len({row for _, row in workload.rows})

@@ -192,7 +192,9 @@ def lineup(
     entered = [name for name in members if not named or name in named]
     if not entered:
         reasons = [why for name, why in refusals.items() if not named or name in named]
-        raise CantImplementError("; ".join(reasons) or f"there is no {named[0]} family")
+        raise CantImplementError(
+            "; ".join(dict.fromkeys(reasons)) or f"there is no {named[0]} family"
+        )
     if not named and not settings.frozen() and len(entered) > 1:
         entered = [name for name in entered if FAMILIES[name].fingerprint()] or entered[:1]
     return Lineup(members, entered, order or sum_order(torch_dtype(DTYPES[problem.dtype])))

@@ -95,7 +95,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
     """
     if not isinstance(path, str | os.PathLike):
         raise InvalidInputError(f"the path must be a string or a Path, not {path!r}")
-    target = Path(path).expanduser().absolute()
+    target = settings.expanded(path, "the path to record to")
     _append(target, None)
     _paths.append(target)
     try:
