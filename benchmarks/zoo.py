@@ -159,7 +159,7 @@ JOBS = {
     "llama3_decode_8": Job(partial(decode, LLAMA3, 8)),
     "qwen3_training": Job(qwen3_training, under_autocast=True),
     "gpt2_training": Job(gpt2_training),
-    "lora_training": Job(lora),
+    "lora_training": Job(lora, under_autocast=True),
     "float8_training": Job(float8_training),
     "moe_forward": Job(partial(moe_layer, False)),
     "moe_training": Job(partial(moe_layer, True)),

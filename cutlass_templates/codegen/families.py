@@ -15,10 +15,10 @@ from cutlass_templates.codegen.dsl_gemm import dsl_template
 from cutlass_templates.codegen.gemv import GemvTemplate
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import BuildError, CantImplementError, InvalidInputError
-from cutlass_templates.runtime.switches import Order, sum_order
+from cutlass_templates.runtime.switches import sum_order
 from cutlass_templates.runtime.tensors import torch_dtype
 from cutlass_templates.spec.collective import CollectiveConfig
-from cutlass_templates.spec.config import GemmConfig
+from cutlass_templates.spec.config import GemmConfig, Order
 from cutlass_templates.spec.device import CAPABILITIES, Device
 from cutlass_templates.spec.dsl_config import CuteDSLGemmConfig
 from cutlass_templates.spec.dtypes import DTYPES

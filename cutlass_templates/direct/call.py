@@ -16,7 +16,8 @@ from cutlass_templates.errors import CantImplementError, InvalidInputError, TooF
 from cutlass_templates.runtime import driver, tensors
 from cutlass_templates.runtime.cusparselt import from_semi_structured
 from cutlass_templates.runtime.program import Outputs, Plan, Program, remember
-from cutlass_templates.runtime.switches import Order, sum_order
+from cutlass_templates.runtime.switches import sum_order
+from cutlass_templates.spec.config import Order
 from cutlass_templates.spec.epilogue import GATED, PLAIN
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 from cutlass_templates.tune import api, loop, winners
@@ -200,7 +201,7 @@ def _program(problem: GemmProblem, device: torch.device, order: Order) -> tuple[
             problem = problem.with_sizes({x: winners.bucket(sizes[x]) for x in ("batch", "m")})
         else:
             problem = problem.with_sizes(winners.representative(template))
-        recorder.note(Row.of(problem))
+        recorder.note(Row.of(problem, sum_order=order))
         if program := _programs.get((problem, device, order)):
             return program, True
         template = api.template_for(problem, device, order=order)

@@ -16,6 +16,7 @@ from torch.fx import Node
 
 _PREFIX = "cutlass_templates:"
 _META = "cutlass_templates_decision"
+_STACKS = ("nn_module_stack", "fwd_nn_module_stack")
 _WIDTH = 100
 LEFT = "left to stock"
 
@@ -67,6 +68,9 @@ class Report(tuple[Decision, ...]):
 
 
 def _module(node: Node) -> str:
+    """A node that one of Inductor's patterns made may have no stack, but its operands' views do."""
+    views = (x for x in reversed(node.all_input_nodes) if getattr(x.target, "is_view", False))
+    node = next((x for x in (node, *views) if any(map(x.meta.get, _STACKS))), node)
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     path = next((str(entry[0]) for entry in reversed(stack.values())), "")
     words = [word for word in re.findall(r"\w+", path) if word not in ("L", "self", "_modules")]

@@ -26,7 +26,7 @@ from cutlass_templates.workload.row import Row
 
 def note_plain(task: Task) -> None:
     shapes.check_types(task.problem)
-    recorder.note(Row.of(task.problem, race="cublas"))
+    recorder.note(Row.of(task.problem, race="cublas", sum_order=task.order))
 
 
 def _note(site: Site) -> None:
@@ -34,6 +34,7 @@ def _note(site: Site) -> None:
     row = Row.of(
         task.problem,
         race="inductor",
+        sum_order=task.order,
         options=tuple(race.stock_options().items()),
         dynamic=tuple(sorted(site.symbolic)),
         siblings=task.siblings,

@@ -11,8 +11,9 @@ from torch._inductor import config
 from cutlass_templates import settings
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.runtime.switches import Order, sum_order
+from cutlass_templates.runtime.switches import sum_order
 from cutlass_templates.runtime.tensors import torch_dtype
+from cutlass_templates.spec.config import Order
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings

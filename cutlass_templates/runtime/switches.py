@@ -1,12 +1,8 @@
 """torch's switches that limit the order in which a product is summed."""
 
-from typing import Literal
-
 import torch
 
-#: "unsplit": one pass along K, so that a row's bits depend on nothing but that row.
-#: "repeatable": the order that the cost model picks, so that no timing decides the bits.
-Order = Literal["any", "unsplit", "repeatable"]
+from cutlass_templates.spec.config import Order
 
 #: Each gives (reduced precision, split-K). The public attributes would slow a warm call.
 _REDUCTION_FLAGS = {

@@ -1,10 +1,14 @@
 """The compiled knobs of the Hopper CuTe kernel."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from cutlass_templates.errors import InvalidInputError
 
 SCHEDULES = ("pingpong", "cooperative")
+#: The order in which a product may be summed. "unsplit" is one pass along K, so that a row's bits
+#: depend on nothing but that row. "repeatable" is the cost model's pick, so that no timing decides.
+Order = Literal["any", "unsplit", "repeatable"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from cutlass_templates.codegen.families import lineup
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import DeviceError, InvalidInputError
 from cutlass_templates.runtime import driver
-from cutlass_templates.runtime.switches import Order
+from cutlass_templates.spec.config import Order
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings

@@ -14,6 +14,7 @@ from cutlass_templates.runtime import driver
 from cutlass_templates.spec.device import Device
 from cutlass_templates.tune import api, loop, winners
 from cutlass_templates.workload.row import Row
+from cutlass_templates.workload.upgrade import as_compiled_today
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Tuning:
 
 
 def _task(row: Row) -> Task:
-    return Task(row.problem(), row.siblings, row.stacked, row.packed)
+    return Task(row.problem(), row.siblings, row.stacked, row.packed, row.sum_order)
 
 
 def _direct_sizes(row: Row) -> Iterator[int]:
@@ -40,21 +41,30 @@ def _direct_sizes(row: Row) -> Iterator[int]:
 
 def tunings(row: Row, device: Device, top: int | None) -> list[Tuning]:
     """Needs no GPU. Raises CantImplementError for a row that we have no kernel for."""
+    return [x for each in as_compiled_today(row) for x in _tunings(each, device, top)]
+
+
+def _tunings(row: Row, device: Device, top: int | None) -> list[Tuning]:
     task = _task(row)
     if row.race == "inductor":
         wanted = [(task, None), *verdict.bucket_tasks(task, row.symbolic)]
     else:
         wanted = [(task.at(m), None) for m in _direct_sizes(row)]
     return [
-        Tuning(api.template_on(each.problem, device, each.siblings), effort, top)
+        Tuning(api.template_on(each.problem, device, each.siblings, each.order), effort, top)
         for each, effort in wanted
     ]
 
 
 def tune(row: Row, index: int, top: int | None) -> None:
     """Stores all that the row's call will look for, on the GPU of that index."""
+    for each in as_compiled_today(row):
+        _tune(each, index, top)
+
+
+def _tune(row: Row, index: int, top: int | None) -> None:
     device, task = torch.device("cuda", index), _task(row)
-    for each in tunings(row, driver.describe(index), top):
+    for each in _tunings(row, driver.describe(index), top):
         api.tuned(each.template, device, each.effort, len(each.configs))
         if not row.race:
             winners.speak_for_bucket(each.template)

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.spec.config import Order
 from cutlass_templates.spec.dtypes import FP8, to_dtype
 from cutlass_templates.spec.expression import parse
 from cutlass_templates.spec.problem import (
@@ -18,8 +19,8 @@ from cutlass_templates.spec.problem import (
 from cutlass_templates.spec.siblings import ALONE, MAX_SIBLINGS, SIZE_MULTIPLE, Siblings
 from cutlass_templates.workload import cells
 
-#: A file with no `workload_format` column is of this format too.
-FORMAT = 1
+#: A row with no `workload_format` is of this format too. For format 1, see `upgrade`.
+FORMAT = 2
 OPS = ("mm", "bmm", "grouped", "sparse")
 _FAST = "fast"
 RACES = ("cublas", "inductor")
@@ -55,6 +56,8 @@ class Row:
     epilogue: str | None = None
     input_dtypes: tuple[tuple[str, str], ...] = ()
     aligned: bool | None = None
+    #: The order of summation that torch's switches asked for. It shares the column of `options`.
+    sum_order: Order = "any"
     #: What torch.compile races it against, or "" for a direct call. The rest are for such rows.
     race: str = ""
     options: tuple[tuple[str, Any], ...] = ()
@@ -62,6 +65,8 @@ class Row:
     siblings: Siblings = ALONE
     stacked: bool = False
     packed: tuple[int, ...] = ()
+    #: Whether it is from a recording of format 1.
+    lacks_roundings: bool = field(default=False, compare=False)
 
     @classmethod
     def of(cls, problem: GemmProblem, **rest: Any) -> "Row":
@@ -97,6 +102,7 @@ class Row:
     def to_fields(self) -> dict[str, Any]:
         """Numbers, flags and text that `from_fields` reads back. What is not set is None."""
         sizes = "+".join(map(str, self.siblings.sizes))
+        order = {} if self.sum_order == "any" else {"sum_order": self.sum_order}
         values = {
             **{name: getattr(self, name) for name in COLUMNS},
             "m": self.m if self.max_m is None else f"{self.m}..{self.max_m}",
@@ -108,7 +114,7 @@ class Row:
             ),
             "out_dtype": " ".join(self.out_dtype),
             "input_dtypes": cells.text(dict(self.input_dtypes)),
-            "options": cells.text(dict(self.options)),
+            "options": cells.text(dict(self.options) | order),
             "dynamic": " ".join(self.dynamic),
             "siblings": sizes and f"{self.siblings.axis}={sizes}",
             "stacked": self.stacked or None,
@@ -163,9 +169,13 @@ def _epilogue(cell: str) -> str:
     return cell
 
 
-def _options(cell: str) -> tuple[tuple[str, Any], ...]:
-    given = [(cells.choice(name, STOCK_OPTIONS), value) for name, value in cells.pairs(cell)]
-    return tuple((k, cells.flag(v) if STOCK_OPTIONS[k] is bool else v.upper()) for k, v in given)
+def _options(cell: str) -> dict[str, Any]:
+    given = {cells.choice(k, (*STOCK_OPTIONS, "sum_order")): v for k, v in cells.pairs(cell)}
+    order = cells.choice(given.pop("sum_order", "any"), get_args(Order))
+    options = (
+        (k, cells.flag(v) if STOCK_OPTIONS[k] is bool else v.upper()) for k, v in given.items()
+    )
+    return {"options": tuple(options), "sum_order": order}
 
 
 def _siblings(cell: str) -> Siblings:
@@ -215,8 +225,9 @@ def from_fields(given: Mapping[str, Any]) -> Row:
         elif column in REQUIRED:
             raise InvalidInputError(f"{column} is missing")
     values["m"], values["max_m"] = values["m"]
-    values |= values.pop("dtype", {}) | values.pop("layout", {})
-    row = Row(**values)
+    values |= values.pop("dtype", {}) | values.pop("layout", {}) | values.pop("options", {})
+    is_old = bool(version) and cells.size(version) == 1 and values.get("race") == "inductor"
+    row = Row(**values, lacks_roundings=is_old)
     _check(row)
     return row
 
