@@ -1,6 +1,6 @@
 """Runs real jobs through `ct.compare`, each in a process of its own.
 
-    python benchmarks/jobs.py [JOB ...] [--layers N] [--cold] [--json FILE]
+    python benchmarks/jobs.py [JOB ...] [--layers N] [--parallel N] [--cold] [--json FILE]
 
 It needs transformers, timm, peft, diffusers and torchao.
 """
@@ -10,12 +10,15 @@ import json
 import os
 import sys
 import tempfile
+import traceback
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from apart import in_new_process
+from turns import take_turns
 from zoo import JOBS
 
 import cutlass_templates as ct
@@ -38,12 +41,15 @@ def error_ratio(runs: dict[str, dict[str, Any]]) -> float:
     return max(ratios)
 
 
-def run_job(name: str, layers: int) -> dict[str, Any]:
+def run_job(name: str, layers: int, folder: Path, is_cold: bool) -> dict[str, Any]:
+    for owner in ("CUTLASS_TEMPLATES", "TORCHINDUCTOR", "TRITON") * is_cold:
+        os.environ[f"{owner}_CACHE_DIR"] = str(folder / name / owner.lower())
+    take_turns(folder / "turn")
     model, kwargs = JOBS[name].on_gpu(layers)
     with torch.autocast("cuda", torch.bfloat16, enabled=JOBS[name].under_autocast):
         result = ct.compare(model, **kwargs)
     print(f"\n{name}", result, result.report, sep="\n", flush=True)
-    runs = {name: asdict(run) for name, run in result.runs.items()}
+    runs = {k: asdict(v) | {"spread_us": v.time_us.spread_us} for k, v in result.runs.items()}
     return {
         "speedup": result.speedup,
         "baseline": result.baseline,
@@ -74,6 +80,7 @@ def main() -> None:
     )
     parser.add_argument("jobs", nargs="*", help=f"of {', '.join(JOBS)}; the default is all")
     parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--parallel", type=int, default=1, help="jobs that compile side by side")
     parser.add_argument("--cold", action="store_true", help="start each job from empty caches")
     parser.add_argument("--json", type=Path, help="also write the results here")
     args = parser.parse_args()
@@ -84,18 +91,24 @@ def main() -> None:
 
     setup = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {args.layers} layers"
     print(setup, flush=True)
-    results = {}
-    for name in args.jobs or JOBS:
-        with tempfile.TemporaryDirectory() as folder:
-            for owner in ("CUTLASS_TEMPLATES", "TORCHINDUCTOR", "TRITON") * args.cold:
-                os.environ[f"{owner}_CACHE_DIR"] = str(Path(folder, owner.lower()))
-            results[name] = in_new_process(run_job, name, args.layers)
-        if args.json:
-            args.json.write_text(json.dumps({"setup": setup, "jobs": results}, indent=2))
-    rows = [HEADINGS, ("---",) * len(HEADINGS), *(table_row(*each) for each in results.items())]
-    print("", *(f"| {' | '.join(row)} |" for row in rows), sep="\n")
-    if wrong := [k for k, v in results.items() if not v["error_ratio"] <= MAX_ERROR_RATIO]:
-        sys.exit(f"too far from the reference: {', '.join(wrong)}")
+    results, failed = {}, []
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.parallel) as threads:
+        rest = (args.layers, Path(folder), args.cold)
+        jobs = {threads.submit(in_new_process, run_job, x, *rest): x for x in args.jobs or JOBS}
+        for job in as_completed(jobs):
+            if error := job.exception():
+                traceback.print_exception(error)
+                failed.append(jobs[job])
+                continue
+            results[jobs[job]] = job.result()
+            if args.json:
+                args.json.write_text(json.dumps({"setup": setup, "jobs": results}, indent=2))
+    rows = [table_row(name, results[name]) for name in JOBS if name in results]
+    for row in (HEADINGS, ("---",) * len(HEADINGS), *rows):
+        print(f"| {' | '.join(row)} |")
+    failed += [k for k, v in results.items() if not v["error_ratio"] <= MAX_ERROR_RATIO]
+    if failed:
+        sys.exit(f"failed, or too far from the reference: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ import torch
 from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.runtime import cusparselt
 from cutlass_templates.runtime.tensors import allows_tf32, torch_dtype
-from cutlass_templates.spec.dtypes import DTYPES, FP8, stored_dtype
-from cutlass_templates.spec.epilogue import Epilogue, Node
+from cutlass_templates.spec.dtypes import DTYPES, FP8, stored_dtype, to_dtype
+from cutlass_templates.spec.epilogue import SELECTIONS, Epilogue, Node
 from cutlass_templates.spec.problem import GemmProblem
 
 #: An input that stock would hand to its GEMM: by operation, the dimensions that it may span.
@@ -54,10 +54,12 @@ def precision_of(problem: GemmProblem) -> Iterator[None]:
 class Stages:
     """A function of the problem's inputs, in two stages: library calls, then pointwise work.
 
-    A sparse B is given as cuSPARSELt's tensor.
+    A sparse B is given as cuSPARSELt's tensor. With `is_stacked`, the caller multiplies a pair in
+    one GEMM, so their biases are left to the second stage.
     """
 
-    def __init__(self, problem: GemmProblem) -> None:
+    def __init__(self, problem: GemmProblem, *, is_stacked: bool = False) -> None:
+        self._is_stacked = is_stacked
         self._problem, self._graph = problem, problem.graph
         self._count = len(self._graph.products)
         self._names = [each.name for each in problem.inputs[1 + self._count :]]
@@ -86,13 +88,25 @@ class Stages:
         scales = ["fp32"] * (problem.dtype in FP8 and not problem.extras)
         biases = ["bf16", "fp16"] if problem.dtype in FP8 else [stored_dtype(problem.dtype).name]
         takes_bias = is_single and problem.dtype != "int8" and not problem.extras
-        takes_bias = takes_bias and (product == "acc" or problem.dtype in FP8)
+        takes_bias = takes_bias and not self._is_stacked
         bias = _ADDEND if problem.is_plain_product else _BIAS
         names = []
         for step, dtypes in (*((each, scales) for each in _SCALES), (bias, biases * takes_bias)):
             self._graph, name = _take(problem, self._graph, product, step, dtypes)
             names.append(name)
         return names
+
+    @property
+    def loses_no_bits(self) -> bool:
+        """Whether the epilogue itself rounds each product as the first stage does in storing it."""
+        graph, name = self._graph, to_dtype(self._product_dtype).name
+        unrounded = set[int]()
+        for index, node in enumerate(graph.nodes):
+            if node.op == "product" or (node.op != name and unrounded.intersection(node.args)):
+                if node.args and node.op not in SELECTIONS:
+                    return self._product_dtype.itemsize > 2
+                unrounded.add(index)
+        return True
 
     def multiply(self, a: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
         named = dict(zip(self._names, rest[self._count :], strict=True))

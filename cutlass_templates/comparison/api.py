@@ -100,6 +100,7 @@ def _first_calls(subject: Subject, steps: Steps, notes: list[str]) -> dict[str, 
     true = _reference(subject, notes)
     fields = {}
     for name, step in steps.items():
+        torch.cuda.empty_cache()  # tuning needs room, in blocks of other sizes
         with subject.from_the_start():
             torch.cuda.synchronize()
             start = time.perf_counter()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from cutlass_templates.bench.timer import Timing
 from cutlass_templates.inductor.decisions import Report
 
 EAGER, COMPILE, MAX_AUTOTUNE, OURS = "eager", "torch.compile", "max-autotune", "cutlass"
@@ -10,8 +11,8 @@ EAGER, COMPILE, MAX_AUTOTUNE, OURS = "eager", "torch.compile", "max-autotune", "
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    #: Of one step. It is a float, the median, which also has `spread_us` and `samples_us`.
-    time_us: float
+    #: Of one step.
+    time_us: Timing
     #: The most that one step allocates, beyond the model and its arguments.
     peak_bytes: int
     first_call_s: float

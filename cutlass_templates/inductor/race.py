@@ -125,6 +125,7 @@ def _measure(
         stock = rivals.as_compiled(task, sets[0])
     else:
         stock = rivals.for_any_m(task.at(0), device)
+    stock(*sets[0])  # it may compile more, which must not keep others from the benchmarker
     times = measure({"ours": own, "stock": stock}, sets)
     if against is Against.INDUCTOR and times["stock"] > _SUSPECT_RATIO * times["ours"]:
         plain = rivals.as_compiled(task, sets[0], **rivals.UNTUNED)

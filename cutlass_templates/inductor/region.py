@@ -232,15 +232,21 @@ class _Lowering:
 
 
 def outputs_of(members: Sequence[Node]) -> tuple[tuple[Node, ...], ...]:
-    """The members that are read from outside, each with its reshapes.
-
-    Equal values stay two tensors, since a reader may write to one of them.
-    """
+    """The members that are read from outside, each with its reshapes."""
     inside, found = set(members), dict[Node, list[Node]]()
     for node in members:
         if not inside.issuperset(node.users):
             found.setdefault(nodes.without_reshapes(node), []).append(node)
     return tuple(map(tuple, found.values()))
+
+
+def _is_only_multiplied(node: Node, members: Sequence[Node]) -> bool:
+    return all(
+        user in members
+        or user.target in nodes.GEMMS
+        or (nodes.is_view(user) and _is_only_multiplied(user, members))
+        for user in node.users
+    )
 
 
 def _require_visible_rows(
@@ -268,8 +274,14 @@ def build_region(
     emulate_casts: bool,
 ) -> Region:
     lowering = _Lowering(gemms, members, absorb, emulate_casts)
-    outputs = outputs_of(members)
-    graph = lowering.builder.finish([lowering.output(readers[0]) for readers in outputs])
+    stored: dict[tuple[Operand, object], tuple[Node, ...]] = {}
+    for own in outputs_of(members):
+        # Equal values stay two tensors, since a reader may write to one. No GEMM does.
+        may_share = all(_is_only_multiplied(node, members) for node in own)
+        key = (lowering.output(own[0]), nodes.value(own[0]).dtype if may_share else own[0])
+        stored[key] = (*stored.get(key, ()), *own)
+    outputs = tuple(stored.values())
+    graph = lowering.builder.finish([value for value, _ in stored])
     _require_visible_rows(plain, graph, outputs)
     sources = {each.name: lowering.sources[each.name] for each in graph.inputs}
     problem = replace(

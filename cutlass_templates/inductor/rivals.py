@@ -79,7 +79,7 @@ def stacked_weight(gate: torch.Tensor) -> torch.Tensor:
 
 def as_compiled(task: Task, inputs: Sequence[Any], **options: Any) -> Rival:
     """What Inductor makes of the task under the options in force, for these sizes. For timing."""
-    stages = Stages(task.problem)
+    stages = Stages(task.problem, is_stacked=task.is_stacked)
 
     def apart(*values: Any) -> list[torch.Tensor]:
         return [x for own in task.siblings.shares(values) for x in task.results_of(stages(*own))]

@@ -19,6 +19,7 @@ NARROW = (torch.bfloat16, torch.float16)
 #: In a node's meta, it makes Inductor round that node's 16-bit inputs and result.
 BARRIER = "low_precision_pointwise_barrier"
 _MAGNIFIED = "cutlass_templates_is_magnified"
+_BITCAST = nodes.aten.view.dtype
 _MAGNIFIERS = (
     *("exp", "exp2", "expm1", "amax", "amin", "max", "min", "argmax", "argmin"),
     *("prepare_softmax_online", "logcumsumexp"),
@@ -86,7 +87,7 @@ def keep_in_templates(graph: Graph) -> None:
             continue
         views = [gemm]
         for view in views:
-            views += filter(nodes.is_view, view.users)
+            views += (x for x in view.users if nodes.is_view(x) and x.target is not _BITCAST)
             for reader in list(filter(nodes.is_elementwise, view.users)):
                 if reader.target is nodes.CONVERT and reader.args[1] == torch.float32:
                     reader.meta[BARRIER] = True

@@ -13,6 +13,7 @@ import torch
 from torch._inductor import config, list_mode_options
 
 from cutlass_templates import settings
+from cutlass_templates.bench.stock import Stages
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import ptxas, race, rivals
@@ -73,9 +74,14 @@ def bucket_tasks(task: Task, symbolic: frozenset[str]) -> list[tuple[Task, str |
 
 
 def _can_switch(task: Task, symbolic: frozenset[str]) -> bool:
-    """Whether a bucket could run stock. Our copy of it is true only to the plain float GEMMs."""
+    """Whether a bucket could run stock. Our copy is true only to plain GEMMs, with no alpha."""
     is_plain = task.problem.batch == 1 and task.problem.is_plain_product
-    return "m" in symbolic and symbolic <= {"m", "k"} and is_plain
+    return (
+        "m" in symbolic
+        and symbolic <= {"m", "k"}
+        and is_plain
+        and Stages(task.problem).loses_no_bits
+    )
 
 
 def contest(

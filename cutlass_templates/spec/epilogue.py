@@ -19,7 +19,7 @@ MAX_NODES = 128
 PLAIN = ("acc",)
 GATED = ("gate", "up")
 #: Each gives one of its float arguments, but for the sign, so a rounding may come before or after.
-_SELECTIONS = ("min", "max", "neg", "abs", "where")
+SELECTIONS = ("min", "max", "neg", "abs", "where")
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,7 @@ class Builder:
                 node = self._nodes[index]
                 if node.op == dtype != "fp32":
                     seen[index] = strip(node.args[0])
-                elif node.op in _SELECTIONS:
+                elif node.op in SELECTIONS:
                     seen[index] = self.op(node.op, *map(strip, node.args))
                 else:
                     seen[index] = Value(index)
@@ -200,7 +200,7 @@ class Builder:
         for index in waiting:
             node = self._nodes[index]
             is_flag = node.is_bool or (node.op == "fp32" and not self.is_wide)
-            if node.op in _SELECTIONS:
+            if node.op in SELECTIONS:
                 waiting += [arg for arg in node.args if arg not in waiting]
             elif node.op == "const":
                 if abs(float(node.text)) not in (0, 1, math.inf):

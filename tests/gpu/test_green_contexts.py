@@ -8,7 +8,7 @@ import cutlass_templates as ct
 from cutlass_templates.runtime import driver
 from cutlass_templates.tune import api
 from tests import kernel_cases
-from tests.gpu.helpers import assert_exact, exact, ints
+from tests.gpu.helpers import assert_exact, exact, ints, our_launches
 
 SPLIT_16 = kernel_cases.config(128, 128, "cooperative", split_k=16)
 
@@ -62,17 +62,27 @@ def test_a_kernel_that_would_wait_forever_is_refused(partition):
         partition.run(kernel, *operands())
 
 
-def test_calls_that_were_tuned_on_the_whole_gpu_give_their_results(partition, monkeypatch, logged):
+@pytest.fixture
+def splitting(monkeypatch):
     def tuned(template, *rest, real=api.tuned):
-        return (
-            template.generate(SPLIT_16) if SPLIT_16 in template.configs() else real(template, *rest)
-        )
+        is_allowed = SPLIT_16 in template.configs()
+        return template.generate(SPLIT_16) if is_allowed else real(template, *rest)
 
     monkeypatch.setattr(api, "tuned", tuned)
+
+
+def test_a_direct_call_that_was_tuned_on_the_whole_gpu_does_without_split_k(partition, splitting):
     a, b = operands()
-    for run in (ct.gemm, torch.compile(lambda a, b: a @ b, backend="cutlass")):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("CUTLASS_TEMPLATES_FORCE", "1")
-            assert_exact(run(a, b), exact(a, b))
-        assert_exact(partition.run(run, a, b), exact(a, b))
+    assert_exact(ct.gemm(a, b), exact(a, b))
+    assert_exact(partition.run(ct.gemm, a, b), exact(a, b))
+
+
+def test_a_compiled_call_runs_eagerly_there_and_only_there(splitting, setting, logged):
+    """Inductor's code makes the primary context current, so only a stream can keep it inside."""
+    setting("FORCE", 1)
+    a, b = operands()
+    compiled = torch.compile(lambda a, b: a @ b, backend="cutlass")
+    compiled(a, b)
+    assert_exact(Partition("stream").run(compiled, a, b), exact(a, b))
     assert "a compiled GEMM runs eagerly, since its split-K needs 16 SMs" in logged.text
+    assert our_launches(lambda: compiled(a, b)) == 1

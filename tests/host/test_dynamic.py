@@ -136,3 +136,20 @@ def test_stock_is_compiled_from_inside_the_pass(gpu, options):
     )
     assert len(results) == len(gpu.launches) == 1
     assert torch.equal(results[0], found)
+
+
+def test_a_bucket_that_stock_wins_rounds_as_our_kernel_would(gpu):
+    def function(x, w, v, bias):
+        pair = F.linear(x, w, bias) * F.linear(x, v, bias)
+        return pair, torch.addmm(bias, x.flip(1), w.T, alpha=0.5).relu()
+
+    gpu.ours_us = lambda task, against: 1.0 if task.problem.m <= 16 else 11.0
+    compiled, w = torch.compile(function, backend="cutlass"), torch.ones_like(W)
+    for m, launches in ((8, 2), (200, 1)):
+        x = torch.zeros(m, 32, dtype=torch.bfloat16)
+        x[:, 0], x[:, 1] = 256, 1  # bf16 cannot hold 257
+        torch._dynamo.mark_dynamic(x, 0)
+        gpu.launches.clear()
+        pair, scaled = compiled(x, w, w.clone(), torch.full_like(BIAS, -128))
+        assert (pair.unique().tolist(), scaled.unique().tolist()) == ([16640], [0.5])
+        assert len(gpu.launches) == launches

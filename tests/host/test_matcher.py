@@ -184,3 +184,13 @@ def test_equal_results_that_are_both_returned_do_not_share_memory(gpu):
     z, flat, twin, _ = rewritten(function, *inputs)(*inputs)
     assert z.data_ptr() == flat.data_ptr() != twin.data_ptr()
     assert len(gpu.problems[0].outputs) == 3
+
+
+def test_equal_values_that_only_gemms_read_are_stored_once(gpu):
+    def function(a, w):
+        y = a @ w
+        return y.sign() @ w, y.sign() @ w.T
+
+    found = torch.compile(function, backend="cutlass")(A, W)
+    torch.testing.assert_close(found, function(A, W), rtol=0, atol=0)
+    assert len(gpu.problems[0].outputs) == 1

@@ -25,7 +25,7 @@ def run(monkeypatch):
         return race.run(TASK, OURS, race.Against.INDUCTOR, torch.device("cpu"))
 
     monkeypatch.setattr(driver, "describe", lambda _: named_device("h100"))
-    monkeypatch.setattr(rivals, "as_compiled", lambda *_, **__: None)
+    monkeypatch.setattr(rivals, "as_compiled", lambda *_, **__: lambda *inputs: None)
     return run
 
 

@@ -57,5 +57,7 @@ def test_a_recording_keeps_the_switch_for_split_k(gpu, capsys, setting, tmp_path
 def test_a_recording_of_format_2_still_opens(suffix):
     workload = read_workload(HERE / f"workload_format_2.{suffix}")
     assert not workload.errors
-    assert {(row.sum_order, row.lacks_roundings) for _, row in workload.rows} == {("unsplit", False)}
+    assert {(row.sum_order, row.lacks_roundings) for _, row in workload.rows} == {
+        ("unsplit", False)
+    }
     assert workload.rows[2][1].epilogue == "(bf16(acc) + x0[m,n]) * 2.0"
