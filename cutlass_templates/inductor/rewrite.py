@@ -39,11 +39,11 @@ def _readers(site: Site) -> list[dict[Node, Any]]:
     return result
 
 
-def _move_after(last: Node, results: Collection[Node]) -> None:
-    """An early output's readers stand before the call. They keep their order."""
+def _move_after(call: Node, last: Node, results: Collection[Node]) -> None:
+    """An early output's readers stand before the call. They go after its last result, in order."""
     waiting, early = list(results), set[Node]()
     for node in waiting:
-        readers = {user for user in node.users if user < last} - early
+        readers = {user for user in node.users if user < call} - early
         early |= readers
         waiting += readers
     for node in sorted(early, reverse=True):
@@ -87,7 +87,7 @@ def replace(graph: Graph, site: Site, spec: str) -> None:
 
     for node, replacement in replacements.items():
         node.replace_all_uses_with(replacement)
-    _move_after(following.prev, set(replacements.values()))
+    _move_after(call, following.prev, set(replacements.values()))
     replaced = {*members, *replacements}
     unused = sorted(replaced)
     while unused:

@@ -194,3 +194,12 @@ def test_equal_values_that_only_gemms_read_are_stored_once(gpu):
     found = torch.compile(function, backend="cutlass")(A, W)
     torch.testing.assert_close(found, function(A, W), rtol=0, atol=0)
     assert len(gpu.problems[0].outputs) == 1
+
+
+def test_readers_of_several_views_of_one_output_stay_after_them(gpu):
+    def function(a, w):
+        y = (a @ w).relu()
+        return y.flip(0), y.view(-1).flip(0), y.view(8, 32).flip(0), y.view(32, 8)
+
+    rewritten(function, A, W)
+    assert len(gpu.problems[0].outputs) == 1
