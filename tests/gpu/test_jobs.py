@@ -10,6 +10,8 @@ from tests.drawn.programs import distance
 from tests.gpu.helpers import our_launches
 
 transformers = pytest.importorskip("transformers")
+#: Our distance from eager, over that of plain torch.compile.
+MAX_ERROR_RATIO = 1.25
 #: Those that may leave a GEMM to the baseline with no timing.
 NO_KERNEL = ("we have no kernel for it", "Inductor computes it as a sum", "too small to repay")
 
@@ -43,10 +45,10 @@ def qwen3(dtype):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
-def check(what, eager, baseline, found):
+def error_ratio(what, eager, baseline, found):
     theirs, ours = distance(baseline, eager), distance(found, eager)
     print(f"{what}: from eager, the baseline is {theirs:.2e} and we are {ours:.2e}")
-    assert ours <= 1.25 * theirs
+    return ours / theirs
 
 
 def test_generate_at_batch_1_and_then_8():
@@ -57,6 +59,7 @@ def test_generate_at_batch_1_and_then_8():
         {"compile_config": transformers.CompileConfig()},
         {"compile_config": transformers.CompileConfig(backend="cutlass", mode="max-autotune")},
     ]
+    ratios = []
     for batch in (1, 8):
         text = torch.randint(1000, (batch, 40), device="cuda")
 
@@ -80,10 +83,11 @@ def test_generate_at_batch_1_and_then_8():
             assert torch.equal(result.sequences, text)
             return torch.stack(result.logits[1:])
 
-        check(f"batch {batch}", *map(generate, range(3)))
+        ratios.append(error_ratio(f"batch {batch}", *map(generate, range(3))))
         launches = our_launches(lambda: generate(2))
         print(f"batch {batch}: {launches} launches of ours in 15 steps")
         assert launches >= 15
+    assert all(each <= MAX_ERROR_RATIO for each in ratios)
 
 
 def test_fine_tuning_over_three_lengths():
@@ -96,11 +100,14 @@ def test_fine_tuning_over_three_lengths():
         run(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
         return torch.cat([each.grad.flatten() for each in model.parameters()])
 
+    ratios = []
     for length in (512, 384, 200):
         tokens = torch.randint(5000, (4, length), device="cuda")
         for step in range(3):
-            check(f"{length} tokens, step {step}", *(gradients(run, tokens) for run in runs))
+            found = [gradients(run, tokens) for run in runs]
+            ratios.append(error_ratio(f"{length} tokens, step {step}", *found))
             optimizer.step()
         launches = our_launches(lambda tokens=tokens: gradients(runs[2], tokens))
         print(f"{length} tokens: {launches} launches of ours")
         assert launches
+    assert all(each <= MAX_ERROR_RATIO for each in ratios)
