@@ -92,6 +92,19 @@ class Contract:
         assert (sums - 1).abs().max() < 1e-4
         assert ours()
 
+    def test_readers_that_our_call_passes_still_load_its_operand(self):
+        def softmax(x, w):
+            returned = x.relu() ** 2 * 0.1
+            h = x + returned.clamp(max=1.7)
+            logits = (h @ w.T).float()
+            total = (h.flip(0) @ w.T).flip(0).float().logsumexp(-1, keepdim=True)
+            return (logits - total).exp(), returned
+
+        x, w, _ = self.confident_head()
+        sums = torch.compile(softmax, backend="cutlass")(x.view(2, 128, -1), w.detach())[0].sum(-1)
+        assert (sums - 1).abs().max() < 1e-4
+        assert any("exp" in (entry.fused or "") for entry in ours())
+
     def test_a_cast_does_not_undo_an_overflow(self):
         a = torch.full((16, 32), 64, dtype=torch.float16, device=self.device)
         assert torch.compile(lambda: (a @ a.T).float(), backend="cutlass")().isinf().all()

@@ -69,6 +69,8 @@ def _operands(total: Node) -> tuple[Node, Node] | None:
     a = _inside(a, CONVERT, torch.float32) or a
     if not _was_narrow(total, wide_b) or not effects.are_together([product, total]):
         return None
+    if rounding.is_magnified(total):  # another copy of it may stay a sum, which nothing rounds
+        return None
     # Stock never stores a weight that is computed, as one that is dequantised or gathered is.
     is_stored = nodes.without_views(b).op in ("placeholder", "get_attr")
     if not is_stored or not shapes.equal(nodes.value(a).shape[0], 1):

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from cutlass_templates.inductor import effects, nodes, products
+from cutlass_templates.inductor import effects, nodes, products, rounding
 from cutlass_templates.inductor.dispatch import FUSED_ONE_OP, FUSED_OP
 from cutlass_templates.inductor.nodes import add_node
 from cutlass_templates.inductor.region import Region
@@ -46,6 +46,8 @@ def _move_after(call: Node, last: Node, results: Collection[Node]) -> None:
         readers = {user for user in node.users if user < call} - early
         early |= readers
         waiting += readers
+    for node in early:
+        rounding.keep_stores(node, call)
     for node in sorted(early, reverse=True):
         last.append(node)
 
@@ -87,6 +89,8 @@ def replace(graph: Graph, site: Site, spec: str) -> None:
 
     for node, replacement in replacements.items():
         node.replace_all_uses_with(replacement)
+    for each in site.gemms:
+        rounding.keep_stores(each, call)
     _move_after(call, following.prev, set(replacements.values()))
     replaced = {*members, *replacements}
     unused = sorted(replaced)

@@ -18,6 +18,7 @@ from cutlass_templates.inductor import nodes
 NARROW = (torch.bfloat16, torch.float16)
 #: In a node's meta, it makes Inductor round that node's 16-bit inputs and result.
 BARRIER = "low_precision_pointwise_barrier"
+_STORE_AT_ONCE = "inductor_realize_to_strides"
 _MAGNIFIED = "cutlass_templates_is_magnified"
 _BITCAST = nodes.aten.view.dtype
 _MAGNIFIERS = (
@@ -39,6 +40,24 @@ def _loads_from_memory(reader: Node) -> bool:
 def is_stored(node: Node) -> bool:
     """Whether the baseline writes the node's values to memory."""
     return any(_loads_from_memory(x) or (nodes.is_view(x) and is_stored(x)) for x in node.users)
+
+
+def keep_stores(delayed: Node, call: Node) -> None:
+    """For a node whose work is put off until `call`.
+
+    Inductor stores a pointwise value when a library call first reads it. The readers after that one
+    load it, and those before compute it again, from inputs that may be rounded otherwise.
+    """
+    for operand in delayed.all_input_nodes if _loads_from_memory(delayed) else ():
+        if (base := nodes.without_views(operand)).op != "call_function":
+            continue
+        views = [base]
+        for view in views:
+            views += filter(nodes.is_view, view.users)
+        readers = {x for view in views for x in view.users if not _loads_from_memory(x)} - {*views}
+        first = base if base is operand else delayed  # with no view between, it is stored at once
+        if any(first < x < call for x in readers):
+            base.meta[_STORE_AT_ONCE] = True
 
 
 def _magnifies(reader: Node) -> bool:

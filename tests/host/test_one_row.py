@@ -139,10 +139,11 @@ def test_casts_that_inductor_has_dropped_are_put_back(gpu, ours_us):
         (F.linear, (X.float(), W.float())),
         (lambda x, w: x @ w.t().float(), (X.float(), W)),
         (lambda x, w: (x.float() @ w.t().float()).bfloat16(), (X, W)),
+        (lambda x, w: (F.linear(x, w) * 1.1).exp(), (X, W)),
     ],
     ids=[
         *("computed weight", "computed row", "the user's own sum", "one column", "fp32"),
-        *("a widened weight", "both widened"),
+        *("a widened weight", "both widened", "before an exponential"),
     ],
 )
 def test_other_sums_are_not_touched(gpu, function, inputs):
