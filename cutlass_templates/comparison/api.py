@@ -13,7 +13,7 @@ from cutlass_templates.comparison.accuracy import worst_error
 from cutlass_templates.comparison.result import COMPILE, EAGER, MAX_AUTOTUNE, OURS, Comparison, Run
 from cutlass_templates.comparison.subject import Results, Subject
 from cutlass_templates.errors import DeviceError, InvalidInputError
-from cutlass_templates.inductor import decisions
+from cutlass_templates.inductor import decisions, ptxas
 from cutlass_templates.inductor.backend import backend
 from cutlass_templates.runtime import driver
 
@@ -49,6 +49,7 @@ def compare(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparis
     subject = Subject(model, args, kwargs)
     if subject.device.type != "cuda":
         raise InvalidInputError(f"the model runs on {subject.device}, and must be on a CUDA GPU")
+    ptxas.share_with_workers()
     steps = {name: subject.step(**options) for name, options in _CONTENDERS.items()}
     earlier, notes = decisions.tally(), list[str]()
     limit = torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT)

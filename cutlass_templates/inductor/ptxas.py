@@ -1,5 +1,7 @@
 """Keeps Inductor from building each of Triton's candidates twice."""
 
+import sys
+
 from torch._inductor.runtime import compile_tasks
 
 
@@ -11,3 +13,7 @@ def share_with_workers() -> None:
     """
     if choose := getattr(compile_tasks, "_set_triton_ptxas_path", None):
         choose()
+    # An earlier compilation has left the other one's version there, and it is in the cache's key.
+    compiler = sys.modules.get("triton.backends.nvidia.compiler")
+    if forget := getattr(getattr(compiler, "get_ptxas_version", None), "cache_clear", None):
+        forget()

@@ -1,6 +1,7 @@
 """Hugging Face jobs as users run them: from empty caches, with every setting at its default."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -90,9 +91,11 @@ def test_generate_at_batch_1_and_then_8():
     assert all(each <= MAX_ERROR_RATIO for each in ratios)
 
 
-def test_fine_tuning_over_three_lengths():
+def fine_tune(**options):
+    """Each step's distance from eager's gradients, and our launches at each length."""
+    torch.manual_seed(0)
     model = qwen3(torch.bfloat16).train()
-    runs = model, torch.compile(model), torch.compile(model, backend="cutlass", mode="max-autotune")
+    compiled = torch.compile(model, **options)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
     def gradients(run, tokens):
@@ -100,14 +103,20 @@ def test_fine_tuning_over_three_lengths():
         run(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
         return torch.cat([each.grad.flatten() for each in model.parameters()])
 
-    ratios = []
+    errors, launches, generator = [], [], torch.Generator().manual_seed(0)
     for length in (512, 384, 200):
-        tokens = torch.randint(5000, (4, length), device="cuda")
-        for step in range(3):
-            found = [gradients(run, tokens) for run in runs]
-            ratios.append(error_ratio(f"{length} tokens, step {step}", *found))
+        tokens = torch.randint(5000, (4, length), generator=generator).cuda()
+        for _ in range(3):
+            eager = gradients(model, tokens)
+            errors.append(distance(gradients(compiled, tokens), eager))
             optimizer.step()
-        launches = our_launches(lambda tokens=tokens: gradients(runs[2], tokens))
-        print(f"{length} tokens: {launches} launches of ours")
-        assert launches
-    assert all(each <= MAX_ERROR_RATIO for each in ratios)
+        launches.append(our_launches(partial(gradients, compiled, tokens)))
+        print(f"{options}, {length} tokens: {errors[-3:]} from eager, {launches[-1]} launches")
+    return errors, launches
+
+
+def test_fine_tuning_over_three_lengths():
+    ours, launches = fine_tune(backend="cutlass", mode="max-autotune")
+    assert all(launches)
+    theirs, _ = fine_tune()
+    assert all(x <= MAX_ERROR_RATIO * y for x, y in zip(ours, theirs, strict=True))

@@ -160,6 +160,17 @@ def test_triton_gets_the_ptxas_of_inductors_workers(named, monkeypatch, tmp_path
         assert os.environ["TRITON_PTXAS_PATH"].startswith(named or str(tmp_path))
 
 
+def test_triton_forgets_the_ptxas_of_an_earlier_compilation(monkeypatch, tmp_path, request):
+    version = pytest.importorskip("triton.backends.nvidia.compiler").get_ptxas_version
+    request.addfinalizer(version.cache_clear)
+    version(90)
+    (other := tmp_path / "ptxas").write_text("#!/bin/sh\necho release 12.1, another")
+    other.chmod(0o755)
+    monkeypatch.setenv("TRITON_PTXAS_PATH", str(other))
+    ct.inductor_options()
+    assert "another" in version(90)
+
+
 @pytest.mark.skipif(not graph_pass._INFERENCE_AWARE, reason="this torch has no such passes")
 @pytest.mark.parametrize("is_inference", [True, False])
 def test_a_users_pass_is_told_of_inference(is_inference):
