@@ -12,11 +12,11 @@ from torch.profiler import ProfilerActivity, profile
 #: cuBLAS has kernels named cutlass_80_..., which this does not match.
 _OURS = re.compile(r"cutlass_[0-9a-f]{8}")
 
-#: A kernel is of the first kind whose pattern is in its name. Inductor names a pointwise kernel or
-#: a reduction after all the operators that it has a part of, so only a GEMV counts among those.
+#: Inductor names a reduction after every operator that it has a part of, be it only addmm's bias.
+_MAY_BE_A_GEMV = re.compile(r"^triton_(red|per)_.*_(add)?mm_")
+#: A kernel is of the first kind whose pattern is in its name.
 _KINDS = (
     ("our kernels", re.compile(f"^{_OURS.pattern}$")),
-    ("other GEMMs", re.compile(r"^triton_(red|per)_.*_(add|b)?mm_")),
     ("the rest", re.compile(r"^triton_(poi|red|per|for|spl)_")),
     ("attention", re.compile(r"flash|fmha|attention|attn|sdpa", re.IGNORECASE)),
     (
@@ -42,17 +42,20 @@ def kernel_counts(run: Callable[[], object]) -> Counter[str]:
     return Counter(event.name for event in _launches(run))
 
 
-def kind_of(kernel: str) -> str:
+def kind_of(kernel: str, has_gemvs: bool) -> str:
+    """`has_gemvs` says that the model has products of one row that Inductor may compute as sums."""
+    if has_gemvs and _MAY_BE_A_GEMV.search(kernel):
+        return "other GEMMs"
     return next((kind for kind, pattern in _KINDS if pattern.search(kernel)), "the rest")
 
 
-def breakdown_us(run: Callable[[], object]) -> dict[str, float]:
+def breakdown_us(run: Callable[[], object], has_gemvs: bool) -> dict[str, float]:
     """The GPU's time by kind of kernel. One that starts early counts from the last one's end."""
     totals = dict.fromkeys(("our kernels", "other GEMMs", "attention", "the rest"), 0.0)
     last_end = 0.0
     for event in sorted(_launches(run), key=lambda event: event.time_range.start):
         start, end = event.time_range.start, event.time_range.end
-        totals[kind_of(event.name)] += max(0.0, end - max(start, last_end))
+        totals[kind_of(event.name, has_gemvs)] += max(0.0, end - max(start, last_end))
         last_end = max(last_end, end)
     return totals
 

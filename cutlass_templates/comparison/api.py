@@ -1,6 +1,7 @@
 """`ct.compare`."""
 
 import contextlib
+import re
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -28,6 +29,8 @@ _CONTENDERS: dict[str, dict[str, Any]] = {
 }
 #: The frames after a graph break are shared by all contenders, and by earlier comparisons.
 _RECOMPILE_LIMIT = 256
+#: How the report names a 16-bit or fp32 product of one row, or the sum that stands for one.
+_ONE_ROW = re.compile(r"1x\d+ (add)?mm$|1x\d+x\d+ (bf16|fp16|fp32) ")
 
 Steps = Mapping[str, Callable[[], Any]]
 
@@ -62,13 +65,15 @@ def compare(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparis
         times = timer.measure_steps(replays, subject.restore_tensors, are_graphs=True)
         times |= timer.measure_steps(called, subject.restore_tensors, are_graphs=False)
         subject.restore_tensors()
-        breakdown_us = profile.breakdown_us((called | replays)[OURS])
+        report = decisions.report_since(earlier)
+        has_gemvs = any(_ONE_ROW.match(entry.gemm) for entry in report if not entry.kernel)
+        breakdown_us = profile.breakdown_us((called | replays)[OURS], has_gemvs)
     return Comparison(
         device=driver.describe(subject.device.index).name,
         is_training=subject.is_training,
         runs={name: Run(time_us=times[name], **fields[name]) for name in steps},
         breakdown_us=breakdown_us,
-        report=decisions.report_since(earlier),
+        report=report,
         notes=tuple(notes),
     )
 

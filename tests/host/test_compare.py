@@ -128,6 +128,7 @@ def test_errors():
         ("void cutlass::Kernel2<cutlass_80_wmma_tensorop_bf16_s161616gemm>", "other GEMMs"),
         ("triton_tem_fused_addmm_gelu_3", "other GEMMs"),
         ("triton_red_fused_mm_t_7", "other GEMMs"),
+        ("triton_per_fused_bmm_cos_mean_pow_4", "the rest"),
         ("fmha_cutlassF_bf16_aligned_64x128_rf_sm80", "attention"),
         ("triton_tem_fused_flex_attention_0", "attention"),
         ("triton_poi_fused__scaled_dot_product_flash_attention_clone_2", "the rest"),
@@ -135,7 +136,11 @@ def test_errors():
     ],
 )
 def test_kinds_of_kernel(kernel, kind):
-    assert kind_of(kernel) == kind
+    assert kind_of(kernel, has_gemvs=True) == kind
+
+
+def test_a_norm_that_adds_a_gemms_bias_is_no_gemm():
+    assert kind_of("triton_per_fused_addmm_native_layer_norm_1", has_gemvs=False) == "the rest"
 
 
 def test_the_baseline_is_the_faster_of_the_two():
