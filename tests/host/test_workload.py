@@ -95,7 +95,8 @@ def test_an_open_quote_does_not_hide_the_rows_below():
 
 
 def test_a_cell_that_nests_too_deep_spares_the_other_rows():
-    workload = parsed(f'{{"m": {"[" * 700}{"]" * 700}}}\n{json.dumps(AS_JSON[0])}')
+    depth = sys.getrecursionlimit() * 7 // 10  # Inductor raises the limit when it first compiles
+    workload = parsed(f'{{"m": {"[" * depth}{"]" * depth}}}\n{json.dumps(AS_JSON[0])}')
     assert ([line for line, _ in workload.rows], len(workload.errors)) == ([2], 1)
     assert "too deep" in workload.errors[0][1]
 
