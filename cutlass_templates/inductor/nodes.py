@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -151,6 +151,17 @@ def is_elementwise(node: Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ()) or node.target is CONVERT
 
 
+def reached(starts: Iterable[Node], follows: Callable[[Node], bool]) -> list[Node]:
+    """These nodes, and each reader that it `follows` from them or from another such reader."""
+    found = list(starts)
+    seen = set(found)
+    for node in found:
+        readers = [user for user in node.users if user not in seen and follows(user)]
+        seen.update(readers)
+        found += readers
+    return found
+
+
 def downstream(node: Node, passes: Callable[[Node], bool]) -> Iterator[Node]:
     """The node's readers, and on through those that it `passes`, as far as one kernel reaches."""
     level, seen = [node], {node}
@@ -202,9 +213,7 @@ def without_views(node: Node) -> Node:
 def sharing_operand(gemm: Node, side: int) -> Iterator[Node]:
     """The other GEMMs whose A (side 0) or B (side 1) is this one's, through any reshapes."""
     own = operands(gemm)[side]
-    views = [without_reshapes(own)]
-    for view in views:
-        views += [user for user in view.users if is_reshape(user)]
+    for view in reached([without_reshapes(own)], is_reshape):
         if view is own or shapes.same_shape(value(view).shape, value(own).shape):
             others = (user for user in view.users if user is not gemm and user.target in GEMMS)
             yield from (other for other in others if operands(other)[side] is view)

@@ -41,11 +41,7 @@ def _readers(site: Site) -> list[dict[Node, Any]]:
 
 def _move_after(call: Node, last: Node, results: Collection[Node]) -> None:
     """An early output's readers stand before the call. They go after its last result, in order."""
-    waiting, early = list(results), set[Node]()
-    for node in waiting:
-        readers = {user for user in node.users if user < call} - early
-        early |= readers
-        waiting += readers
+    early = set(nodes.reached(results, lambda user: user < call)).difference(results)
     for node in early:
         rounding.keep_stores(node, call)
     for node in sorted(early, reverse=True):

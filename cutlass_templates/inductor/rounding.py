@@ -48,12 +48,12 @@ def keep_stores(delayed: Node, call: Node) -> None:
     Inductor stores a pointwise value when a library call first reads it. The readers after that one
     load it, and those before compute it again, from inputs that may be rounded otherwise.
     """
-    for operand in delayed.all_input_nodes if _loads_from_memory(delayed) else ():
+    if not _loads_from_memory(delayed):
+        return
+    for operand in delayed.all_input_nodes:
         if (base := nodes.without_views(operand)).op != "call_function":
             continue
-        views = [base]
-        for view in views:
-            views += filter(nodes.is_view, view.users)
+        views = nodes.reached([base], nodes.is_view)
         readers = {x for view in views for x in view.users if not _loads_from_memory(x)} - {*views}
         first = base if base is operand else delayed  # with no view between, it is stored at once
         if any(first < x < call for x in readers):
@@ -104,9 +104,7 @@ def keep_in_templates(graph: Graph) -> None:
     for gemm in nodes.gemms_in(graph):
         if (result := nodes.value(gemm)).dtype not in NARROW or not result.is_cuda:
             continue
-        views = [gemm]
-        for view in views:
-            views += (x for x in view.users if nodes.is_view(x) and x.target is not _BITCAST)
+        for view in nodes.reached([gemm], lambda x: nodes.is_view(x) and x.target is not _BITCAST):
             for reader in list(filter(nodes.is_elementwise, view.users)):
                 if reader.target is nodes.CONVERT and reader.args[1] == torch.float32:
                     reader.meta[BARRIER] = True

@@ -67,11 +67,7 @@ def _are_independent(regions: Sequence[Region]) -> bool:
         return False
     last = max(members)
     for region in regions:
-        waiting, reached = list(region.members), set(region.members)
-        for node in waiting:
-            readers = {user for user in node.users if not user > last} - reached
-            reached |= readers
-            waiting += readers
+        reached = set(nodes.reached(region.members, lambda user: not user > last))
         if len(reached.intersection(members)) > len(region.members):
             return False
     return True
