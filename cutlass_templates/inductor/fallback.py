@@ -16,6 +16,7 @@ from cutlass_templates.build import files
 from cutlass_templates.build.nvcc import InterruptedBuildError
 from cutlass_templates.codegen.families import has_kernels_for
 from cutlass_templates.errors import CantImplementError, CutlassTemplatesError, FrozenMissError
+from cutlass_templates.inductor.decisions import LEFT
 from cutlass_templates.runtime import driver, supervisor
 from cutlass_templates.space import sm90
 from cutlass_templates.spec.problem import GemmProblem
@@ -82,7 +83,7 @@ def report_failure(subject: object, error: Exception) -> str:
         with contextlib.suppress(OSError):
             files.write_file(_retry_file(), uuid.uuid4().hex.encode())
     log.warn_once(f"leaving GEMMs to stock Inductor: {general}", topic)
-    reason = f"left to stock, since {cause}"
+    reason = f"{LEFT}, since {cause}"
     log.logger().info("%s: %s", subject, reason, exc_info=None if is_ours or is_full else error)
     return reason
 
@@ -93,7 +94,7 @@ def leaving_to_stock(subject: object, reasons: list[str]) -> Iterator[None]:
     try:
         yield
     except CantImplementError as error:
-        reasons.append(f"left to stock, since {error}")
+        reasons.append(f"{LEFT}, since {error}")
         log.logger().info("%s: %s", subject, reasons[-1])
     except Exception as error:
         if settings.strict():

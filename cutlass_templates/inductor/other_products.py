@@ -34,6 +34,13 @@ def _describe(node: Node) -> tuple[str, str] | None:
     return None if is_listed else (name, "we have no kernel for it")
 
 
+def record_all(graph: Graph, reason: str) -> None:
+    """For a graph of which the pass takes nothing, its GEMMs included."""
+    for gemm in nodes.gemms_in(graph):
+        decisions.record([gemm], Decision(gemm=nodes.title(gemm), notes=(reason,)))
+    record(graph)
+
+
 def record(graph: Graph) -> None:
     for node in graph.nodes:
         if found := _describe(node):

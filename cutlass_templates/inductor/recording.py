@@ -6,7 +6,6 @@ from torch.fx import Graph
 
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import (
-    decisions,
     dispatch,
     nodes,
     one_row,
@@ -17,7 +16,6 @@ from cutlass_templates.inductor import (
     sites,
     stacking,
 )
-from cutlass_templates.inductor.decisions import Decision
 from cutlass_templates.inductor.sites import Site
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.workload import recorder
@@ -65,7 +63,4 @@ def note_graph(original: Graph) -> None:
         with contextlib.suppress(CantImplementError):
             if site := next(sites.around(gemm), None):
                 _take(trial, site)
-    for gemm in nodes.gemms_in(graph):
-        notes = ("left to stock, since it is being recorded",)
-        decisions.record([gemm], Decision(gemm=nodes.title(gemm), notes=notes))
-    other_products.record(graph)
+    other_products.record_all(graph, "left to stock, since it is being recorded")

@@ -3,8 +3,7 @@
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from cutlass_templates.inductor import decisions, nodes, other_products
-from cutlass_templates.inductor.decisions import Decision
+from cutlass_templates.inductor import decisions, other_products
 
 
 class Checkpoint:
@@ -30,6 +29,4 @@ class Checkpoint:
                 twin.args, twin.kwargs = map_arg((args, kwargs), twins.__getitem__)
                 twin.meta = dict(meta)
         decisions.reset_to(self._tally)
-        for gemm in nodes.gemms_in(graph):
-            decisions.record([gemm], Decision(gemm=nodes.title(gemm), notes=(reason,)))
-        other_products.record(graph)
+        other_products.record_all(graph, reason)
