@@ -7,7 +7,7 @@ import statistics
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -158,10 +158,23 @@ class _Uncaptured:
         self.replay = partial(_cycle, run, sets, calls)
 
 
-def _timed_replay(graph: torch.cuda.CUDAGraph | _Uncaptured) -> Callable[[], float]:
-    """A busy host could otherwise launch the graph long after its first event."""
+def _timed_held(queue: Callable[[], Any]) -> Callable[[], float]:
+    """The stream starts only once all the work is queued, so no host time is counted."""
     with held_back():
-        return _timed(graph.replay)
+        return _timed(queue)
+
+
+def _in_rounds(
+    keys: Iterable[_Key], rounds: int, sample: Callable[[_Key], Callable[[], float]]
+) -> dict[_Key, list[Callable[[], float]]]:
+    """In an order that changes each round. Nothing waits, so the host stays ahead of the GPU."""
+    order, shuffler = list(keys), random.Random(0)
+    pending: dict[_Key, list[Callable[[], float]]] = {key: [] for key in order}
+    for _ in range(rounds):
+        for key in order:
+            pending[key].append(sample(key))
+        shuffler.shuffle(order)
+    return pending
 
 
 def _timed(queue: Callable[[], Any]) -> Callable[[], float]:
@@ -221,33 +234,26 @@ def measure(
         replay_us = 0.0
         for key, probe in probes.items():
             probe.replay()  # a graph's first launch also uploads it
-            cycle_us = min(_timed_replay(probe)() for _ in range(2))  # one may be interrupted
+            cycle_us = min(_timed_held(probe.replay)() for _ in range(2))  # one may be interrupted
             most = 1 if flush is not None else max(1, MAX_CALLS // len(sets))
             cycles = min(most, math.ceil(REPLAY_US / require_time(cycle_us)))
             calls[key] = cycles * len(sets)
             graphs[key] = record(contenders[key], sets, calls[key], pool) if cycles > 1 else probe
             replay_us += cycles * cycle_us
 
-        def evict() -> None:
+        def sample(key: _Key) -> Callable[[], float]:
             if flush is not None:
                 flush.sum()  # reading evicts, and leaves no dirty lines to write back
+            return _timed_held(graphs[key].replay)
 
         def retake(key: _Key) -> float:
             """Alone in its queue, a replay starts early in one of our time slices."""
-            evict()
-            return _held_us(graphs[key].replay) / calls[key]
+            return sample(key)() / calls[key]
 
-        # Nothing waits until the last round, so the host stays ahead and the GPU never idles.
-        order, shuffler = list(graphs), random.Random(0)
         for _ in range(max(1, min(100, round(1000 * warmup_ms / replay_us)))):
-            for key in order:
-                graphs[key].replay()
-        pending: dict[_Key, list[Callable[[], float]]] = {key: [] for key in order}
-        for _ in range(rounds):
-            for key in order:
-                evict()
-                pending[key].append(_timed_replay(graphs[key]))
-            shuffler.shuffle(order)
+            for graph in graphs.values():
+                graph.replay()
+        pending = _in_rounds(graphs, rounds, sample)
         samples = {key: [us() / calls[key] for us in each] for key, each in pending.items()}
         return {key: Timing(us) for key, us in levelled(uninterrupted(samples, retake)).items()}
 
@@ -258,10 +264,7 @@ def _repeat(call: Callable[[], Any], count: int) -> None:
 
 
 def _held_us(queue: Callable[[], Any]) -> float:
-    """The stream starts only once all the work is queued, so no host time is counted."""
-    with held_back():
-        elapsed_us = _timed(queue)
-    return elapsed_us()
+    return _timed_held(queue)()
 
 
 def measure_calls(
@@ -314,21 +317,16 @@ def measure_steps(
 
     def sample(key: _Key) -> Callable[[], float]:
         reset()
-        if not are_graphs:
-            torch.cuda.current_stream().synchronize()
-        with held_back() if are_graphs else contextlib.nullcontext():
-            return _timed(steps[key])
+        if are_graphs:
+            return _timed_held(steps[key])
+        torch.cuda.current_stream().synchronize()
+        return _timed(steps[key])
 
-    order, shuffler = list(steps), random.Random(0)
     with gpu_lock():
-        round_us = require_time(sum(sample(key)() for key in order))
+        round_us = require_time(sum(sample(key)() for key in steps))
         warmups = min(MAX_CALLS, math.ceil(1000 * WARMUP_MS / round_us))
         rounds = min(STEP_ROUNDS, max(REPLAYS, round(1000 * STEP_MS / round_us)))
-        pending: dict[_Key, list[Callable[[], float]]] = {key: [] for key in order}
-        for _ in range(warmups + rounds):
-            for key in order:
-                pending[key].append(sample(key))
-            shuffler.shuffle(order)
+        pending = _in_rounds(steps, warmups + rounds, sample)
         samples = {key: [us() for us in each[warmups:]] for key, each in pending.items()}
         samples = uninterrupted(samples, lambda key: sample(key)())
     return {key: Timing(us) for key, us in levelled(samples).items()}
