@@ -49,9 +49,11 @@ def _rounded(row: Row, dtype: str, has_bias: bool) -> Row:
 
 def as_compiled_today(row: Row) -> list[Row]:
     """The old text does not say whether an addition was addmm's own, so there may be two."""
+    if not row.lacks_roundings:
+        return [row]
     problem = row.problem()
     stored = [x.dtype.name for x in problem.outputs if x.dtype and x.dtype.name in _NARROW]
     dtype = (*stored, "bf16")[0] if problem.dtype in FP8 else problem.dtype
-    if not row.lacks_roundings or dtype not in _NARROW:
+    if dtype not in _NARROW:
         return [row]
     return list(dict.fromkeys(_rounded(row, dtype, has_bias) for has_bias in (True, False)))
