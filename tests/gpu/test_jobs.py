@@ -11,6 +11,8 @@ from tests.drawn.programs import distance
 from tests.gpu.helpers import our_launches
 
 transformers = pytest.importorskip("transformers")
+from benchmarks.zoo import QWEN3  # noqa: E402  (it needs transformers)
+
 #: Our distance from eager, over that of plain torch.compile.
 MAX_ERROR_RATIO = 1.25
 #: Those that may leave a GEMM to the baseline with no timing.
@@ -34,14 +36,7 @@ def _defaults(cache_dir, setting, logged):
 
 def qwen3(dtype):
     """Two layers of Qwen3-0.6B."""
-    config = transformers.Qwen3Config(
-        hidden_size=1024,
-        intermediate_size=3072,
-        num_hidden_layers=2,
-        num_attention_heads=16,
-        num_key_value_heads=8,
-        tie_word_embeddings=True,
-    )
+    config = QWEN3(num_hidden_layers=2)
     with torch.device("cuda"):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
