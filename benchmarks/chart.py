@@ -18,7 +18,10 @@ def draw(results: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(7.5, 1.4 + 0.27 * len(cases)), layout="constrained")
     axes = figure.subplots()
     axes.set_yticks(range(len(cases)), [f"{x['name']} ({x['group']})" for x in cases])
-    for label, colour, is_stock in (("our kernel", OURS, False), ("left to stock", FALLBACK, True)):
+    for label, colour, is_stock in (
+        ("our kernel", OURS, False),
+        ("left to the baseline", FALLBACK, True),
+    ):
         rows = [i for i, x in enumerate(cases) if (x["backend_ran"] == "stock") == is_stock]
         if rows:
             ratios = [cases[i]["backend_ratio"] for i in rows]
@@ -27,7 +30,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
     if quack := [(x["quack_ratio"], i) for i, x in enumerate(cases) if x["quack_ratio"]]:
         axes.scatter(*zip(*quack, strict=True), color=QUACK, marker="D", label="QuACK", zorder=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("speed through torch.compile, as a multiple of stock's best")
+    axes.set_xlabel("speed through torch.compile, as a multiple of the baseline's best")
     axes.set_title(results["setup"])
     axes.margins(y=0.01)
     axes.spines[["top", "right"]].set_visible(False)

@@ -28,10 +28,10 @@ import cutlass_templates as ct
 from cutlass_templates.bench.inputs import timing_sets
 from cutlass_templates.bench.timer import measure
 from cutlass_templates.build import pool
-from cutlass_templates.codegen.printer import instruction_count
+from cutlass_templates.codegen.printers.cpp import instruction_count
 from cutlass_templates.space import cost, sm90
 from cutlass_templates.spec.device import Device
-from cutlass_templates.tune.judge import contender
+from cutlass_templates.tune.gpu_benchmarker import contender
 from cutlass_templates.tune.loop import CANDIDATES
 
 LIGHT = "acc * row[m] + col[n]"

@@ -17,10 +17,10 @@ import cutlass_templates as ct
 from cutlass_templates import testing
 from cutlass_templates.bench.inputs import timing_sets
 from cutlass_templates.bench.timer import measure
-from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
-from cutlass_templates.codegen.dsl_gemm import CuteDSLGemmTemplate
+from cutlass_templates.codegen.families.dsl import CuteDSLGemmTemplate
+from cutlass_templates.codegen.families.hopper import CuteGemmTemplate
 from cutlass_templates.runtime import driver
-from cutlass_templates.tune.judge import contender
+from cutlass_templates.tune.gpu_benchmarker import contender
 
 CASES = ("gpt2_up", "llama8b_qkv_8k")
 FAMILIES = {"C++": CuteGemmTemplate, "DSL": CuteDSLGemmTemplate}

@@ -53,7 +53,7 @@ def direct(problem: ct.GemmProblem) -> Contender:
 def with_others(
     problem: ct.GemmProblem, runs: dict[str, Contender], sets: Sequence[Sequence[Any]]
 ) -> dict[str, Contender]:
-    """Adds another way for stock: addmm for fp64, and for a sparse weight the dense product.
+    """Adds another way for the baseline: addmm for fp64, and for a sparse weight the dense product.
 
     All but `direct` get a sparse weight in torch's own format, which is made outside the timing.
     """

@@ -1,8 +1,8 @@
-"""Runs the cases of suite.csv beside stock, interleaved in one run.
+"""Runs the cases of suite.csv beside the baseline, interleaved in one run.
 
     python benchmarks/gemm.py [GROUP_OR_CASE ...] [--json FILE]
 
-Stock is the fastest of eager, torch.compile, max-autotune and `other`, which is addmm for fp64 and
+The baseline is the fastest of eager, torch.compile, max-autotune and `other`: addmm for fp64 and
 the dense product for a sparse weight. `backend` is torch.compile on our backend, and `direct` is
 ct.gemm or its sibling. QuACK joins in when it is installed. Every result is checked before it is
 timed. `chart.py` draws the JSON.
@@ -28,8 +28,8 @@ from quack_rival import quack_contender
 import cutlass_templates as ct
 from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.bench.inputs import timing_sets
+from cutlass_templates.bench.library_calls import LibraryCalls, precision_of
 from cutlass_templates.bench.profile import kernel_counts, ours_among
-from cutlass_templates.bench.stock import Stages, precision_of
 from cutlass_templates.bench.timer import measure, tensor_bytes
 from cutlass_templates.runtime import driver
 from cutlass_templates.spec.dtypes import FP8
@@ -60,7 +60,7 @@ AS_WRITTEN: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def contenders(problem: ct.GemmProblem) -> dict[str, Callable[..., torch.Tensor]]:
-    general = Stages(problem)
+    general = LibraryCalls(problem)
     written = AS_WRITTEN.get(problem.epilogue or "", lambda *inputs: general(*inputs)[0])
     written = formats.AS_WRITTEN.get((problem.form, problem.epilogue), written)
 
@@ -160,7 +160,7 @@ def print_case(result: dict[str, Any]) -> None:
 def print_group(group: str, cases: list[dict[str, Any]]) -> None:
     mean = statistics.geometric_mean
     ours = sum(each["backend_ran"] != "stock" for each in cases)
-    line = f"{group}: {mean(x['backend_ratio'] for x in cases):.2f}x stock"
+    line = f"{group}: {mean(x['backend_ratio'] for x in cases):.2f}x the baseline"
     if shared := [x["backend_ratio"] / x["quack_ratio"] for x in cases if x["quack_ratio"]]:
         line += f", {mean(shared):.2f}x QuACK on its {len(shared)}"
     print(f"{line}; {ours} of {len(cases)} case(s) ran on our kernels")
@@ -181,7 +181,7 @@ def main() -> None:
         parser.error("there is no GPU to time on")
 
     setup = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
-    print(f"{setup}. Microseconds, then stock's time over ours.")
+    print(f"{setup}. Microseconds, then the baseline's time over ours.")
     print(
         f"{'case':<20}"
         + "".join(f"{x:>13}" for x in COLUMNS)

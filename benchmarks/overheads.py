@@ -4,7 +4,7 @@
 
 nvcc    CPU-seconds to build one kernel. It needs no GPU.
 tuning  seconds to tune one GEMM, with an empty cache.
-host    microseconds of host time for a warm call, beside eager and stock.
+host    microseconds of host time for a warm call, beside eager and the baseline.
 """
 
 import argparse
@@ -24,7 +24,7 @@ import cutlass_templates as ct
 from cutlass_templates.bench.profile import kernel_counts, ours_among
 from cutlass_templates.build.nvcc import compile_cubin
 from cutlass_templates.build.toolchain import find_toolchain
-from cutlass_templates.codegen.families import lineup
+from cutlass_templates.codegen.families.registry import candidate_families
 from cutlass_templates.spec.device import named_device
 
 PROBLEMS = [
@@ -43,7 +43,7 @@ def nvcc() -> dict[str, float]:
 
     toolchain, seconds = find_toolchain(), []
     for problem in PROBLEMS:
-        template = lineup(problem, named_device("h100"))
+        template = candidate_families(problem, named_device("h100"))
         for config in template.configs()[:3]:
             before = used_s()
             compile_cubin(template.generate(config).request._job, toolchain)
@@ -75,7 +75,7 @@ def host() -> dict[str, float]:
     calls = {
         "F.linear": lambda: F.linear(x, weight),
         "ct.gemm": lambda: ct.gemm(x, transposed),
-        "compiled, stock": lambda: stock(x, weight),
+        "compiled, baseline": lambda: stock(x, weight),
         "compiled, ours": lambda: ours(x, weight),
     }
     samples: dict[str, list[float]] = {name: [] for name in calls}

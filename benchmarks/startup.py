@@ -2,12 +2,12 @@
 
     python benchmarks/startup.py [--shape BATCH TOKENS] [--layers N] [--json FILE]
 
-stock    max-autotune with empty caches, then with the caches that this left
+baseline max-autotune with empty caches, then with the caches that this left
 backend  the same on our backend
 frozen   a cache that was recorded, warmed, exported and imported elsewhere, with no nvcc
 
 It needs `transformers`. Our package is first imported by torch.compile, so that time is counted.
-Stock gets the ptxas that our backend would choose, without which torch 2.11 is twice as slow.
+Inductor gets the ptxas that our backend would choose, without which torch 2.11 is twice as slow.
 """
 
 import argparse
@@ -92,7 +92,7 @@ def server(folder: Path, shape: Sequence[int], layers: int, bundle: Path) -> Mac
 
 def compare(folder: Path, shape: Sequence[int], layers: int) -> dict[str, Any]:
     machines = {
-        "stock": (Machine(folder / "stock", shape, layers), "inductor"),
+        "baseline": (Machine(folder / "baseline", shape, layers), "inductor"),
         "backend": (Machine(folder / "backend", shape, layers), "cutlass"),
         "frozen": (shipped(folder, shape, layers), "cutlass"),
     }
@@ -104,7 +104,10 @@ def compare(folder: Path, shape: Sequence[int], layers: int) -> dict[str, Any]:
     for state, own in (("cold", laps[:1]), ("warm", laps[1:])):
         seconds = {x: statistics.median(lap[x]["seconds"] for lap in own) for x in machines}
         for name in machines:
-            times = {"seconds": seconds[name], "ratio": round(seconds[name] / seconds["stock"], 2)}
+            times = {
+                "seconds": seconds[name],
+                "ratio": round(seconds[name] / seconds["baseline"], 2),
+            }
             results[f"{name}, {state}"] = own[-1][name] | times
     return results
 
@@ -124,7 +127,7 @@ def main() -> None:
         print(json.dumps(first_call(args.shape, args.layers, args.child)))
         return
 
-    from cutlass_templates.inductor import ptxas
+    from cutlass_templates.inductor.autotune import ptxas
 
     ptxas.share_with_workers()  # through the environment, which each start inherits
     with tempfile.TemporaryDirectory() as folder:

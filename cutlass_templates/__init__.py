@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from cutlass_templates import testing as testing
     from cutlass_templates.bench.request import CUTLASSBenchmarkRequest
     from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
-    from cutlass_templates.codegen.collective_gemm import CollectiveGemmTemplate
-    from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
-    from cutlass_templates.codegen.dsl_gemm import CuteDSLGemmTemplate
+    from cutlass_templates.codegen.families.collective import CollectiveGemmTemplate
+    from cutlass_templates.codegen.families.dsl import CuteDSLGemmTemplate
+    from cutlass_templates.codegen.families.hopper import CuteGemmTemplate
     from cutlass_templates.codegen.template import CUTLASSTemplate
     from cutlass_templates.comparison.api import compare
     from cutlass_templates.direct.call import gemm
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
         InvalidInputError,
     )
     from cutlass_templates.inductor.backend import inductor_options
-    from cutlass_templates.inductor.decisions import report
-    from cutlass_templates.inductor.dispatch import register_ops
+    from cutlass_templates.inductor.lowering.dispatch import register_ops
+    from cutlass_templates.inductor.report import report
     from cutlass_templates.runtime.hardware import HardwareInfo
     from cutlass_templates.runtime.sparse import SparseWeight
     from cutlass_templates.spec.collective import CollectiveConfig
@@ -80,9 +80,9 @@ _HOMES = {
     "direct.variants": ["fp8_gemm", "grouped_gemm"],
     "errors": [name for name in __all__ if name.endswith("Error")],
     "inductor.backend": ["inductor_options"],
-    "inductor.decisions": ["report"],
-    "inductor.dispatch": ["register_ops"],
-    "inductor.templates": [
+    "inductor.report": ["report"],
+    "inductor.lowering.dispatch": ["register_ops"],
+    "inductor.fresh_cache": [
         "CUTLASSTemplate",
         "CollectiveGemmTemplate",
         "CuteDSLGemmTemplate",

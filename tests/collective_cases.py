@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import sympy
 
 import cutlass_templates as ct
-from cutlass_templates.codegen.collective_gemm import CollectiveGemmTemplate
+from cutlass_templates.codegen.families.collective import CollectiveGemmTemplate
 from cutlass_templates.spec.collective import CollectiveConfig
 
 ALPHA_BETA = "alpha * acc + beta * c[m,n]"

@@ -52,7 +52,7 @@ def cache_dir(monkeypatch, tmp_path):
     monkeypatch.setenv("CUTLASS_TEMPLATES_CACHE_DIR", str(tmp_path / "cache"))
     log.counters.clear()
     log._warned.clear()
-    if dispatch := sys.modules.get("cutlass_templates.inductor.dispatch"):
+    if dispatch := sys.modules.get("cutlass_templates.inductor.lowering.dispatch"):
         dispatch._abandoned.clear()
     return tmp_path / "cache"
 

@@ -3,9 +3,9 @@
 import random
 
 import cutlass_templates as ct
-from cutlass_templates.codegen.dsl_gemm import dsl_template
+from cutlass_templates.codegen.families.dsl import dsl_template
 from cutlass_templates.spec.dsl_config import from_cute
-from cutlass_templates.spec.epilogue import OPS
+from cutlass_templates.spec.epilogue.ir import OPS
 from tests import kernel_cases as cute_cases
 
 Config = ct.CuteDSLGemmConfig

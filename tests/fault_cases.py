@@ -15,7 +15,7 @@ class Case(NamedTuple):
     #: Makes the inputs, from a function such as `ints`.
     inputs: Callable
     launches: int = 1
-    #: Why it is left to stock.
+    #: Why it is left to the baseline.
     reason: str | None = None
 
 

@@ -3,7 +3,7 @@
 import random
 
 import cutlass_templates as ct
-from cutlass_templates.codegen.cute_gemm import SiblingTemplate
+from cutlass_templates.codegen.families.hopper import SiblingTemplate
 from cutlass_templates.spec.siblings import Siblings
 
 VECTORS = "acc * row[m] + col[n]"

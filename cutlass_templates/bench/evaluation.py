@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from cutlass_templates.spec.analysis import CHEAP_CORE_ERROR
-from cutlass_templates.spec.epilogue import OPS, Epilogue, Node, to_fp32
+from cutlass_templates.spec.epilogue.analysis import CHEAP_CORE_ERROR
+from cutlass_templates.spec.epilogue.ir import OPS, Epilogue, Node, to_fp32
 
 _T = TypeVar("_T")
 

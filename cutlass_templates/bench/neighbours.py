@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from cuda.bindings import driver as cu
-from torch._guards import CompileContext
 
 from cutlass_templates import log
 from cutlass_templates.build import pool
+from cutlass_templates.compat import CompileContext
 from cutlass_templates.runtime import driver
 
 _is_nested = ContextVar("is_nested", default=False)

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from cutlass_templates import compat
+
 #: cuBLAS has kernels named cutlass_80_..., which this does not match.
 _OURS = re.compile(r"cutlass_[0-9a-f]{8}")
 
@@ -34,7 +36,7 @@ def _launches(run: Callable[[], object]) -> list[Any]:
         with profile(activities=[ProfilerActivity.CUDA]) as trace:
             run()
             torch.cuda.synchronize()
-    on_gpu = torch._C._autograd.DeviceType.CUDA
+    on_gpu = compat.DeviceType.CUDA
     return [event for event in trace.events() or () if event.device_type == on_gpu]
 
 

@@ -10,7 +10,7 @@ from cutlass_templates.bench.evaluation import bound
 from cutlass_templates.bench.inputs import make_inputs
 from cutlass_templates.runtime import tensors
 from cutlass_templates.runtime.sparse import SparseWeight
-from cutlass_templates.spec.analysis import gelu_cores
+from cutlass_templates.spec.epilogue.analysis import gelu_cores
 from cutlass_templates.spec.problem import SCALE_BLOCK, GemmProblem
 
 #: The error that fp32 arithmetic and the hardware's approximations may add up to in an epilogue.

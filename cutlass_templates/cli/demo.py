@@ -5,7 +5,7 @@ from torch import nn
 
 from cutlass_templates.build import pool
 from cutlass_templates.cli.doctor import has_hopper
-from cutlass_templates.codegen.families import lineup
+from cutlass_templates.codegen.families.registry import candidate_families
 from cutlass_templates.comparison.api import compare
 from cutlass_templates.inductor import survey
 from cutlass_templates.runtime import driver
@@ -49,7 +49,7 @@ def _build(model: Model, x: torch.Tensor) -> None:
     problems = dict.fromkeys(
         region.problem for region in survey.regions(survey.trace(model, x).graph)
     )
-    callers = [lineup(problem, named_device("h100")).generate() for problem in problems]
+    callers = [candidate_families(problem, named_device("h100")).generate() for problem in problems]
     for caller, build in [(each, pool.submit(each.request._job)) for each in callers]:
         binary = build.result()
         print(f"\n{caller.name}: {caller.config}\n  {caller.request.problem}\n  {binary.path}")

@@ -11,12 +11,12 @@ from cutlass_templates.build.dsl import find_dsl
 from cutlass_templates.build.nvcc import compile_cubin
 from cutlass_templates.build.pool import worker_count
 from cutlass_templates.build.toolchain import find_toolchain
-from cutlass_templates.codegen.cute_gemm import CuteGemmTemplate
-from cutlass_templates.codegen.families import has_kernels_for, lineup
+from cutlass_templates.codegen.families.hopper import CuteGemmTemplate
+from cutlass_templates.codegen.families.registry import candidate_families, has_kernels_for
 from cutlass_templates.errors import BuildError, CutlassTemplatesError, DeviceError
 from cutlass_templates.runtime import driver
 from cutlass_templates.spec.problem import GemmProblem
-from cutlass_templates.tune.judge import GpuJudge
+from cutlass_templates.tune.gpu_benchmarker import GpuBenchmarker
 
 _PROBLEM = GemmProblem(200, 264, 136, epilogue="relu(acc + bias[n])")
 _NOT_NEEDED = f"not needed under {settings.PREFIX}FROZEN"
@@ -82,11 +82,11 @@ def _gpu() -> str:
     device = driver.describe(index)
     found = "{}, {}, driver for CUDA {}.{}".format(device.name, device.arch, *driver.version())
     if not has_kernels_for(device):
-        return f"{found}: there are no kernels for it, so torch.compile will use stock"
+        return f"{found}: there are no kernels for it, so torch.compile will use the baseline"
     if settings.frozen():
         return found
-    caller = lineup(_PROBLEM, device).generate()
-    if wrong := GpuJudge(_PROBLEM, torch.device("cuda", index)).check(caller):
+    caller = candidate_families(_PROBLEM, device).generate()
+    if wrong := GpuBenchmarker(_PROBLEM, torch.device("cuda", index)).check(caller):
         raise DeviceError(f"{found}: {wrong}")
     return f"{found}: {caller.name} ran and matched the reference"
 

@@ -39,7 +39,7 @@ app.add_typer(cache.app, name="cache")
 
 @app.command()
 def demo() -> None:
-    """Compile a small model and time it beside stock. With no GPU, only build its kernels."""
+    """Compile a small model and time it beside the baseline. With no GPU, only build kernels."""
     from cutlass_templates.cli.demo import run_demo
 
     run_demo()
@@ -69,10 +69,10 @@ def render(
     m, n, k = map(int, sizes.groups())
     problem = GemmProblem(m, n, k, dtype, layout, epilogue).with_usual_types()
 
-    from cutlass_templates.codegen.families import lineup
+    from cutlass_templates.codegen.families.registry import candidate_families
 
     with settings.overridden(FAMILY=family or ",".join(settings.families() or settings.FAMILIES)):
-        print(lineup(problem, named_device(gpu)).generate().source, end="")
+        print(candidate_families(problem, named_device(gpu)).generate().source, end="")
 
 
 @app.command()

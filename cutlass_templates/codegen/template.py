@@ -19,9 +19,9 @@ from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.codegen import sources
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
-from cutlass_templates.codegen.identity import canonical
-from cutlass_templates.codegen.params import print_params
-from cutlass_templates.codegen.printer import print_epilogue
+from cutlass_templates.codegen.canonical import canonical
+from cutlass_templates.codegen.printers.cpp import print_epilogue
+from cutlass_templates.codegen.printers.params import print_params
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.runtime import driver
 from cutlass_templates.spec import launch as spec
@@ -196,7 +196,7 @@ class CUTLASSTemplate(ABC):
         return "float"
 
     def _guest_places(self) -> Sequence[int]:
-        """Where its best configs stand among those of a family that leads. See `Lineup`."""
+        """Where its best configs stand among those of a family that leads."""
         return ()
 
     def _sum_order(self, config: Any) -> object:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from cutlass_templates.errors import CantImplementError, InvalidInputError
-from cutlass_templates.spec import functions
-from cutlass_templates.spec.epilogue import Builder, Operand, Value
+from cutlass_templates.spec.epilogue import functions
+from cutlass_templates.spec.epilogue.ir import Builder, Operand, Value
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _SAME_NAME = (

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
+from cutlass_templates import compat
 from cutlass_templates.bench import profile, timer
 from cutlass_templates.comparison.accuracy import worst_error
 from cutlass_templates.comparison.result import COMPILE, EAGER, MAX_AUTOTUNE, OURS, Comparison, Run
 from cutlass_templates.comparison.subject import Results, Subject
 from cutlass_templates.errors import DeviceError, InvalidInputError
-from cutlass_templates.inductor import decisions, ptxas
+from cutlass_templates.inductor import report
+from cutlass_templates.inductor.autotune import ptxas
 from cutlass_templates.inductor.backend import backend
 from cutlass_templates.runtime import driver
 
@@ -54,8 +56,8 @@ def compare(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparis
         raise InvalidInputError(f"the model runs on {subject.device}, and must be on a CUDA GPU")
     ptxas.share_with_workers()
     steps = {name: subject.step(**options) for name, options in _CONTENDERS.items()}
-    earlier, notes = decisions.tally(), list[str]()
-    limit = torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT)
+    earlier, notes = report.tally(), list[str]()
+    limit = compat.dynamo_config.patch(recompile_limit=_RECOMPILE_LIMIT)
     with torch.cuda.device(subject.device), limit, subject.from_the_start():
         fields = _first_calls(subject, steps, notes)
         for name, step in steps.items():
@@ -65,15 +67,15 @@ def compare(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparis
         times = timer.measure_steps(replays, subject.restore_tensors, are_graphs=True)
         times |= timer.measure_steps(called, subject.restore_tensors, are_graphs=False)
         subject.restore_tensors()
-        report = decisions.report_since(earlier)
-        has_gemvs = any(_ONE_ROW.match(entry.gemm) for entry in report if not entry.kernel)
+        entries = report.report_since(earlier)
+        has_gemvs = any(_ONE_ROW.match(entry.gemm) for entry in entries if not entry.kernel)
         breakdown_us = profile.breakdown_us((called | replays)[OURS], has_gemvs)
     return Comparison(
         device=driver.describe(subject.device.index).name,
         is_training=subject.is_training,
         runs={name: Run(time_us=times[name], **fields[name]) for name in steps},
         breakdown_us=breakdown_us,
-        report=report,
+        report=entries,
         notes=tuple(notes),
     )
 

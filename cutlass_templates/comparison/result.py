@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from cutlass_templates.bench.timer import Timing
-from cutlass_templates.inductor.decisions import Report
+from cutlass_templates.inductor.report import Report
 
 EAGER, COMPILE, MAX_AUTOTUNE, OURS = "eager", "torch.compile", "max-autotune", "cutlass"
 

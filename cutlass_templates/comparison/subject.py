@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import get_gradient_edge
-from torch.utils import _pytree as pytree
 
 from cutlass_templates.comparison.replica import modules_of, replicate
 from cutlass_templates.comparison.twins import Twins, is_plain
+from cutlass_templates.compat import pytree
 from cutlass_templates.errors import InvalidInputError
 
 _serial = itertools.count()

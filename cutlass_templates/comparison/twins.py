@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
+
+from cutlass_templates import compat
+from cutlass_templates.compat import pytree
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _CASTS = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.float)
@@ -46,7 +48,7 @@ class Twins(TorchFunctionMode):
         if self._wide is None:
             result = func(*args, **kwargs)
         else:
-            with torch._C._DisableAutocast():
+            with compat.DisableAutocast():
                 result = args[0].to(self._wide) if func in _CASTS else func(*args, **kwargs)
             if isinstance(result, torch.Tensor) and result.dtype in _FLOATS and is_plain(result):
                 result = result.to(self._wide)  # a factory gives the default type

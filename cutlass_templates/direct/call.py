@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch.sparse import SparseSemiStructuredTensor
 
-from cutlass_templates import settings
+from cutlass_templates import compat, settings
 from cutlass_templates.codegen.caller import as_outputs
-from cutlass_templates.direct import folding, foreign, posing, tracing
-from cutlass_templates.direct.posing import Variant
+from cutlass_templates.direct import folding, foreign, problem_inference, tracing
+from cutlass_templates.direct.problem_inference import Variant
 from cutlass_templates.errors import CantImplementError, InvalidInputError, TooFewSMsError
 from cutlass_templates.runtime import driver, tensors
 from cutlass_templates.runtime.cusparselt import from_semi_structured
 from cutlass_templates.runtime.program import Outputs, Plan, Program, remember
 from cutlass_templates.runtime.switches import sum_order
 from cutlass_templates.spec.config import Order
-from cutlass_templates.spec.epilogue import GATED, PLAIN
+from cutlass_templates.spec.epilogue.ir import GATED, PLAIN
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 from cutlass_templates.tune import api, loop, winners
 from cutlass_templates.workload import recorder
@@ -92,7 +92,7 @@ def run_call(
         with driver.on_stream(foreign.stream_handle(stream), a.device):
             return run_call(a, b, epilogue, out, out_dtype, None, inputs, extras, variant)
     if a.dtype is _FP32 and tensors.allows_tf32():
-        variant += posing.TF32
+        variant += problem_inference.TF32
     weights = b if isinstance(b, _SEQUENCES) else (b,)
     if callable(epilogue):
         products = PLAIN if len(weights) == 1 else GATED
@@ -107,7 +107,7 @@ def run_call(
     results = _run(a, weights, epilogue, inputs, as_outputs(out), out_dtype, variant, extras)
     if out is None and torch.is_grad_enabled():
         values = (a, *weights, *inputs.values())
-        if torch._C._any_requires_grad(*values):
+        if compat.any_requires_grad(*values):
             tracked = [each for each in values if isinstance(each, torch.Tensor)]
             results = _NoGradient.apply(results, *tracked)
     return results[0] if len(results) == 1 else tuple(results)
@@ -146,10 +146,10 @@ def _run(
         rest = (outs, out_dtype, variant, extras)
         if len(weights) == 1 and isinstance(weights[0], SparseSemiStructuredTensor):
             return _run(a, [from_semi_structured(weights[0])], epilogue, inputs, *rest)
-        posing.check_operands(a, weights, epilogue)
+        problem_inference.check_operands(a, weights, epilogue)
         if not extras and folding.needs_folding(a, weights[0]):
             return _run_folded(a, weights, epilogue, inputs, outs, out_dtype, variant)
-        problem = posing.describe(a, weights, epilogue, inputs, *rest)
+        problem = problem_inference.describe(a, weights, epilogue, inputs, *rest)
         names = tuple(each.name for each in problem.inputs[1 + len(weights) :])
         ordered = (a, *weights, *[inputs[name] for name in names])
         tensors.bind(problem, ordered, outs)  # bad input is refused before anything is tuned
@@ -173,7 +173,9 @@ def _run_folded(
     out_dtype: Any,
     variant: Variant,
 ) -> Sequence[torch.Tensor]:
-    a, weights, inputs, shape = folding.fold(a, weights, posing.graph_of(epilogue), inputs)
+    a, weights, inputs, shape = folding.fold(
+        a, weights, problem_inference.graph_of(epilogue), inputs
+    )
     for out in outs or ():
         tensors.check_output("out", tensors.require_tensor("out", out), shape)
     flat = outs and [out.detach().reshape(*a.shape[:-1], shape[-1]) for out in outs]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.spec.epilogue import Epilogue
+from cutlass_templates.spec.epilogue.ir import Epilogue
 
 
 def needs_folding(a: torch.Tensor, b: torch.Tensor) -> bool:

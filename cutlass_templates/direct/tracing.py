@@ -11,8 +11,8 @@ import torch
 
 from cutlass_templates.codegen import torch_ops
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.spec.epilogue import Builder, Kind, Value
-from cutlass_templates.spec.expression import check_input_name, unparse
+from cutlass_templates.spec.epilogue.expression import check_input_name, unparse
+from cutlass_templates.spec.epilogue.ir import Builder, Kind, Value
 
 _OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "pow", "neg", "abs", *torch_ops.COMPARISONS)},

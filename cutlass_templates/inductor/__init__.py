@@ -1,1 +1,1 @@
-"""The torch.compile backend, and the only importer of `torch._inductor`."""
+"""The torch.compile backend."""

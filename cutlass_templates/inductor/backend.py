@@ -9,20 +9,22 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch._inductor import config
 
-from cutlass_templates import log, settings
+from cutlass_templates import compat, log, settings
 from cutlass_templates.errors import InvalidInputError
 
 
-def _graph_pass() -> ModuleType | None:
+def _post_grad() -> ModuleType | None:
+    """None if this release of torch lacks something that the pass needs."""
     try:
-        return importlib.import_module("cutlass_templates.inductor.graph_pass")
+        if missing := compat.missing():
+            raise ImportError(f"it lacks {', '.join(missing)}")
+        return importlib.import_module("cutlass_templates.inductor.post_grad")
     except (ImportError, AttributeError) as error:
         if settings.strict():
             raise
         log.warn_once(
-            f"leaving GEMMs to stock Inductor: this release does not work with torch "
+            f"leaving GEMMs to plain Inductor: this release does not work with torch "
             f"{torch.__version__} ({error})",
             topic="torch's release",
         )
@@ -38,13 +40,13 @@ def inductor_options(
         mode: One of torch.compile's modes, which torch does not take beside `options`.
         options: More Inductor options. A `post_grad_custom_post_pass` among them is kept.
     """
-    modes = torch._inductor.list_mode_options()
+    modes = compat.list_mode_options()
     if mode is not None and mode not in modes:
         raise InvalidInputError(f"unknown mode {mode!r}; use one of {', '.join(modes)}")
     given = {name.replace("-", "_"): value for name, value in (options or {}).items()}
     result = dict(modes[mode or "default"]) | given
-    if graph_pass := _graph_pass():
-        result |= graph_pass.options_beside(result, given)
+    if post_grad := _post_grad():
+        result |= post_grad.options_beside(result, given)
     return result
 
 
@@ -64,16 +66,14 @@ class _Backend:
         **_others: Any,
     ) -> Any:
         patches = inductor_options(mode, options)
-        self._uses_cuda_graphs |= patches.get("triton.cudagraphs", config.triton.cudagraphs)
-        if graph_pass := _graph_pass():
-            return graph_pass.compile_graph(gm, example_inputs, patches)
-        return torch._inductor.compile(gm, list(example_inputs), patches)
+        self._uses_cuda_graphs |= patches.get("triton.cudagraphs", compat.config.triton.cudagraphs)
+        if post_grad := _post_grad():
+            return post_grad.compile_graph(gm, example_inputs, patches)
+        return compat.inductor_compile(gm, list(example_inputs), patches)
 
     def reset(self) -> None:
         if self._uses_cuda_graphs:
-            from torch._inductor.cudagraph_trees import reset_cudagraph_trees
-
-            reset_cudagraph_trees()
+            compat.reset_cudagraph_trees()
 
 
 backend = _Backend()

@@ -1,4 +1,4 @@
-"""When we leave a GEMM to stock, and how we say so."""
+"""When we leave a GEMM to the baseline, and how we say so."""
 
 import contextlib
 import math
@@ -9,15 +9,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch._inductor.runtime.runtime_utils import cache_dir
 
 from cutlass_templates import log, settings
 from cutlass_templates.build import files
 from cutlass_templates.build.nvcc import InterruptedBuildError
-from cutlass_templates.codegen.families import has_kernels_for
+from cutlass_templates.codegen.families.registry import has_kernels_for
+from cutlass_templates.compat import inductor_cache_dir
 from cutlass_templates.errors import CantImplementError, CutlassTemplatesError, FrozenMissError
-from cutlass_templates.inductor.decisions import LEFT
-from cutlass_templates.runtime import driver, supervisor
+from cutlass_templates.inductor.report import LEFT
+from cutlass_templates.runtime import driver
+from cutlass_templates.runtime.isolation import supervisor
 from cutlass_templates.space import sm90
 from cutlass_templates.spec.problem import GemmProblem
 
@@ -32,7 +33,9 @@ def require_usable(device: torch.device) -> None:
     if device.type != "cuda" or not driver.has_gpu():
         raise CantImplementError(f"it is on {device}, not on a CUDA GPU")
     if not has_kernels_for(found := driver.describe(device.index)):
-        log.warn_once(f"there are no kernels for {found.name}, so every GEMM is left to stock")
+        log.warn_once(
+            f"there are no kernels for {found.name}, so every GEMM is left to the baseline"
+        )
         raise CantImplementError(f"there are no kernels for {found.name} ({found.arch})")
 
 
@@ -51,7 +54,7 @@ def require_worth_building(problem: GemmProblem, device: torch.device) -> None:
 
 
 def _retry_file() -> Path:
-    return Path(cache_dir(), "cutlass_templates_retry")
+    return Path(inductor_cache_dir(), "cutlass_templates_retry")
 
 
 def retry_token() -> str:
@@ -63,7 +66,7 @@ def retry_token() -> str:
 
 
 def give_memory_back(error: BaseException) -> None:
-    """Stock's small tensors would otherwise split the tuner's large blocks, and pin them."""
+    """The baseline's small tensors would otherwise split the tuner's large blocks, and pin them."""
     traceback.clear_frames(error.__traceback__)  # they hold the tuner's tensors
     supervisor.stop_all()
     torch.cuda.empty_cache()
@@ -82,15 +85,15 @@ def report_failure(subject: object, error: Exception) -> str:
     if is_full or isinstance(error, InterruptedBuildError):
         with contextlib.suppress(OSError):
             files.write_file(_retry_file(), uuid.uuid4().hex.encode())
-    log.warn_once(f"leaving GEMMs to stock Inductor: {general}", topic)
+    log.warn_once(f"leaving GEMMs to plain Inductor: {general}", topic)
     reason = f"{LEFT}, since {cause}"
     log.logger().info("%s: %s", subject, reason, exc_info=None if is_ours or is_full else error)
     return reason
 
 
 @contextlib.contextmanager
-def leaving_to_stock(subject: object, reasons: list[str]) -> Iterator[None]:
-    """A model that stock can compile must still compile when we fail. Adds to `reasons`."""
+def falling_back(subject: object, reasons: list[str]) -> Iterator[None]:
+    """A model that the baseline can compile must still compile when we fail. Adds to `reasons`."""
     try:
         yield
     except CantImplementError as error:

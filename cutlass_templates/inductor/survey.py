@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from cutlass_templates.inductor import matcher, nodes
-from cutlass_templates.inductor.region import Region
+from cutlass_templates.compat import select_decomp_table
+from cutlass_templates.inductor.graph import nodes
+from cutlass_templates.inductor.passes import matcher
+from cutlass_templates.inductor.passes.region import Region
 
 
 def trace(function: Callable[..., Any], *inputs: Any) -> GraphModule:

@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch._inductor import config
 
 from cutlass_templates import settings
 from cutlass_templates.codegen.template import CUTLASSTemplate
+from cutlass_templates.compat import config
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime.switches import sum_order
 from cutlass_templates.runtime.tensors import torch_dtype
@@ -34,7 +34,7 @@ class Task:
 
     problem: GemmProblem
     siblings: Siblings = ALONE
-    #: The gate and up weights are the two halves of one, which stock multiplies in one GEMM.
+    #: The gate and up weights are the two halves of one, which the baseline multiplies in one GEMM.
     is_stacked: bool = False
     #: These outputs lie side by side in one tensor, which is the last result.
     packed: tuple[int, ...] = ()

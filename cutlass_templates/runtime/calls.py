@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver as cu
 
 from cutlass_templates.errors import DeviceError
-from cutlass_templates.spec.epilogue import to_fp32
+from cutlass_templates.spec.epilogue.ir import to_fp32
 
 MAX_PORTABLE_CLUSTER = 8
 NEWER_NVCC_CURE = (

@@ -8,6 +8,7 @@ import torch
 from torch.sparse import SparseSemiStructuredTensor, SparseSemiStructuredTensorCUSPARSELT
 from torch.utils.weak import WeakIdKeyDictionary
 
+from cutlass_templates import compat
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.runtime import driver
 from cutlass_templates.runtime.sparse import BLOCK_ROWS, SparseWeight, pruned
@@ -24,7 +25,8 @@ _PROBE_PERIOD = 1024
 
 def compress(weight: torch.Tensor) -> torch.Tensor:
     """From a dense k x n weight to a tensor of n rows."""
-    return torch._cslt_compress(weight.T.contiguous())
+    packed: torch.Tensor = compat.cslt_compress(weight.T.contiguous())
+    return packed
 
 
 def multiply(
@@ -33,7 +35,9 @@ def multiply(
     """As torch does it for `F.linear`."""
     padding = -len(a) % _ROW_MULTIPLE
     padded = torch.nn.functional.pad(a, (0, 0, 0, padding)) if padding else a
-    result = torch._cslt_sparse_mm(packed, padded.T, bias, transpose_result=out_layout == "r")
+    result: torch.Tensor = compat.cslt_sparse_mm(
+        packed, padded.T, bias, transpose_result=out_layout == "r"
+    )
     return (result if out_layout == "r" else result.T)[: len(a)]
 
 

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from cutlass_templates import log
+from cutlass_templates import compat, log
 from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.runtime import tensors
-from cutlass_templates.runtime.launch import Launcher
+from cutlass_templates.runtime.launcher import Launcher
 from cutlass_templates.runtime.packing import slots, tma_view
 from cutlass_templates.spec.collective import AlignedArg
 from cutlass_templates.spec.launch import Launch, TensorMapArg, round_up
@@ -76,8 +76,8 @@ def _allocator(
     anywhere = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     if device.type != "cuda":
         return anywhere
-    index, current = device.index, torch._C._cuda_getDevice
-    on_current = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    index, current = device.index, compat.current_device
+    on_current = compat.empty_strided_cuda
     return lambda: on_current(shape, strides, dtype) if current() == index else anywhere()
 
 

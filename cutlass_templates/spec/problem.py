@@ -10,8 +10,8 @@ import sympy
 
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.spec.dtypes import DTYPES, FP8, DType, stored_dtype, to_dtype
-from cutlass_templates.spec.epilogue import GATED, Epilogue
-from cutlass_templates.spec.expression import parse, unparse
+from cutlass_templates.spec.epilogue.expression import parse, unparse
+from cutlass_templates.spec.epilogue.ir import GATED, Epilogue
 
 LAYOUTS = ("rc", "rr", "cr", "cc")
 SIZE_NAMES = ("batch", "m", "n", "k")

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from cutlass_templates.compat import pytree
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.interop.memory import is_cute_tensor, is_gpu_array
 from cutlass_templates.runtime import driver

@@ -25,7 +25,7 @@ from cutlass_templates.testing.compiled import Compiled, is_jit
 from cutlass_templates.testing.identity import describe
 from cutlass_templates.testing.stored import Params
 from cutlass_templates.testing.verification import Expectation, Snapshot
-from cutlass_templates.tune.race import race
+from cutlass_templates.tune.ranking import rank
 from cutlass_templates.tune.result import Candidate, progress
 
 _REASON_CHARACTERS = 400
@@ -150,7 +150,7 @@ class Tuner:
                 else:
                     entrants.append(outcome)
                 advance()
-            ranking = race(entrants, time, lambda x, reason: reject(x.config, reason))
+            ranking = rank(entrants, time, lambda x, reason: reject(x.config, reason))
         if not ranking:
             reasons = "".join(f"\n  {each.config}: {each.rejection}" for each in rejected)
             raise CantImplementError(f"no config works for {self._name}:{reasons}")

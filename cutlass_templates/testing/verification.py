@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from cutlass_templates.compat import pytree
 from cutlass_templates.errors import DeviceError
 from cutlass_templates.interop.conversion import values_of
 from cutlass_templates.interop.memory import raw_bytes, torch_view

@@ -8,7 +8,7 @@ import torch
 from cutlass_templates import log, settings
 from cutlass_templates.bench.neighbours import returning_memory
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
-from cutlass_templates.codegen.families import lineup
+from cutlass_templates.codegen.families.registry import candidate_families
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import DeviceError, InvalidInputError
 from cutlass_templates.runtime import driver
@@ -17,7 +17,7 @@ from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
 from cutlass_templates.tune import loop
-from cutlass_templates.tune.judge import GpuJudge
+from cutlass_templates.tune.gpu_benchmarker import GpuBenchmarker
 from cutlass_templates.tune.result import AutotuneResult
 
 
@@ -26,7 +26,9 @@ def _tune(
 ) -> AutotuneResult:
     problem, siblings = template.problem, template._siblings
     with returning_memory():
-        return loop.tune(template, GpuJudge(problem, device, siblings), effort, top, device.index)
+        return loop.tune(
+            template, GpuBenchmarker(problem, device, siblings), effort, top, device.index
+        )
 
 
 def autotune(
@@ -60,7 +62,7 @@ def template_on(
     problem: GemmProblem, gpu: Device, siblings: Siblings = ALONE, order: Order | None = None
 ) -> CUTLASSTemplate:
     """With no nvcc, a winner comes first, then shipped candidates, then what can be built here."""
-    found = lineup(problem, gpu, siblings, order)
+    found = candidate_families(problem, gpu, siblings, order)
     if settings.families() or settings.frozen() or not (shipped := found.built_elsewhere()):
         return found
     with_winner = (x for x in (*shipped, found) if loop.stored(x, "none"))

@@ -11,7 +11,7 @@ from cutlass_templates.build import files, pool
 from cutlass_templates.build.binaries import find_binary
 from cutlass_templates.build.nvcc import InterruptedBuildError
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
-from cutlass_templates.codegen.families import Lineup
+from cutlass_templates.codegen.families.registry import CandidateFamilies
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import (
     BuildError,
@@ -21,9 +21,9 @@ from cutlass_templates.errors import (
     InvalidInputError,
     TooFewSMsError,
 )
-from cutlass_templates.runtime import trials
+from cutlass_templates.runtime.isolation import trials
 from cutlass_templates.tune import winners
-from cutlass_templates.tune.race import race
+from cutlass_templates.tune.ranking import rank
 from cutlass_templates.tune.result import AutotuneResult, Candidate, progress
 
 #: How many of the best-ranked configs each effort tries. `none` takes the first that is right.
@@ -32,7 +32,7 @@ CANDIDATES = {"none": 4, "fast": 6, "default": 16, "max": 96}
 Caller = CUTLASSTemplateCaller
 
 
-class Judge(Protocol):
+class Benchmarker(Protocol):
     """The part of tuning that needs the GPU."""
 
     def check(self, caller: Caller) -> str | None:
@@ -58,7 +58,7 @@ def is_built(template: CUTLASSTemplate, config: Any) -> bool:
 def _shortlist(template: CUTLASSTemplate, effort: str, top: int | None = None) -> list[Any]:
     count = top if top and effort != "none" else CANDIDATES[effort]
     configs = list(template.configs())[: max(count, CANDIDATES[effort])]
-    if isinstance(template, Lineup) and template.is_prebuilt:
+    if isinstance(template, CandidateFamilies) and template.is_prebuilt:
         configs = [each for each in configs if is_built(template, each)] or configs
     return configs[:count]
 
@@ -110,7 +110,7 @@ def prebuild(template: CUTLASSTemplate, effort: str | None = None) -> None:
 
 def tune(
     template: CUTLASSTemplate,
-    judge: Judge,
+    benchmarker: Benchmarker,
     effort: str | None = None,
     top: int | None = None,
     gpu_index: int | None = None,
@@ -132,7 +132,7 @@ def tune(
     with files.locked(path.parent.name):
         if result := stored(template, effort, top):
             return result
-        search = _Search(template, judge)
+        search = _Search(template, benchmarker)
         with trials.expecting(gpu_index):
             result = search.first_right(configs) if effort == "none" else search.fastest(configs)
         log.counters["tuned"] += 1
@@ -144,9 +144,9 @@ def tune(
 
 
 class _Search:
-    def __init__(self, template: CUTLASSTemplate, judge: Judge) -> None:
+    def __init__(self, template: CUTLASSTemplate, benchmarker: Benchmarker) -> None:
         self.template = template
-        self.judge = judge
+        self.benchmarker = benchmarker
         self.rejected: list[Candidate] = []
         self.errors: list[Exception] = []
 
@@ -159,7 +159,7 @@ class _Search:
     def fastest(self, configs: Sequence[Any]) -> AutotuneResult:
         with progress(f"tuning {self.template.problem}", len(configs) + 2) as advance:
             callers = self._build_and_check(configs, advance)
-            ranking = race(callers, self.judge.time, self._reject, self._variants, advance)
+            ranking = rank(callers, self.benchmarker.time, self._reject, self._variants, advance)
         if not ranking:
             raise self._failure()
         return self._result(ranking)
@@ -197,7 +197,7 @@ class _Search:
         try:
             if build:
                 build.result()
-            reason = self.judge.check(caller)
+            reason = self.benchmarker.check(caller)
         except (BuildError, CantImplementError, DeviceError) as error:
             self.errors.append(error)
             reason, is_faulty = str(error), isinstance(error, trials.TrialError)

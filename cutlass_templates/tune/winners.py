@@ -12,7 +12,7 @@ from typing import Any
 from cutlass_templates import settings
 from cutlass_templates.bench.timer import Timing
 from cutlass_templates.build import files
-from cutlass_templates.codegen.identity import canonical
+from cutlass_templates.codegen.canonical import canonical
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import CutlassTemplatesError
 from cutlass_templates.tune.result import AutotuneResult, Candidate
@@ -153,7 +153,7 @@ def _bucket_record(template: CUTLASSTemplate) -> tuple[Path, dict[str, Any]]:
     return Path("winners", "buckets", f"{files.digest(subject)}.json"), subject | {"tuned_at": own}
 
 
-def _speaker(path: Path, template: CUTLASSTemplate) -> dict[str, int] | None:
+def _bucket_owner(path: Path, template: CUTLASSTemplate) -> dict[str, int] | None:
     if (record := read(path)) is None:
         return None
     own = _own_sizes(template)
@@ -164,18 +164,19 @@ def _speaker(path: Path, template: CUTLASSTemplate) -> dict[str, int] | None:
     return sizes
 
 
-def speak_for_bucket(template: CUTLASSTemplate) -> None:
+def claim_bucket(template: CUTLASSTemplate) -> None:
     """Lets this problem's winner serve its bucket, unless another's does."""
     path, record = _bucket_record(template)
     if not (
-        (sizes := _speaker(path, template)) and listed(_folder_of(_with_sizes(template, sizes)))
+        (sizes := _bucket_owner(path, template))
+        and listed(_folder_of(_with_sizes(template, sizes)))
     ):
         write(path, record)
 
 
 def is_known(template: CUTLASSTemplate) -> bool:
     """Whether this problem, or another of its bucket, has been seen."""
-    return bool(listed(folder(template)) or _speaker(_bucket_record(template)[0], template))
+    return bool(listed(folder(template)) or _bucket_owner(_bucket_record(template)[0], template))
 
 
 def representative(template: CUTLASSTemplate) -> dict[str, int]:
@@ -187,10 +188,10 @@ def representative(template: CUTLASSTemplate) -> dict[str, int]:
     if listed(folder(template)):
         return _own_sizes(template)
     path, record = _bucket_record(template)
-    if (sizes := _speaker(path, template)) or settings.frozen():
+    if (sizes := _bucket_owner(path, template)) or settings.frozen():
         return sizes or _own_sizes(template)
     with files.locked(path.stem):
-        if (sizes := _speaker(path, template)) is None:
+        if (sizes := _bucket_owner(path, template)) is None:
             write(path, record)
     return sizes or _own_sizes(template)
 

@@ -19,7 +19,7 @@ from cutlass_templates.build import pool
 from cutlass_templates.build.binaries import Binary, find_binary, get_binary
 from cutlass_templates.build.nvcc import CompileJob, InterruptedBuildError
 from cutlass_templates.build.toolchain import find_toolchain
-from cutlass_templates.codegen.families import FAMILIES
+from cutlass_templates.codegen.families.registry import FAMILIES
 from cutlass_templates.errors import BuildError, CutlassTemplatesError, DeviceError
 from cutlass_templates.spec.device import is_model, named_device
 from cutlass_templates.tune import winners

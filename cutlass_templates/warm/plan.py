@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from cutlass_templates.codegen.template import CUTLASSTemplate
-from cutlass_templates.inductor import verdict
-from cutlass_templates.inductor.race import Against
+from cutlass_templates.inductor.autotune import selection
+from cutlass_templates.inductor.autotune.benchmark import Against
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime import driver
 from cutlass_templates.spec.device import Device
@@ -47,7 +47,7 @@ def tunings(row: Row, device: Device, top: int | None) -> list[Tuning]:
 def _tunings(row: Row, device: Device, top: int | None) -> list[Tuning]:
     task = _task(row)
     if row.race == "inductor":
-        wanted = [(task, None), *verdict.bucket_tasks(task, row.symbolic)]
+        wanted = [(task, None), *selection.bucket_tasks(task, row.symbolic)]
     else:
         wanted = [(task.at(m), None) for m in _direct_sizes(row)]
     return [
@@ -67,12 +67,12 @@ def _tune(row: Row, index: int, top: int | None) -> None:
     for each in _tunings(row, driver.describe(index), top):
         api.tuned(each.template, device, each.effort, len(each.configs))
         if not row.race:
-            winners.speak_for_bucket(each.template)
+            winners.claim_bucket(each.template)
     is_plain = task.problem.graph.is_identity and task.problem.is_plain_product
     if row.race == "inductor":
-        verdict.rehearse(task, row.symbolic, dict(row.options), device)
+        selection.rehearse(task, row.symbolic, dict(row.options), device)
     elif row.race or is_plain:  # Inductor's table poses a plain row too
         for m in _direct_sizes(row):
-            verdict.contest(task.at(m), Against.CUBLAS, device)
+            selection.compare(task.at(m), Against.CUBLAS, device)
         if row.m == 1 and not row.race and task.problem.dtype in ("bf16", "fp16"):
-            verdict.rehearse(task.at(1), frozenset(), {}, device)  # see `inductor.one_row`
+            selection.rehearse(task.at(1), frozenset(), {}, device)  # see `inductor.one_row`

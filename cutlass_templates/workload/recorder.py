@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from cutlass_templates import settings
+from cutlass_templates import compat, settings
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.workload.row import COLUMNS, FORMAT, FORMAT_COLUMN, REQUIRED, Row
 
@@ -78,17 +78,17 @@ def note(row: Row) -> None:
 def _switched() -> None:
     for forget in on_switch:
         forget()
-    if dynamo := sys.modules.get("torch._dynamo"):
-        dynamo.reset()
+    if compat.is_dynamo_loaded():
+        sys.modules["torch"].compiler.reset()
 
 
 @contextlib.contextmanager
 def record(path: str | os.PathLike[str]) -> Iterator[None]:
     """Adds each GEMM that torch.compile or `gemm` meets to a file for `cutlass-templates warm`.
 
-    Nothing is tuned meanwhile: compiled models run on stock, and `gemm` on an untuned kernel.
+    Nothing is tuned meanwhile: compiled models run on Inductor, and `gemm` on an untuned kernel.
     torch.compile's graphs are dropped at the start and at the end, so that each is seen, and none
-    stays on stock.
+    stays on the baseline.
 
     Args:
         path: CSV if it ends in .csv, and otherwise JSON Lines. It may be an earlier recording.

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.spec.config import Order
 from cutlass_templates.spec.dtypes import FP8, to_dtype
-from cutlass_templates.spec.expression import parse
+from cutlass_templates.spec.epilogue.expression import parse
 from cutlass_templates.spec.problem import (
     ALIGNMENTS,
     BLOCK_SCALES,
@@ -24,8 +24,8 @@ FORMAT = 2
 OPS = ("mm", "bmm", "grouped", "sparse")
 _FAST = "fast"
 RACES = ("cublas", "inductor")
-#: The options of Inductor that decide how fast stock is. A row may set these and no others.
-STOCK_OPTIONS = {
+#: The options of Inductor that decide how fast the baseline is. A row may set these and no others.
+BASELINE_OPTIONS = {
     "max_autotune": bool,
     "max_autotune_gemm": bool,
     "max_autotune_gemm_backends": str,
@@ -170,10 +170,10 @@ def _epilogue(cell: str) -> str:
 
 
 def _options(cell: str) -> dict[str, Any]:
-    given = {cells.choice(k, (*STOCK_OPTIONS, "sum_order")): v for k, v in cells.pairs(cell)}
+    given = {cells.choice(k, (*BASELINE_OPTIONS, "sum_order")): v for k, v in cells.pairs(cell)}
     order = cells.choice(given.pop("sum_order", "any"), get_args(Order))
     options = (
-        (k, cells.flag(v) if STOCK_OPTIONS[k] is bool else v.upper()) for k, v in given.items()
+        (k, cells.flag(v) if BASELINE_OPTIONS[k] is bool else v.upper()) for k, v in given.items()
     )
     return {"options": tuple(options), "sum_order": order}
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from cutlass_templates.spec.dtypes import FP8
-from cutlass_templates.spec.epilogue import Builder, Epilogue, Value
-from cutlass_templates.spec.expression import unparse
+from cutlass_templates.spec.epilogue.expression import unparse
+from cutlass_templates.spec.epilogue.ir import Builder, Epilogue, Value
 from cutlass_templates.workload.row import Row
 
 _NARROW = ("bf16", "fp16")

@@ -12,7 +12,7 @@ import pytest
 
 from cutlass_templates.build import pool
 from cutlass_templates.build.nvcc import CompileJob
-from cutlass_templates.runtime.launch import open_library
+from cutlass_templates.runtime.launcher import open_library
 from cutlass_templates.spec import launch as spec
 from tests.collective_cases import BLACKWELL_CASES, CASES
 

@@ -12,7 +12,7 @@ import cutlass_templates as ct
 from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.bench.reference import SLACK
 from cutlass_templates.build.package import TEMPLATES
-from cutlass_templates.codegen.printer import print_epilogue
+from cutlass_templates.codegen.printers.cpp import print_epilogue
 from tests.graphs import PRIMITIVES, random_epilogue
 
 RANDOM = [

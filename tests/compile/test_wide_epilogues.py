@@ -8,7 +8,7 @@ import torch
 import cutlass_templates as ct
 from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.build.package import TEMPLATES
-from cutlass_templates.codegen.wide_printer import print_wide_epilogue
+from cutlass_templates.codegen.printers.fp64 import print_wide_epilogue
 from tests.graphs import random_epilogue
 
 BY_HAND = {

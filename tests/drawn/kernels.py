@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 import sympy
 
 import cutlass_templates as ct
-from cutlass_templates.codegen.families import FAMILIES
+from cutlass_templates.codegen.families.registry import FAMILIES
 from cutlass_templates.space import sm90
 from cutlass_templates.space.sm90_configs import SEARCH_SPACE
 from cutlass_templates.spec.device import named_device

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 
 import cutlass_templates as ct
 from cutlass_templates import log
+from cutlass_templates.bench.library_calls import precision_of
 from cutlass_templates.bench.profile import kernel_counts
-from cutlass_templates.bench.stock import precision_of
-from cutlass_templates.inductor import race
+from cutlass_templates.inductor.autotune import benchmark
 from tests.gpu.helpers import assert_exact, exact, ints, our_launches
 
 
@@ -95,7 +95,7 @@ def test_one_graph_serves_every_size():
 
 
 @pytest.mark.parametrize("dynamic", [True, None])
-def test_dynamic_shapes_with_an_epilogue_run_their_races(dynamic, setting, cache_dir, logged):
+def test_dynamic_shapes_with_an_epilogue_run_their_comparisons(dynamic, setting, cache_dir, logged):
     for name, value in (("FORCE", 0), ("STRICT", 0), ("CACHE_DIR", cache_dir)):
         setting(name, value)
     model = torch.nn.Sequential(torch.nn.Linear(768, 3072), torch.nn.GELU()).cuda().bfloat16()
@@ -110,7 +110,7 @@ def test_dynamic_shapes_with_an_epilogue_run_their_races(dynamic, setting, cache
 @pytest.mark.parametrize("option", ["pipeline_max_autotune_gemm", "autotune_in_subproc"])
 def test_other_ways_to_autotune(option, setting, monkeypatch):
     setting("FORCE", 0)
-    monkeypatch.setattr(race, "run", lambda *_: race.Outcome(1.0, 100.0))
+    monkeypatch.setattr(benchmark, "run", lambda *_: benchmark.Outcome(1.0, 100.0))
     check_exact(lambda a, b: [a @ b], *operands(), options={option: True})
 
 
@@ -146,7 +146,7 @@ def test_an_entry_of_tf32_training_is_either_ours_or_left():
     assert sum(entry.count for entry in ct.report()) == 5
     assert sum(entry.count for entry in ct.report() if entry.kernel) == launches
     assert not any(
-        entry.kernel and "left to stock" in " ".join(entry.notes) for entry in ct.report()
+        entry.kernel and "left to the baseline" in " ".join(entry.notes) for entry in ct.report()
     )
 
 
@@ -180,7 +180,7 @@ def decode_step(x, gate, up, down):
 @pytest.mark.parametrize(("ours_us", "launches"), [(1.0, 3), (100.0, 0)])
 def test_one_row_is_taken_from_max_autotunes_sums(shape, ours_us, launches, setting, monkeypatch):
     setting("FORCE", 0)
-    monkeypatch.setattr(race, "run", lambda *_: race.Outcome(ours_us, 10.0))
+    monkeypatch.setattr(benchmark, "run", lambda *_: benchmark.Outcome(ours_us, 10.0))
     inputs = ints(*shape), ints(96, 64), ints(96, 64), ints(64, 96)
     mode = "max-autotune-no-cudagraphs"
     compiled = check_exact(decode_step, *inputs, launches=launches, mode=mode)
@@ -203,16 +203,16 @@ def test_our_row_meets_a_triton_row_that_leads_the_table(setting, logged):
     assert " meets triton_mm" in logged.text
 
 
-def test_buckets_run_stock_or_ours_under_cuda_graphs(setting, monkeypatch, cache_dir):
+def test_buckets_run_the_baseline_or_ours_under_cuda_graphs(setting, monkeypatch, cache_dir):
     def rigged(task, ours, against, device):
         assert measured(task, ours, against, device).stock_us > 0
-        return race.Outcome(1.0 if task.problem.m in (64, 300) else 20.0, 10.0)
+        return benchmark.Outcome(1.0 if task.problem.m in (64, 300) else 20.0, 10.0)
 
     def function(x, w, residual):
         return F.linear(x, w).relu() + residual
 
-    measured = race._measure
-    monkeypatch.setattr(race, "run", rigged)
+    measured = benchmark._measure
+    monkeypatch.setattr(benchmark, "run", rigged)
     setting("FORCE", 0)
     compiled, w = torch.compile(function, backend="cutlass", mode="reduce-overhead"), ints(256, 32)
     for m, launches in ((300, 1), (2, 0), (17, 1), (129, 0), (8192, 0)):
@@ -275,9 +275,9 @@ def test_what_we_cannot_take_falls_back_with_its_reason(logged):
 
 
 @pytest.mark.parametrize(("ours_us", "launches"), [(1.0, 2), (100.0, 0)])
-def test_the_faster_of_ours_and_stock_is_chosen(ours_us, launches, setting, monkeypatch):
+def test_the_faster_of_ours_and_the_baseline_is_chosen(ours_us, launches, setting, monkeypatch):
     setting("FORCE", 0)
-    monkeypatch.setattr(race, "run", lambda *_: race.Outcome(ours_us, 10.0))
+    monkeypatch.setattr(benchmark, "run", lambda *_: benchmark.Outcome(ours_us, 10.0))
     check_exact(lambda a, b: [a @ b, (b @ a).relu()], *operands(), launches=launches)
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_templates as ct
-from cutlass_templates.bench.stock import precision_of
+from cutlass_templates.bench.library_calls import precision_of
 from cutlass_templates.tune import api
 from tests import fault_cases, kernel_cases, narrow_models
 from tests.gpu.helpers import assert_exact, exact, ints, our_launches

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import cutlass_templates as ct
 from cutlass_templates.direct import call
-from cutlass_templates.inductor import race
+from cutlass_templates.inductor.autotune import benchmark
 from tests.contract_cases import Contract, ours
 from tests.gpu.helpers import assert_exact, exact, ints, our_launches
 from tests.switches import deterministic, without_split_k
@@ -31,7 +31,7 @@ def test_a_product_of_one_row_is_as_wide_as_it_was_written(ours_us, monkeypatch)
         halves = (h.half() @ u.half()).float()
         return x @ w.t().float(), h.float() @ v.t().float(), halves, F.linear(h, plain)
 
-    monkeypatch.setattr(race, "run", lambda *_: race.Outcome(ours_us, 10.0))
+    monkeypatch.setattr(benchmark, "run", lambda *_: benchmark.Outcome(ours_us, 10.0))
     h, w = ints(1, 64) * 64 + 3, ints(96, 64) * 3
     inputs = h.float() + 1 / 64, h, w, w.clone(), w.T.contiguous(), w.clone()
     compiled = torch.compile(function, backend="cutlass", mode=MAX_AUTOTUNE)
@@ -44,8 +44,8 @@ def test_a_product_of_one_row_is_as_wide_as_it_was_written(ours_us, monkeypatch)
 
 
 def test_triton_rounds_the_product_that_it_keeps(monkeypatch):
-    monkeypatch.setattr(race, "run", lambda *_: race.Outcome(100.0, 10.0))
-    monkeypatch.setattr("cutlass_templates.inductor.choices._offer", lambda *_: None)
+    monkeypatch.setattr(benchmark, "run", lambda *_: benchmark.Outcome(100.0, 10.0))
+    monkeypatch.setattr("cutlass_templates.inductor.autotune.choices._offer", lambda *_: None)
     a = torch.full((64, 32), 64, dtype=torch.float16, device="cuda")
     options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
     compiled = torch.compile(lambda: (a @ a.T) * 0.25, backend="cutlass", options=options)

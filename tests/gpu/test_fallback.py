@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import cutlass_templates as ct
-from cutlass_templates.inductor import dispatch, fusion, survey
+from cutlass_templates.inductor import survey
+from cutlass_templates.inductor.lowering import dispatch
+from cutlass_templates.inductor.passes import fusion
 from cutlass_templates.tune import api, loop
 from tests import narrow_models as models
 from tests.gpu.helpers import assert_exact, exact, ints, our_launches
@@ -21,11 +23,11 @@ def own_cache(setting, shared_cache, cache_dir):
     setting("FORCE", 1)
 
 
-def test_a_model_that_leaves_no_room_to_tune_runs_on_stock(own_cache, setting, logged):
+def test_a_model_that_leaves_no_room_to_tune_runs_on_the_baseline(own_cache, setting, logged):
     setting("STRICT", 0)
     a, b = ints(8192, 72), ints(8192, 72).T
     torch.cuda.empty_cache()
-    allowed = torch.cuda.memory_reserved() + 600 * 2**20  # stock's own search takes over 400
+    allowed = torch.cuda.memory_reserved() + 600 * 2**20  # the baseline's own search takes over 400
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     try:
         found = torch.compile(function, backend="cutlass")(a, b)

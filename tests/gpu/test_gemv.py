@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import cutlass_templates as ct
-from cutlass_templates.codegen.families import lineup
+from cutlass_templates.codegen.families.registry import candidate_families
 from cutlass_templates.spec.device import named_device
 from tests.gpu.helpers import assert_exact, build_all, our_launches
 
 
 def callers(size, cache):
     """The first six candidates, which are of both families."""
-    template = lineup(ct.GemmProblem(1, size, size), named_device("h100"))
+    template = candidate_families(ct.GemmProblem(1, size, size), named_device("h100"))
     made = [template.generate(config) for config in template.configs()[:6]]
     build_all(made, cache)
     return made

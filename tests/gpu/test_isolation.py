@@ -10,7 +10,7 @@ import torch
 
 import cutlass_templates as ct
 from cutlass_templates import log
-from cutlass_templates.runtime import supervisor, trials
+from cutlass_templates.runtime.isolation import supervisor, trials
 from examples.custom_template import SimpleConfig, SimpleGemmTemplate
 from tests.gpu.families import CALLERS
 from tests.gpu.helpers import assert_exact, exact, ints
@@ -125,7 +125,9 @@ def test_the_worker_needs_no_memory_for_large_tensors(logged):
 
 
 def test_with_no_room_for_a_worker_there_is_one_warning(monkeypatch, logged):
-    greedy = "import cutlass_templates.runtime.worker as w; w.MIN_FREE_BYTES = 2**60\nserve("
+    greedy = (
+        "import cutlass_templates.runtime.isolation.worker as w; w.MIN_FREE_BYTES = 2**60\nserve("
+    )
     monkeypatch.setattr(supervisor, "_PROGRAM", supervisor._PROGRAM.replace("serve(", greedy))
     supervisor.of_gpu(0).stop()
     for family in ("cute", "split"):
@@ -158,9 +160,9 @@ def test_a_cold_start_has_a_worker_until_it_exits_and_a_warm_start_has_none(sett
 
 FIRST_USE = """
 import torch, cutlass_templates as ct
-from cutlass_templates.tune.judge import GpuJudge
+from cutlass_templates.tune.judge import GpuBenchmarker
 problem = ct.GemmProblem(256, 264, 128)
-judge = GpuJudge(problem, torch.device("cuda", 0))
+judge = GpuBenchmarker(problem, torch.device("cuda", 0))
 print(judge.check(ct.CuteGemmTemplate(problem, "h100").generate()))
 """
 

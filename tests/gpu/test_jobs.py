@@ -30,7 +30,7 @@ def _defaults(cache_dir, setting, logged):
     assert [x.message for x in records if x.levelname != "INFO"] == []
     for entry in ct.report():
         reasons = " ".join(entry.notes)
-        was_timed = entry.stock_us or "stock is faster at" in reasons
+        was_timed = entry.stock_us or "the baseline is faster at" in reasons
         assert entry.kernel or was_timed or any(x in reasons for x in NO_KERNEL), entry
 
 

@@ -8,7 +8,7 @@ import torch
 import cutlass_templates as ct
 from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.bench.reference import Reference
-from cutlass_templates.tune.judge import GpuJudge
+from cutlass_templates.tune.gpu_benchmarker import GpuBenchmarker
 from tests import dsl_cases
 from tests import kernel_cases as cases
 from tests.gpu.helpers import assert_exact, build_all, exact, ints
@@ -59,8 +59,8 @@ def test_siblings_match_fp64(family, axis, layout, config):
         ((2064, 1024, 528), 2104, 136),
     ):
         template = FAMILIES[family].sibling_template(axis, layout, *shape)
-        judge = GpuJudge(template.problem, CUDA, template._siblings)
-        assert judge.check(template.generate(config)) is None, shape
+        benchmarker = GpuBenchmarker(template.problem, CUDA, template._siblings)
+        assert benchmarker.check(template.generate(config)) is None, shape
 
 
 @each_family
@@ -180,7 +180,7 @@ def test_random_epilogues(seed):
     problem = ct.GemmProblem(300, 400, 136, epilogue=random_epilogue(seed))
     config = (cases.config(128, 128), cases.SPLIT, cases.SWAPPED)[seed % 3]
     caller = ct.CuteGemmTemplate(problem).generate(config)
-    assert GpuJudge(problem, CUDA).check(caller) is None
+    assert GpuBenchmarker(problem, CUDA).check(caller) is None
 
 
 @pytest.mark.parametrize("config", [cases.config(128, 128), dsl_cases.SMALL], ids=str)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import cutlass_templates as ct
+from cutlass_templates.bench.library_calls import LibraryCalls, precision_of
 from cutlass_templates.bench.reference import Reference
-from cutlass_templates.bench.stock import Stages, precision_of
 from tests import narrow_cases as cases
 from tests import narrow_models as models
 from tests.gpu.helpers import assert_exact, build_all, exact, ints, our_launches
@@ -108,7 +108,7 @@ def test_block_scales_mean_to_torch_what_they_mean_to_us(name):
 @pytest.mark.parametrize(
     "name", ["fp8", "fp8_fast", "blocks", "column_blocks", "dequantised", "grouped"]
 )
-def test_the_rival_computes_the_same(name):
+def test_the_baseline_computes_the_same(name):
     reference = Reference(cases.problem(name, 3 if "grouped" in name else 1, k=512), CUDA)
-    (found,) = Stages(reference.problem)(*reference.inputs)
+    (found,) = LibraryCalls(reference.problem)(*reference.inputs)
     torch.testing.assert_close(found, reference._low[0][0], rtol=0.02, atol=0.05)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from cutlass_templates.inductor import race, verdict
+from cutlass_templates.inductor.autotune import benchmark, selection
 from tests.drawn import programs
 
 DEFAULT_PROGRAMS = 100
@@ -18,14 +18,14 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(autouse=True)
 def _few_builds(monkeypatch, setting):
     """Kernels have a test of their own, so two ranges of M will do, with no trial."""
-    monkeypatch.setattr(verdict, "BUCKETS", {64: 64, math.inf: 192})
+    monkeypatch.setattr(selection, "BUCKETS", {64: 64, math.inf: 192})
     setting("TRIAL_SECONDS", 0)
 
 
 def test_a_drawn_program(seed, monkeypatch, record_property, logged):
     program = programs.draw(seed)
     ours_us = programs.rigged_outcome(program)
-    monkeypatch.setattr(race, "run", lambda task, *_: race.Outcome(ours_us(task), 10.0))
+    monkeypatch.setattr(benchmark, "run", lambda task, *_: benchmark.Outcome(ours_us(task), 10.0))
     record_property("of their calls on our kernels", programs.check(program, "cuda"))
     record_property("programs", 1)
     assert "is rejected for" not in logged.text

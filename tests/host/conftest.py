@@ -22,7 +22,7 @@ cp kernel.cu "$output"
 
 @pytest.fixture(autouse=True)
 def quick_cpu_kernels(monkeypatch):
-    """Stock's CPU kernels are not under test: each is built once, with no search for an ISA."""
+    """Inductor's CPU kernels are not under test: each is built once, with no search for an ISA."""
     monkeypatch.setattr(codecache.CppPythonBindingsCodeCache, "cache_clear", lambda: None)
     monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")
     with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):

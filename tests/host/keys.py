@@ -7,7 +7,7 @@ from pathlib import Path
 import cutlass_templates as ct
 from cutlass_templates import settings
 from cutlass_templates.build import package
-from cutlass_templates.codegen.families import FAMILIES, lineup
+from cutlass_templates.codegen.families.registry import FAMILIES, candidate_families
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.tune import loop
 
@@ -23,7 +23,7 @@ def keys():
     problem, result = ct.GemmProblem(500, 512, 512, epilogue="acc * s[m] + bias[n]"), []
     for family in FAMILIES:
         with settings.overridden(FAMILY=family):
-            template = lineup(problem, named_device("h100"))
+            template = candidate_families(problem, named_device("h100"))
         result += [template.generate().request._job.key, str(loop._record_path(template, "fast"))]
     return [*result, package.source_hash.__wrapped__()]
 

@@ -9,14 +9,17 @@ from cutlass_templates import log
 from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.bench.timer import Timing
 from cutlass_templates.direct import call
-from cutlass_templates.inductor import choices, dispatch, fusion, race, rivals, survey
+from cutlass_templates.inductor import survey
+from cutlass_templates.inductor.autotune import baseline, benchmark, choices
+from cutlass_templates.inductor.lowering import dispatch
+from cutlass_templates.inductor.passes import fusion
 from cutlass_templates.runtime import driver, program, tensors
 from cutlass_templates.runtime.sparse import SparseWeight
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.tune import api, loop
 
 
-class Judge:
+class Benchmarker:
     """Every kernel is right, and as fast as any other."""
 
     def __init__(self, *_):
@@ -54,22 +57,26 @@ class StandIn:
 
         def run_race(task, ours, against, device):
             log.counters["benchmarked"] += 2
-            return race.Outcome(self.ours_us(task, against), 10.0)
+            return benchmark.Outcome(self.ours_us(task, against), 10.0)
 
         for module in (choices, fusion):
             monkeypatch.setattr(module, "require_usable", lambda device: None)
-        monkeypatch.setattr(race, "give_head_start", lambda task, _: self.head_starts.append(task))
+        monkeypatch.setattr(
+            benchmark, "give_head_start", lambda task, _: self.head_starts.append(task)
+        )
         monkeypatch.setattr(driver, "describe", lambda index: named_device("h100"))
         monkeypatch.setattr(tensors, "require_on_gpu", lambda *_: None)
         monkeypatch.setattr(program.Plan, "_launch", launch)
         if real_stores:
-            real_tensors = rivals.real_tensors
-            monkeypatch.setattr(rivals, "real_tensors", lambda _: real_tensors(torch.device("cpu")))
+            real_tensors = baseline.real_tensors
+            monkeypatch.setattr(
+                baseline, "real_tensors", lambda _: real_tensors(torch.device("cpu"))
+            )
             monkeypatch.setattr(driver, "has_gpu", lambda: True)
             monkeypatch.setattr(driver, "current_index", lambda: 0)
             monkeypatch.setattr(driver, "is_capturing", lambda index: False)
-            monkeypatch.setattr(api, "GpuJudge", Judge)
-            monkeypatch.setattr(race, "_measure", run_race)
+            monkeypatch.setattr(api, "GpuBenchmarker", Benchmarker)
+            monkeypatch.setattr(benchmark, "_measure", run_race)
             call._plans.clear()
             call._programs.clear()
         else:
@@ -78,7 +85,7 @@ class StandIn:
             monkeypatch.setattr(api, "tuned", lambda template, *_: template.generate())
             monkeypatch.setattr(loop, "prebuild", lambda *_: None)
             monkeypatch.setattr(dispatch.pool, "submit", lambda job: built)
-            monkeypatch.setattr(race, "run", run_race)
+            monkeypatch.setattr(benchmark, "run", run_race)
 
     @property
     def problems(self):

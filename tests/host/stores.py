@@ -12,15 +12,15 @@ import cutlass_templates as ct
 from cutlass_templates import log, settings, testing
 from cutlass_templates.bench import timer
 from cutlass_templates.build.binaries import get_binary
-from cutlass_templates.codegen.families import FAMILIES, lineup
-from cutlass_templates.inductor import race
+from cutlass_templates.codegen.families.registry import FAMILIES, candidate_families
+from cutlass_templates.inductor.autotune import benchmark
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime import driver
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.spec.siblings import ALONE
 from cutlass_templates.testing import timing
 from cutlass_templates.tune import loop, winners
-from tests.host.stand_in import Judge
+from tests.host.stand_in import Benchmarker
 
 PROBLEM = ct.GemmProblem(500, 512, 512, epilogue="relu(acc + bias[n])")
 H100 = named_device("h100")
@@ -56,14 +56,14 @@ def _binary(family):
 
 def _winner(family):
     with settings.overridden(FAMILY=family):
-        result = loop.tune(lineup(PROBLEM, H100), Judge(), "fast", top=1)
+        result = loop.tune(candidate_families(PROBLEM, H100), Benchmarker(), "fast", top=1)
     result.winner.precompile()
     return result.winner.name, str(result).replace(" (cached)", "")
 
 
 def _race():
     ours = ct.CuteGemmTemplate(PROBLEM, H100).generate()
-    return race.run(Task(PROBLEM), ours, race.Against.INDUCTOR, torch.device("cpu"))
+    return benchmark.run(Task(PROBLEM), ours, benchmark.Against.INDUCTOR, torch.device("cpu"))
 
 
 def _bucket():
@@ -101,14 +101,14 @@ def stand_in_for_the_gpu(monkeypatch):
 
     def measure(*_):
         log.counters["benchmarked"] += 1
-        return race.Outcome(1.0, 2.0)
+        return benchmark.Outcome(1.0, 2.0)
 
     def write(*args, original=winners.write):
         log.counters["written"] += 1
         original(*args)
 
     monkeypatch.setattr(timer, "measure_calls", measure_calls)
-    monkeypatch.setattr(race, "_measure", measure)
+    monkeypatch.setattr(benchmark, "_measure", measure)
     monkeypatch.setattr(winners, "write", write)
     monkeypatch.setattr(timing, "launching_on", lambda *_: contextlib.nullcontext())
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)

@@ -14,7 +14,8 @@ from torch._inductor.triton_bundler import TritonBundler
 from torch._inductor.utils import fresh_cache
 
 import cutlass_templates as ct
-from cutlass_templates.inductor import graph_pass, race, rivals
+from cutlass_templates.inductor import post_grad
+from cutlass_templates.inductor.autotune import baseline, benchmark
 from cutlass_templates.tune import api
 from tests.host.stand_in import ints
 
@@ -28,12 +29,12 @@ def _fresh():
     torch.compiler.reset()
 
 
-def test_a_cpu_model_is_left_to_stock_with_the_reason(logged):
+def test_a_cpu_model_is_left_to_the_baseline_with_the_reason(logged):
     compiled = torch.compile(
         lambda a, b: a @ b, backend="cutlass", mode="max-autotune-no-cudagraphs"
     )
     assert torch.equal(compiled(A, B), A @ B)
-    assert "left to stock, since it is on cpu" in logged.text
+    assert "left to the baseline, since it is on cpu" in logged.text
 
 
 class Noting(CustomGraphPass):
@@ -88,7 +89,7 @@ def test_our_kernel_joins_the_table_of_each_operation(gpu, setting, forced):
     assert sorted(epilogues(gpu)) == ["(acc * 2.0) + x0[m]", "acc", "acc"]
 
 
-def test_stock_wins_when_it_is_faster(gpu, logged):
+def test_the_baseline_wins_when_it_is_faster(gpu, logged):
     gpu.ours_us = lambda *_: 11.0
     assert torch.equal(torch.compile(torch.mm, backend="cutlass")(A, B), A @ B)
     assert not epilogues(gpu)
@@ -171,12 +172,12 @@ def test_triton_forgets_the_ptxas_of_an_earlier_compilation(monkeypatch, tmp_pat
     assert "another" in version(90)
 
 
-@pytest.mark.skipif(not graph_pass._INFERENCE_AWARE, reason="this torch has no such passes")
+@pytest.mark.skipif(not post_grad._INFERENCE_AWARE, reason="this torch has no such passes")
 @pytest.mark.parametrize("is_inference", [True, False])
 def test_a_users_pass_is_told_of_inference(is_inference):
     told = []
 
-    class Aware(graph_pass._INFERENCE_AWARE):
+    class Aware(post_grad._INFERENCE_AWARE):
         def __call__(self, graph, is_inference):
             told.append(is_inference)
 
@@ -223,20 +224,20 @@ def test_a_table_that_is_timed_elsewhere_is_not_joined(gpu, one_rank, option):
     gpu.ours_us = lambda task, against: races.append(against) or 1.0
     compiled = torch.compile(lambda a, b: a @ b, backend="cutlass", options={option: True})
     assert torch.equal(compiled(A, B), A @ B)
-    assert (races, epilogues(gpu)) == ([race.Against.INDUCTOR], ["acc"])
+    assert (races, epilogues(gpu)) == ([benchmark.Against.INDUCTOR], ["acc"])
 
 
 def test_a_nested_compilation_leaves_the_enclosing_ones_bundler_alone(gpu, monkeypatch):
     def racing(task, ours, against, device):
         bundle = TritonBundler._entries
-        if against is race.Against.ANY_M:
-            rivals.for_any_m(task.at(0), device)
+        if against is benchmark.Against.ANY_M:
+            baseline.for_any_m(task.at(0), device)
         assert TritonBundler._entries is bundle is not None
-        return race.Outcome(1.0, 10.0)
+        return benchmark.Outcome(1.0, 10.0)
 
-    monkeypatch.setattr(race, "run", racing)
-    rivals.for_any_m.cache_clear()
+    monkeypatch.setattr(benchmark, "run", racing)
+    baseline.for_any_m.cache_clear()
     a = A.clone()
     torch._dynamo.mark_dynamic(a, 0)
     torch.compile(lambda a, b: (a @ b).relu(), backend="cutlass")(a, B)
-    assert (rivals.for_any_m.cache_info().misses, len(gpu.launches)) == (1, 1)
+    assert (baseline.for_any_m.cache_info().misses, len(gpu.launches)) == (1, 1)

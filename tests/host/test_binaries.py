@@ -22,7 +22,7 @@ from cutlass_templates.build.binaries import get_binary
 from cutlass_templates.build.dsl import DSLJob
 from cutlass_templates.build.library import LibraryJob
 from cutlass_templates.build.nvcc import CompileJob, InterruptedBuildError
-from cutlass_templates.runtime import calls, driver, launch
+from cutlass_templates.runtime import calls, driver, launcher
 from tests.host.helpers import wait_for
 from tests.host.keys import edit_keeping_the_time, keys
 from tests.host.stores import FORK, H100, PROBLEM
@@ -173,7 +173,7 @@ def test_a_driver_that_is_older_than_the_compiler_is_named(family, fake_dsl, mon
     monkeypatch.setattr(driver, "version", lambda: (12, 4))
     monkeypatch.setattr(driver, "pushed_context", contextlib.nullcontext)
     with pytest.raises(ct.DeviceError, match=r"supports CUDA 12\.4.*update the driver"):
-        launch.Kernel(request._job, request._launch, 0)
+        launcher.Kernel(request._job, request._launch, 0)
 
 
 def test_a_library_whose_runtime_is_newer_than_the_driver_gives_the_cure():

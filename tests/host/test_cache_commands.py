@@ -217,9 +217,9 @@ def test_the_commands_work_while_others_use_the_cache(cache, cache_dir, logged):
 RANK = """
 import os, pytest, cutlass_templates as ct
 from cutlass_templates import log
-from tests.host.stand_in import Judge, StandIn
+from tests.host.stand_in import Benchmarker, StandIn
 StandIn(pytest.MonkeyPatch(), real_stores=True)
-Judge.time_us = staticmethod(lambda caller: 1.0 + hash((os.getpid(), caller.name)) % 1000)
+Benchmarker.time_us = staticmethod(lambda caller: 1.0 + hash((os.getpid(), caller.name)) % 1000)
 print(ct.autotune(ct.GemmProblem(512, 512, 512), effort="fast").winner.name, log.counters["tuned"])
 """
 

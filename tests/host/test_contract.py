@@ -7,7 +7,10 @@ from torch._inductor import config
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import cutlass_templates as ct
-from cutlass_templates.inductor import dispatch, fusion, matcher, rounding, survey
+from cutlass_templates.inductor import survey
+from cutlass_templates.inductor.graph import rounding
+from cutlass_templates.inductor.lowering import dispatch
+from cutlass_templates.inductor.passes import fusion, matcher
 from tests.contract_cases import Contract
 from tests.host.stand_in import ints, rewritten
 

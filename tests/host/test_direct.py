@@ -9,7 +9,7 @@ from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.bench.reference import Reference
 from cutlass_templates.direct import folding, tracing
 from cutlass_templates.runtime.tensors import View
-from cutlass_templates.spec.expression import parse
+from cutlass_templates.spec.epilogue.expression import parse
 
 
 def zeros(*shape, dtype=torch.bfloat16):

@@ -11,18 +11,18 @@ import torch.nn.functional as F
 
 import cutlass_templates as ct
 from cutlass_templates.build import dsl, pool
-from cutlass_templates.codegen.families import lineup
+from cutlass_templates.codegen.families.registry import candidate_families
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.tune import loop
 from tests.graphs import random_epilogue
 from tests.host.helpers import command
-from tests.host.stand_in import Judge, StandIn
+from tests.host.stand_in import Benchmarker, StandIn
 
 PROBLEM = ct.GemmProblem(4096, 4096, 1024, epilogue="relu(acc + bias[n])")
 
 
 def entered():
-    return lineup(PROBLEM, named_device("h100"))
+    return candidate_families(PROBLEM, named_device("h100"))
 
 
 def is_dsl(config):
@@ -59,13 +59,17 @@ def test_what_it_cannot_serve_is_refused_in_python(problem, gpu, config, error):
         ct.CuteDSLGemmTemplate(problem, gpu).generate(config)
 
 
-def test_it_joins_the_race_at_the_highest_effort_and_can_win(fake_nvcc, fake_dsl, monkeypatch):
+def test_it_joins_the_comparison_at_the_highest_effort_and_can_win(
+    fake_nvcc, fake_dsl, monkeypatch
+):
     done = Future()
     done.set_result(None)
     monkeypatch.setattr(pool, "submit", lambda job: done)
-    monkeypatch.setattr(Judge, "time_us", staticmethod(lambda x: 1.0 + (not is_dsl(x.config))))
-    assert not is_dsl(loop.tune(entered(), Judge(), "default").winner.config)
-    assert is_dsl(loop.tune(entered(), Judge(), "max").winner.config)
+    monkeypatch.setattr(
+        Benchmarker, "time_us", staticmethod(lambda x: 1.0 + (not is_dsl(x.config)))
+    )
+    assert not is_dsl(loop.tune(entered(), Benchmarker(), "default").winner.config)
+    assert is_dsl(loop.tune(entered(), Benchmarker(), "max").winner.config)
     assert is_dsl(loop.stored(entered(), "default").winner.config)
 
 

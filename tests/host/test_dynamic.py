@@ -1,4 +1,4 @@
-"""One graph for every M, and stock as a rival."""
+"""One graph for every M, and the baseline as a rival."""
 
 import pytest
 import torch
@@ -7,8 +7,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import cutlass_templates as ct
 from cutlass_templates.bench.inputs import cut, make_inputs
-from cutlass_templates.inductor import race, rivals
-from cutlass_templates.inductor.race import Against
+from cutlass_templates.inductor.autotune import baseline, benchmark
+from cutlass_templates.inductor.autotune.benchmark import Against
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.spec.siblings import Siblings
 from tests.host.stand_in import ints
@@ -55,12 +55,12 @@ def test_the_kernel_follows_the_bucket_and_not_the_first_size(gpu):
 
 @pytest.mark.parametrize("function", [fused, plain])
 @pytest.mark.parametrize("first", [8, 200])
-def test_a_bucket_where_stock_wins_runs_stock(gpu, function, first):
+def test_a_bucket_where_the_baseline_wins_runs_the_baseline(gpu, function, first):
     gpu.ours_us = lambda task, against: 1.0 if task.problem.m in (64, 768) else 11.0
     assert sizes_on_our_kernels(gpu, function, first) == {17, 1000}
     (entry,) = ct.report()
-    assert [note.split(": ")[1][:5] for note in entry.notes[:5]] == ["stock", "cutla"] * 2 + [
-        "stock"
+    assert [note.split(": ")[1][:5] for note in entry.notes[:5]] == ["basel", "cutla"] * 2 + [
+        "basel"
     ]
 
 
@@ -69,8 +69,8 @@ def test_the_first_size_is_not_made_slower_for_the_other_buckets(gpu):
     assert not sizes_on_our_kernels(gpu, fused)
 
 
-def test_stock_is_not_given_more_values_than_it_can_index(gpu, monkeypatch):
-    monkeypatch.setattr(rivals, "MAX_VALUES", 64 * 1000)
+def test_the_baseline_is_not_given_more_values_than_it_can_index(gpu, monkeypatch):
+    monkeypatch.setattr(baseline, "MAX_VALUES", 64 * 1000)
     gpu.ours_us = lambda task, against: 1.0 if task.problem.m == 8 else 11.0
     assert sizes_on_our_kernels(gpu, fused) == {8, 16, 1025}
 
@@ -92,42 +92,42 @@ TASKS = {
 
 
 @pytest.mark.parametrize("name", TASKS)
-def test_each_rival_computes_the_task(gpu, name):
+def test_each_baseline_computes_the_task(gpu, name):
     task = TASKS[name]
     assert Task.from_json(task.to_json()).to_json() == task.to_json()
     inputs = cut(task.problem.inputs, make_inputs(task.problem, CPU, exact=True), task.siblings)
-    inputs = race.with_one_weight(inputs) if task.is_stacked else inputs
+    inputs = benchmark.with_one_weight(inputs) if task.is_stacked else inputs
     expected = task.template(CPU).generate().request._program(inputs)
-    for rival in (rivals.as_compiled(task, inputs), rivals.for_any_m(task.at(0), CPU)):
+    for rival in (baseline.as_compiled(task, inputs), baseline.for_any_m(task.at(0), CPU)):
         torch.testing.assert_close(
             list(rival(*inputs)), task.results_of(expected), rtol=0.02, atol=0.05
         )
 
 
-def test_stock_takes_a_batch_of_one_and_keeps_equal_results_apart(gpu):
+def test_the_baseline_takes_a_batch_of_one_and_keeps_equal_results_apart(gpu):
     task = Task(problem("y = relu(acc + x0[n]); y, y", out_dtype="fp32"))
     a, b, bias = ints(1, 40, 32), ints(1, 32, 48), ints(48)
-    first, second = rivals.for_any_m(task.at(0), CPU)(a, b, bias)
+    first, second = baseline.for_any_m(task.at(0), CPU)(a, b, bias)
     assert torch.equal(first.zero_() + second, torch.baddbmm(bias, a, b).relu().float())
     assert not first.any()
 
 
 @pytest.mark.parametrize("bias", ["", "x0", "x0[n]", "x0[m]", "x0[m,n]"])
-def test_the_rival_in_inductors_table_is_one_call(bias):
+def test_the_baseline_in_inductors_table_is_one_call(bias):
     plain = problem(bias and f"acc + {bias}", input_dtypes={"x0": "bf16"} if bias else {})
     a, b, *rest = make_inputs(plain, CPU, exact=True)
-    graph = make_fx(lambda *inputs: rivals.cublas(*inputs))(a, b, *rest)
+    graph = make_fx(lambda *inputs: baseline.cublas(*inputs))(a, b, *rest)
     assert len([node for node in graph.graph.nodes if node.op == "call_function"]) == 1
     torch.testing.assert_close(graph(a, b, *rest)[0], a @ b + sum(rest), rtol=0.02, atol=0.05)
 
 
 @pytest.mark.parametrize("options", [{}, {"cpp_wrapper": True}], ids=["python", "cpp_wrapper"])
-def test_stock_is_compiled_from_inside_the_pass(gpu, options):
+def test_the_baseline_is_compiled_from_inside_the_pass(gpu, options):
     results = []
 
     def ours_us(task, against):
         inputs = (ints(8, 32), W.T, BIAS, ints(8, 64))
-        results.extend(rivals.as_compiled(task, inputs)(*inputs))
+        results.extend(baseline.as_compiled(task, inputs)(*inputs))
         return 1.0
 
     gpu.ours_us = ours_us
@@ -138,7 +138,7 @@ def test_stock_is_compiled_from_inside_the_pass(gpu, options):
     assert torch.equal(results[0], found)
 
 
-def test_a_bucket_that_stock_wins_rounds_as_our_kernel_would(gpu):
+def test_a_bucket_that_the_baseline_wins_rounds_as_our_kernel_would(gpu):
     def function(x, w, v, bias):
         pair = F.linear(x, w, bias) * F.linear(x, v, bias)
         return pair, torch.addmm(bias, x.flip(1), w.T, alpha=0.5).relu()

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_templates as ct
-from cutlass_templates.inductor import dispatch
+from cutlass_templates.inductor.lowering import dispatch
 from tests.host.stand_in import ints
 
 #: A spec as the first release wrote it. Exported packages hold these, so it must stay readable.
@@ -78,7 +78,7 @@ def test_specs_of_format_1_name_their_families(gpu):
     assert [type(each.job).__name__ for each in gpu.launches] == ["DSLJob", "LibraryJob"]
 
 
-def test_a_range_that_runs_stock_ignores_the_callers_autocast(gpu):
+def test_a_range_that_runs_the_baseline_ignores_the_callers_autocast(gpu):
     x, q, k = ints(8, 16) * 2**20, ints(32, 16), ints(16, 16)  # too large for fp16
     expected = [F.linear(x, w).relu() for w in (q, k)]
     with torch.autocast("cpu", torch.float16):

@@ -3,7 +3,7 @@ import sympy
 import torch
 
 import cutlass_templates as ct
-from cutlass_templates.spec.expression import parse, unparse
+from cutlass_templates.spec.epilogue.expression import parse, unparse
 from tests.graphs import random_epilogue
 
 

@@ -8,7 +8,10 @@ import torch.nn.functional as F
 from torch._inductor import lowering
 
 import cutlass_templates as ct
-from cutlass_templates.inductor import choices, dispatch, graph_pass, rewrite, stacking, survey
+from cutlass_templates.inductor import post_grad, survey
+from cutlass_templates.inductor.autotune import choices
+from cutlass_templates.inductor.lowering import dispatch
+from cutlass_templates.inductor.passes import gated, rewrite
 from cutlass_templates.runtime import program
 from cutlass_templates.tune import api
 from tests.host.stand_in import ints
@@ -45,7 +48,7 @@ INPUTS = (A, ints(32, 16), ints(16, 16), ints(16, 16, seed=1), ints(16), ints(24
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [(stacking, "unstack"), (dispatch, "make_spec"), (rewrite, "replace")],
+    [(gated, "unstack"), (dispatch, "make_spec"), (rewrite, "replace")],
 )
 def test_a_pass_that_fails_half_way_is_undone(gpu, monkeypatch, logged, setting, module, name):
     def failing_late(*args, real=getattr(module, name)):  # noqa: B008
@@ -55,17 +58,17 @@ def test_a_pass_that_fails_half_way_is_undone(gpu, monkeypatch, logged, setting,
     graph = survey.trace(model, *INPUTS)
     before = [node.target for node in graph.graph.nodes]
     monkeypatch.setattr(module, name, failing_late)
-    graph_pass.CutlassPass()(graph.graph)
+    post_grad.CutlassPass()(graph.graph)
     graph.graph.lint()
     graph.recompile()
     assert [node.target for node in graph.graph.nodes] == before
     torch.testing.assert_close(graph(*INPUTS), model(*INPUTS), rtol=0, atol=0)
-    assert warnings_in(logged) == ["leaving GEMMs to stock Inductor: KeyError: 'injected'"]
+    assert warnings_in(logged) == ["leaving GEMMs to plain Inductor: KeyError: 'injected'"]
     assert sum(x.count for x in ct.report() if "injected" in x.notes[0] and not x.kernel) == 4
     assert sum(x.count for x in ct.report()) == 4
     setting("STRICT", 1)
     with pytest.raises(KeyError, match="injected"):
-        graph_pass.CutlassPass()(graph.graph)
+        post_grad.CutlassPass()(graph.graph)
 
 
 @pytest.mark.parametrize(
@@ -83,11 +86,13 @@ def test_forward_and_backward_survive_a_fault(gpu, monkeypatch, logged, owner, n
 
 
 def test_a_fault_in_our_cache_key_turns_the_cache_off(monkeypatch, logged):
-    monkeypatch.setattr(graph_pass, "source_hash", failing)
-    assert (graph_pass.CutlassPass().uuid(), len(warnings_in(logged))) == (None, 1)
+    monkeypatch.setattr(post_grad, "source_hash", failing)
+    assert (post_grad.CutlassPass().uuid(), len(warnings_in(logged))) == (None, 1)
 
 
-def test_a_fault_in_our_lowering_is_compiled_again_by_stock(gpu, monkeypatch, logged, setting):
+def test_a_fault_in_our_lowering_is_compiled_again_by_the_baseline(
+    gpu, monkeypatch, logged, setting
+):
     monkeypatch.setitem(lowering.lowerings, dispatch.FUSED_ONE_OP, failing)
     assert torch.equal(compiled(torch.mm, dynamic=True)(A, B), A @ B)
     assert (len(warnings_in(logged)), [x.kernel for x in ct.report()]) == (1, [None])
@@ -96,7 +101,7 @@ def test_a_fault_in_our_lowering_is_compiled_again_by_stock(gpu, monkeypatch, lo
         compiled(torch.mm, dynamic=True)(A, B)
 
 
-def test_what_stock_cannot_compile_is_not_blamed_on_us(gpu, monkeypatch, logged):
+def test_what_the_baseline_cannot_compile_is_not_blamed_on_us(gpu, monkeypatch, logged):
     monkeypatch.setitem(lowering.lowerings, torch.ops.aten.mm.default, failing)
     with pytest.raises(Exception, match="injected"):
         compiled(torch.mm)(A, B)
@@ -138,7 +143,7 @@ def test_cached_code_runs_when_its_kernel_is_lost(gpu, monkeypatch, logged, sett
     again = compiled(function)
     assert all(torch.equal(again(*inputs), function(*inputs)) for _ in range(2))
     assert (tally["fxgraph_cache_hit"] - hits, len(gpu.launches)) == (1, 1)
-    assert warnings_in(logged) == ["leaving GEMMs to stock Inductor: nvcc was not found"]
+    assert warnings_in(logged) == ["leaving GEMMs to plain Inductor: nvcc was not found"]
     dispatch._abandoned.clear()
     setting("STRICT", 1)
     with pytest.raises(ct.BuildError):
@@ -151,7 +156,7 @@ def test_fused_calls_run_eagerly_when_they_cannot_be_launched(gpu, monkeypatch, 
         return *model(*inputs), (batch @ batch + inputs[4]).relu()
 
     graph = survey.trace(function, *INPUTS)
-    graph_pass.CutlassPass()(graph.graph)
+    post_grad.CutlassPass()(graph.graph)
     graph.recompile()
     assert "aten.mm" not in graph.code
     assert "aten.bmm" not in graph.code

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 import cutlass_templates as ct
 from cutlass_templates import log
-from cutlass_templates.codegen import families
-from cutlass_templates.codegen.collective_gemm import CollectiveGemmTemplate
+from cutlass_templates.codegen.families import registry
+from cutlass_templates.codegen.families.collective import CollectiveGemmTemplate
 from cutlass_templates.errors import BuildError
 from cutlass_templates.inductor import fallback
 from cutlass_templates.runtime import driver
@@ -19,15 +19,17 @@ from cutlass_templates.spec.device import NAMED_DEVICES
 from cutlass_templates.tune import loop
 from cutlass_templates.workload.reader import read_workload
 from tests.host.helpers import command
-from tests.host.stand_in import Judge, StandIn, ints, rewritten
+from tests.host.stand_in import Benchmarker, StandIn, ints, rewritten
 
 pytestmark = pytest.mark.usefixtures("fake_nvcc")
 PROBLEM = ct.GemmProblem(512, 512, 512)
 
 
 def names(problem, gpu="h100", effort="default"):
-    configs = families.lineup(problem, NAMED_DEVICES[gpu]).configs()[: loop.CANDIDATES[effort]]
-    return {families.family_of(each).name for each in configs} - {"dsl"}
+    configs = registry.candidate_families(problem, NAMED_DEVICES[gpu]).configs()[
+        : loop.CANDIDATES[effort]
+    ]
+    return {registry.family_of(each).name for each in configs} - {"dsl"}
 
 
 def test_hoppers_builders_are_tried_only_at_the_most_effort():
@@ -44,7 +46,7 @@ def test_kernels_that_read_in_place_are_tried_early_only_where_a_copy_is_dear():
 
 
 @pytest.mark.parametrize(("size", "launches"), [(128, 0), (256, 1)])
-def test_a_trivial_fp32_product_is_left_to_stock(gpu, logged, size, launches):
+def test_a_trivial_fp32_product_is_left_to_the_baseline(gpu, logged, size, launches):
     rewritten(lambda a, b: (a @ b).relu(), *[ints(size, size, dtype=torch.float)] * 2)
     assert (len(gpu.launches), "too small to repay" in logged.text) == (launches, not launches)
 
@@ -71,23 +73,23 @@ def test_every_named_gpu_has_kernels_for_every_dense_format(gpu, dtype, epilogue
 )
 def test_what_no_family_serves_is_refused_with_the_reason(options, gpu, cause):
     with pytest.raises(ct.CantImplementError, match=cause):
-        families.lineup(replace(PROBLEM, **options), NAMED_DEVICES[gpu])
+        registry.candidate_families(replace(PROBLEM, **options), NAMED_DEVICES[gpu])
 
 
-def test_an_unknown_gpu_is_left_to_stock_with_one_warning(monkeypatch, logged):
+def test_an_unknown_gpu_is_left_to_the_baseline_with_one_warning(monkeypatch, logged):
     monkeypatch.setattr(driver, "has_gpu", lambda: True)
     monkeypatch.setattr(driver, "describe", lambda _: replace(NAMED_DEVICES["a100"], capability=75))
     for _ in range(2):
         with pytest.raises(ct.CantImplementError, match="sm_75"):
             fallback.require_usable(torch.device("cuda", 0))
-    assert logged.text.count("left to stock") == 1
+    assert logged.text.count("left to the baseline") == 1
 
 
 def test_a_guest_that_wins_is_shipped_and_served(monkeypatch, setting, capsys, tmp_path):
     gpu = StandIn(monkeypatch, real_stores=True)
     monkeypatch.setitem(loop.CANDIDATES, "max", 18)
     is_guest = lambda caller: isinstance(caller.config, CollectiveConfig)  # noqa: E731
-    monkeypatch.setattr(Judge, "time_us", staticmethod(lambda x: 1.0 if is_guest(x) else 2.0))
+    monkeypatch.setattr(Benchmarker, "time_us", staticmethod(lambda x: 1.0 if is_guest(x) else 2.0))
     winner = ct.autotune(PROBLEM, effort="max").winner
     assert is_guest(winner)
     assert command(capsys, "cache", "export", tmp_path / "bundle.zip").status == 0
@@ -109,8 +111,8 @@ def test_a_family_with_no_compiler_gives_way_unless_it_has_a_winner(monkeypatch)
     def missing():
         raise BuildError("no compiler")
 
-    cute = replace(families.FAMILIES["cute"], find_compiler=missing)
-    monkeypatch.setitem(families.FAMILIES, "cute", cute)
+    cute = replace(registry.FAMILIES["cute"], find_compiler=missing)
+    monkeypatch.setitem(registry.FAMILIES, "cute", cute)
     assert ct.autotune(PROBLEM, effort="fast").winner.name == tuned.name
     other = ct.autotune(PROBLEM.with_sizes({"n": 64}), effort="none").winner
     assert isinstance(other.config, CollectiveConfig)
@@ -167,7 +169,7 @@ def test_an_fp64_region_keeps_the_digits_of_its_constants(gpu, setting):
     assert gpu.launches[-1].job.binary_file == "kernel.so"
 
 
-def test_fp64_work_behind_a_narrower_product_is_left_to_stock(gpu):
+def test_fp64_work_behind_a_narrower_product_is_left_to_the_baseline(gpu):
     inputs = ints(16, 16), ints(16, 16), ints(16, 16, dtype=torch.double)
     rewritten(lambda a, b, c: (a @ b).relu() + (c * 3).float() + c, *inputs)
     assert all(

@@ -13,8 +13,8 @@ from cutlass_templates.build.binaries import get_binary
 from cutlass_templates.build.dsl import DSLJob
 from cutlass_templates.build.library import LibraryJob
 from cutlass_templates.build.nvcc import CompileJob
-from cutlass_templates.codegen.families import lineup
-from cutlass_templates.inductor import race
+from cutlass_templates.codegen.families.registry import candidate_families
+from cutlass_templates.inductor.autotune import benchmark
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime import driver
 from cutlass_templates.tune import loop
@@ -48,14 +48,16 @@ def test_a_binary(kind, headers, monkeypatch):
         (128, "CUTLASS pingpong 64x128x64", "cutlass_4a7dbdad", {"swizzle": 8}),
     ],
 )
-def test_a_guests_winner_and_its_race(m, config, name, knobs, monkeypatch):
+def test_a_guests_winner_and_its_comparison(m, config, name, knobs, monkeypatch):
     monkeypatch.setattr(driver, "describe", lambda index: H100)
     problem = ct.GemmProblem(m, 32, 16, epilogue="relu(acc)")
-    winner = loop.stored(lineup(problem, H100)).winner
+    winner = loop.stored(candidate_families(problem, H100)).winner
     assert (str(winner.config), winner.runtime_args) == (config, knobs)
     as_it_was = SimpleNamespace(name=name, runtime_args=knobs)
-    outcome = race.run(Task(problem), as_it_was, race.Against.INDUCTOR, torch.device("cpu"))
-    assert outcome == race.Outcome(1.0, 10.0)
+    outcome = benchmark.run(
+        Task(problem), as_it_was, benchmark.Against.INDUCTOR, torch.device("cpu")
+    )
+    assert outcome == benchmark.Outcome(1.0, 10.0)
 
 
 def test_the_candidates_of_a_problem_that_is_not_tuned(capsys, cache_dir):

@@ -1,4 +1,4 @@
-"""Stock's candidates for all of a graph's races start to build before the first."""
+"""The baseline's candidates for all of a graph's races start to build before the first."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from torch._inductor.graph import GraphLowering
 
 import cutlass_templates as ct
 from cutlass_templates.bench.inputs import make_inputs
-from cutlass_templates.inductor import race, rivals
+from cutlass_templates.inductor.autotune import baseline, benchmark
 from cutlass_templates.inductor.task import Task
 from tests.host.stand_in import ints, rewritten
 
@@ -26,21 +26,21 @@ def two_fused_and_one_plain(x, first, second, third):
         ({"max_autotune_gemm": True, "max_autotune_gemm_backends": "ATEN"}, []),
     ],
 )
-def test_only_races_against_a_search_get_one(gpu, options, widths):
+def test_only_comparisons_against_a_search_get_one(gpu, options, widths):
     with config.patch(options):
         rewritten(two_fused_and_one_plain, *INPUTS)
     assert [task.problem.n for task in gpu.head_starts] == widths
 
 
 @pytest.mark.parametrize("is_stacked", [False, True])
-def test_it_lowers_the_rival_and_builds_no_graph(is_stacked, monkeypatch):
+def test_it_lowers_the_baseline_and_builds_no_graph(is_stacked, monkeypatch):
     task = Task(ct.GemmProblem(8, 16, 24, epilogue="relu(gate) * up"), is_stacked=is_stacked)
     lowered, run = [], GraphLowering.run
     monkeypatch.setattr(GraphLowering, "run", lambda *args: lowered.append(1) or run(*args))
     metrics.reset()
-    race.give_head_start(task, CPU)
+    benchmark.give_head_start(task, CPU)
     assert (len(lowered), metrics.generated_kernel_count) == (1, 0)
 
-    a, gate, up = inputs = race.with_one_weight(make_inputs(task.problem, CPU, exact=True))
-    (found,) = rivals.as_compiled(task, inputs)(*inputs)
+    a, gate, up = inputs = benchmark.with_one_weight(make_inputs(task.problem, CPU, exact=True))
+    (found,) = baseline.as_compiled(task, inputs)(*inputs)
     torch.testing.assert_close(found, (a @ gate).relu() * (a @ up))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import cutlass_templates as ct
-from cutlass_templates import settings
+from cutlass_templates import compat, settings
 
 PACKAGE = Path(ct.__file__).parent
 
@@ -16,8 +16,13 @@ def users_of(pattern):
     return {path.relative_to(PACKAGE).parts[0] for path in paths}
 
 
-def test_only_one_folder_knows_inductor():
-    assert users_of(r"torch\._inductor") == {"inductor"}
+def test_only_one_module_knows_the_private_names_of_torch():
+    private = r"\b(torch|aten)(\.\w+)*(\._[a-zA-Z]| import _)|\._(erased|schema)\b"
+    assert users_of(private) == {"compat.py"}
+
+
+def test_the_installed_torch_has_them_all():
+    assert compat.missing() == []
 
 
 def test_only_settings_reads_the_environment():

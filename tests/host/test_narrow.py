@@ -5,9 +5,10 @@ import torch
 
 import cutlass_templates as ct
 from cutlass_templates.bench.inputs import make_inputs
+from cutlass_templates.bench.library_calls import LibraryCalls
 from cutlass_templates.bench.reference import Reference
-from cutlass_templates.bench.stock import Stages
-from cutlass_templates.inductor import fusion, survey
+from cutlass_templates.inductor import survey
+from cutlass_templates.inductor.passes import fusion
 from cutlass_templates.workload.reader import read_workload
 from tests import narrow_models as models
 from tests.host.helpers import command
@@ -126,10 +127,10 @@ def test_calls_the_reference_and_recorded_rows_agree(direct, name, tf32, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["by_row", "int8", "dequantised", "tf32", "grouped"])
-def test_the_rival_computes_the_same(name):
+def test_the_baseline_computes_the_same(name):
     problem = problem_of(name)
     inputs = make_inputs(problem, CPU, exact=True)
-    stages, expected = Stages(problem), Reference(problem, CPU, inputs)._low[0][0]
+    stages, expected = LibraryCalls(problem), Reference(problem, CPU, inputs)._low[0][0]
     torch.testing.assert_close(stages(*inputs)[0], expected, rtol=0.03, atol=0.06)
     assert stages.is_one_call == (name in ("int8", "tf32"))
 

@@ -11,9 +11,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
 import cutlass_templates as ct
-from cutlass_templates.codegen import families
-from cutlass_templates.inductor import fusion, recording, rivals
-from cutlass_templates.inductor.race import Against
+from cutlass_templates.codegen.families import registry
+from cutlass_templates.inductor.autotune import baseline
+from cutlass_templates.inductor.autotune.benchmark import Against
+from cutlass_templates.inductor.passes import fusion, recording
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.spec.gemv_config import GemvConfig
@@ -81,12 +82,14 @@ def block(x, w, v):
     ],
 )
 def test_it_competes_only_where_it_reads_the_weights_once(fake_nvcc, change, is_tried):
-    configs = families.lineup(replace(PROBLEM, **change), named_device("h100")).configs()
+    configs = registry.candidate_families(
+        replace(PROBLEM, **change), named_device("h100")
+    ).configs()
     kinds = {type(each) for each in configs[: loop.CANDIDATES["fast"]]}
     assert (GemvConfig in kinds, ct.GemmConfig in kinds) == (is_tried, True)
 
 
-def test_a_plain_one_races_the_sum_and_not_cublas(gpu):
+def test_a_plain_one_comparisons_the_sum_and_not_cublas(gpu):
     races = []
     gpu.ours_us = lambda task, against: races.append(against) or 1.0
     check(module := as_on_a_gpu(F.linear, X, W), F.linear, X, W)
@@ -104,7 +107,7 @@ def test_pairs_epilogues_and_siblings_are_found(gpu):
     assert "x0" in gpu.problems[1].epilogue
 
 
-def test_what_stock_wins_is_a_sum_again(gpu):
+def test_what_the_baseline_wins_is_a_sum_again(gpu):
     gpu.ours_us = lambda task, against: 20.0
     module = as_on_a_gpu(block, X, W, V)
     before = sorted(str(node.target) for node in module.graph.nodes)
@@ -159,10 +162,10 @@ def test_other_sums_are_not_touched(gpu, function, inputs):
 @pytest.mark.parametrize(
     ("epilogue", "addmms"), [("bf16(acc) + x0[n]", 0), ("acc + x0[n]", 1), ("acc + x0[m,n]", 1)]
 )
-def test_the_rival_is_an_addmm_only_where_the_graph_was(monkeypatch, epilogue, addmms):
-    monkeypatch.setattr(rivals, "_compile", lambda run, inputs: make_fx(run)(*inputs))
+def test_the_baseline_is_an_addmm_only_where_the_graph_was(monkeypatch, epilogue, addmms):
+    monkeypatch.setattr(baseline, "_compile", lambda run, inputs: make_fx(run)(*inputs))
     task = Task(ct.GemmProblem(1, 48, 32, epilogue=epilogue))
-    rival = rivals.as_compiled(task, [X, W.T, ints(1, 48) if "m" in epilogue else ints(48)])
+    rival = baseline.as_compiled(task, [X, W.T, ints(1, 48) if "m" in epilogue else ints(48)])
     assert count(rival, aten.addmm.default) == addmms
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cutlass_templates as ct
-from cutlass_templates.inductor import race, rivals
+from cutlass_templates.inductor.autotune import baseline, benchmark
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime import driver
 from cutlass_templates.spec.device import named_device
@@ -21,11 +21,13 @@ def run(monkeypatch):
     """Races our kernel, given the times of ours, of Inductor's search and of plain Inductor."""
 
     def run(**times):
-        monkeypatch.setattr(race, "measure", lambda each, _: {name: times[name] for name in each})
-        return race.run(TASK, OURS, race.Against.INDUCTOR, torch.device("cpu"))
+        monkeypatch.setattr(
+            benchmark, "measure", lambda each, _: {name: times[name] for name in each}
+        )
+        return benchmark.run(TASK, OURS, benchmark.Against.INDUCTOR, torch.device("cpu"))
 
     monkeypatch.setattr(driver, "describe", lambda _: named_device("h100"))
-    monkeypatch.setattr(rivals, "as_compiled", lambda *_, **__: lambda *inputs: None)
+    monkeypatch.setattr(baseline, "as_compiled", lambda *_, **__: lambda *inputs: None)
     return run
 
 
@@ -33,9 +35,9 @@ def run(monkeypatch):
 def test_an_impossible_time_is_refused_and_not_stored(run, us):
     with pytest.raises(ct.DeviceError, match="which no kernel takes"):
         run(ours=us, stock=10.0, plain=10.0)
-    assert run(ours=9.0, stock=10.0) == race.Outcome(9.0, 10.0)
+    assert run(ours=9.0, stock=10.0) == benchmark.Outcome(9.0, 10.0)
 
 
 def test_a_baseline_that_is_far_too_slow_is_not_believed(run):
-    assert run(ours=5.0, stock=30.0, plain=6.0) == race.Outcome(5.0, 6.0)
-    assert run() == race.Outcome(5.0, 6.0)
+    assert run(ours=5.0, stock=30.0, plain=6.0) == benchmark.Outcome(5.0, 6.0)
+    assert run() == benchmark.Outcome(5.0, 6.0)

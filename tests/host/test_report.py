@@ -48,7 +48,7 @@ def test_a_loss_gives_both_times(gpu):
     gpu.ours_us = lambda *_: 12.5
     up = compile_and_report(Model())["blocks.*.up"]
     assert (up.kernel, up.fused, up.ours_us, up.stock_us) == (None, None, 12.5, 10.0)
-    assert "stock is faster at 24x32x16 bf16 rc -> max" in up.notes[0]
+    assert "the baseline is faster at 24x32x16 bf16 rc -> max" in up.notes[0]
     assert up.notes[1] == "cuBLAS is faster"
 
 
@@ -70,7 +70,7 @@ def test_a_kind_of_gemm_that_we_lack_is_listed(gpu):
     a = ints(32, 32)
     with torch._inductor.config.patch(max_autotune=True):
         torch.compile(lambda a, b: a @ b + b @ a, backend="cutlass")(a, a.T)
-    assert "32x32 mm_plus_mm\n    stock\n    we have no kernel for it" in str(ct.report())
+    assert "32x32 mm_plus_mm\n    the baseline\n    we have no kernel for it" in str(ct.report())
 
 
 def test_products_of_other_kinds_are_listed_once_with_their_modules(gpu):

@@ -7,7 +7,9 @@ import torch
 from torch.sparse import semi_structured
 
 import cutlass_templates as ct
-from cutlass_templates.inductor import dispatch, eager, race, survey
+from cutlass_templates.inductor import survey
+from cutlass_templates.inductor.autotune import benchmark
+from cutlass_templates.inductor.lowering import dispatch, eager
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime import cusparselt
 from cutlass_templates.runtime.sparse import SparseWeight, pruned
@@ -98,7 +100,7 @@ def test_m_may_be_symbolic(gpu, linear):
         lambda a, packed: ((y := torch._cslt_sparse_mm(packed, a.T)).T + 1, y + 2),
     ],
 )
-def test_other_uses_are_left_to_stock(gpu, function):
+def test_other_uses_are_left_to_the_baseline(gpu, function):
     rewritten(function, A, PACKED)
     assert not gpu.launches
     assert [each.notes for each in ct.report()] == [("we have no kernel for it",)]
@@ -112,7 +114,7 @@ def test_one_transposition_may_end_a_product_and_begin_the_next(gpu):
     assert len(gpu.launches) == 1
 
 
-def test_a_partial_block_of_metadata_is_left_to_stock(gpu):
+def test_a_partial_block_of_metadata_is_left_to_the_baseline(gpu):
     rewritten(by_rows, A[:, :96], compress(WEIGHT[:96]), BIAS)
     assert not gpu.launches
     assert "no multiple of 64" in str(ct.report())
@@ -129,7 +131,7 @@ def in_another_order(monkeypatch):
     cusparselt._packs_like_us.cache_clear()
 
 
-def test_another_order_of_metadata_is_left_to_stock(gpu, monkeypatch):
+def test_another_order_of_metadata_is_left_to_the_baseline(gpu, monkeypatch):
     in_another_order(monkeypatch)
     rewritten(by_rows, A, PACKED, BIAS)
     assert not gpu.launches
@@ -150,9 +152,9 @@ def test_compiled_code_that_meets_another_order_calls_cusparselt(
 
 
 @pytest.mark.parametrize("layout", "rc")
-def test_the_rival_pads_a_as_torch_does(layout):
+def test_the_baseline_pads_a_as_torch_does(layout):
     task = Task(ct.GemmProblem(5, N, K, epilogue="acc + x[n]", sparse=True, out_layout=layout))
-    inputs = race._as_in_a_graph(task, (A[:5], SparseWeight(WEIGHT), BIAS))
+    inputs = benchmark._as_in_a_graph(task, (A[:5], SparseWeight(WEIGHT), BIAS))
     eager.compute(task, inputs, outs := task.empty_results(inputs))
     assert torch.equal(outs[0], A[:5] @ WEIGHT + BIAS)
 

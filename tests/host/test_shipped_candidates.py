@@ -8,7 +8,7 @@ import cutlass_templates as ct
 from cutlass_templates import log
 from cutlass_templates.build import dsl
 from tests.host.helpers import command
-from tests.host.stand_in import Judge, StandIn, ints
+from tests.host.stand_in import Benchmarker, StandIn, ints
 
 pytestmark = pytest.mark.usefixtures("fake_dsl")
 
@@ -75,7 +75,9 @@ def test_the_gpu_times_what_was_shipped_and_the_winner_ships_in_turn(warm, ship,
     shipped = names(warm("512,512,512,,relu(acc)", "--top", 3))
     ship()
     gpu = StandIn(monkeypatch, real_stores=True)
-    monkeypatch.setattr(Judge, "time_us", staticmethod(lambda x: 2.0 - (x.name == shipped[2])))
+    monkeypatch.setattr(
+        Benchmarker, "time_us", staticmethod(lambda x: 2.0 - (x.name == shipped[2]))
+    )
     assert [warm("512,512,512,,relu(acc)")["tuned"] for _ in "12"] == [1, 0]
     assert not log.counters["compiled"]
     ship("another")

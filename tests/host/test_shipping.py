@@ -7,7 +7,7 @@ from torch._inductor.utils import fresh_cache
 
 import cutlass_templates as ct
 from cutlass_templates import log
-from cutlass_templates.inductor import dispatch
+from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.workload.reader import read_workload
 from tests.host.helpers import command, snapshot
 from tests.host.stand_in import StandIn, ints
@@ -111,7 +111,7 @@ def test_a_base_cache_is_read_and_never_written(gpu, ship, tmp_path, setting, fa
     assert snapshot(tmp_path / "moved") == before
 
 
-def test_a_compiled_model_is_seen_and_is_not_left_on_stock(gpu, tmp_path):
+def test_a_compiled_model_is_seen_and_is_not_left_on_the_baseline(gpu, tmp_path):
     compiled = torch.compile(lambda x, w: F.linear(x, w).relu(), backend="cutlass")
 
     def launches():

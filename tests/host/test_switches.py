@@ -5,9 +5,9 @@ import torch
 from torch._inductor import config
 
 import cutlass_templates as ct
-from cutlass_templates.codegen import families
+from cutlass_templates.codegen.families import registry
 from cutlass_templates.spec.device import named_device
-from tests.host.stand_in import Judge, StandIn, ints, rewritten
+from tests.host.stand_in import Benchmarker, StandIn, ints, rewritten
 from tests.switches import deterministic, without_split_k
 
 H100 = named_device("h100")
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("fake_nvcc")
 
 
 def splits(m, dtype="bf16"):
-    configs = families.lineup(ct.GemmProblem(m, 256, 8192, dtype), H100).configs()
+    configs = registry.candidate_families(ct.GemmProblem(m, 256, 8192, dtype), H100).configs()
     return {getattr(each, "split_k", "another family") for each in configs}
 
 
@@ -30,7 +30,7 @@ def test_only_kernels_that_give_the_same_bits_compete(m):
 
 def test_a_warm_direct_call_follows_the_switch(monkeypatch):
     gpu = StandIn(monkeypatch, real_stores=True)
-    monkeypatch.setattr(Judge, "time_us", staticmethod(lambda x: 9.0 / x.config.split_k))
+    monkeypatch.setattr(Benchmarker, "time_us", staticmethod(lambda x: 9.0 / x.config.split_k))
     a, b = ints(16, 8192), ints(256, 8192).T
     ct.gemm(a, b)
     with without_split_k():
@@ -53,7 +53,7 @@ def test_no_timing_chooses_between_us_and_the_baseline(gpu, switch, dynamic):
     assert len(gpu.launches) == 2
 
 
-def test_a_format_that_would_need_a_race_is_left_under_deterministic_algorithms(gpu):
+def test_a_format_that_would_need_a_comparison_is_left_under_deterministic_algorithms(gpu):
     with deterministic():
         rewritten(lambda a: (a @ a).relu(), ints(256, 256, dtype=torch.float))
     assert not gpu.launches

@@ -16,16 +16,17 @@ from cuda.bindings import driver as cu
 import cutlass_templates as ct
 from cutlass_templates import log
 from cutlass_templates.build.binaries import get_binary
-from cutlass_templates.runtime import driver, supervisor, tensors, trials, worker
+from cutlass_templates.runtime import driver, tensors
+from cutlass_templates.runtime.isolation import supervisor, trials, worker
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.tune import api, loop
-from tests.host.stand_in import Judge, ints
+from tests.host.stand_in import Benchmarker, ints
 from tests.processes import comes_true, is_running
 
 #: A trial's name says what its kernel does.
 SCRIPT = """
 import os, time
-from cutlass_templates.runtime import worker
+from cutlass_templates.runtime.isolation import worker
 
 class Gpu:
     def __init__(self):
@@ -125,7 +126,7 @@ def test_tuning_for_one_gpu_asks_about_no_other(gpus, monkeypatch, fake_nvcc):
         return named_device("h200" if index else "a100")
 
     monkeypatch.setattr(driver, "describe", describe)
-    monkeypatch.setattr(api, "GpuJudge", Judge)
+    monkeypatch.setattr(api, "GpuBenchmarker", Benchmarker)
     device = torch.device("cuda", 1)
     winner = api.tuned(api.template_for(PROBLEM, device), device, "none")
     assert (winner.request._job.arch, gpus.asked, set(supervisor._supervisors)) == (
@@ -150,7 +151,7 @@ from multiprocessing.connection import Pipe
 ours, theirs = Pipe()
 ids = [str(theirs.fileno()), str(os.getpid())]
 child = subprocess.Popen([sys.executable, "-c", sys.argv[1], *ids, *sys.path], pass_fds=[theirs.fileno()])
-from cutlass_templates.runtime.worker import Trial
+from cutlass_templates.runtime.isolation.worker import Trial
 ours.recv(), ours.send(Trial("hang", b"", None, None, 1, [])), ours.recv()
 print(child.pid, flush=True)
 time.sleep(30)
@@ -196,7 +197,7 @@ def test_a_search_starts_a_worker_and_a_stored_winner_needs_none(fake_nvcc):
         supervisor.stop_all()
         trials._has_run.clear()
         before = set(psutil.Process().children())
-        result = loop.tune(ct.CuteGemmTemplate(PROBLEM, "h100"), Judge(), "none", gpu_index=0)
+        result = loop.tune(ct.CuteGemmTemplate(PROBLEM, "h100"), Benchmarker(), "none", gpu_index=0)
         started = set(psutil.Process().children()) - before
         return len(started), trials.is_due(result.winner.request._job)
 

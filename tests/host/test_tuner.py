@@ -55,17 +55,17 @@ def place(caller):
 
 
 def test_finalists_are_timed_again_and_that_decides():
-    judge = Script(heat={4: 90.0, 2: 91.0}, final={4: 95.0}, best_swizzle=4)
-    result = loop.tune(template(), judge, "fast")
-    assert judge.timed == [set(range(6)), {2, 4}]
+    benchmarker = Script(heat={4: 90.0, 2: 91.0}, final={4: 95.0}, best_swizzle=4)
+    result = loop.tune(template(), benchmarker, "fast")
+    assert benchmarker.timed == [set(range(6)), {2, 4}]
     assert (place(result.winner), result.winner.runtime_args["swizzle"]) == (2, 4)
     assert {each.config for each in result.candidates} == set(template().configs()[:6])
 
 
 def test_a_wrong_kernel_is_never_timed_and_a_nan_never_wins():
-    judge = Script(heat={0: 1.0, 1: math.nan, 2: 0.0 - 0.1}, wrong={0})
-    result = loop.tune(template(), judge, "fast")
-    assert 0 not in judge.timed[0]
+    benchmarker = Script(heat={0: 1.0, 1: math.nan, 2: 0.0 - 0.1}, wrong={0})
+    result = loop.tune(template(), benchmarker, "fast")
+    assert 0 not in benchmarker.timed[0]
     assert place(result.winner) == 3
     assert "rejected: wrong result" in str(result)
     assert "rejected: its time was nan" in str(result)
@@ -97,9 +97,14 @@ def test_when_nothing_works_the_error_says_why(setting):
 
 
 def test_effort_none_checks_but_does_not_time(fake_nvcc):
-    judge = Script(wrong={0})
-    result = loop.tune(template(), judge, "none")
-    assert (place(result.winner), result.time_us, judge.timed, fake_nvcc.runs()) == (1, None, [], 2)
+    benchmarker = Script(wrong={0})
+    result = loop.tune(template(), benchmarker, "none")
+    assert (place(result.winner), result.time_us, benchmarker.timed, fake_nvcc.runs()) == (
+        1,
+        None,
+        [],
+        2,
+    )
 
 
 def test_a_stored_winner_is_readable_and_needs_no_work(cache_dir, fake_nvcc):

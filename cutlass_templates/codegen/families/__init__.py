@@ -1,0 +1,1 @@
+"""The kernel families, and the registry through which they compete."""

@@ -1,0 +1,107 @@
+"""`GemvTemplate`: the kernel for one row of A, as in decoding with a batch of one."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import sympy
+
+from cutlass_templates.build.package import TEMPLATES
+from cutlass_templates.codegen import sources
+from cutlass_templates.codegen.families.scalar_epilogue import describe_fusion
+from cutlass_templates.codegen.template import CUTLASSTemplate
+from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.space import gemv as space
+from cutlass_templates.spec.collective import AlignedArg
+from cutlass_templates.spec.device import Device
+from cutlass_templates.spec.epilogue.expression import unparse
+from cutlass_templates.spec.gemv_config import GemvConfig
+from cutlass_templates.spec.launch import (
+    BATCH,
+    ArgInfo,
+    K,
+    KernelArg,
+    Launch,
+    M,
+    N,
+    SizeArg,
+    TensorArg,
+)
+from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, Argument, GemmProblem
+from cutlass_templates.spec.siblings import Siblings
+
+_PLACES_FOR_ONE_ROW = (0, 1, 3, 5, 8, 11)
+_HEADERS = ("gemv/gemv.cuh", "collective/values.cuh", *sources.SHARED_HEADERS)
+
+
+class GemvTemplate(CUTLASSTemplate):
+    """It is right for any M, but reads all of B for each row, so it competes only for one."""
+
+    template_file = TEMPLATES / "gemv" / "gemv.cu.jinja"
+    include_dirs = (TEMPLATES / "gemv" / "include", TEMPLATES / "collective" / "include")
+
+    def __init__(self, problem: GemmProblem, gpu: str | Device, siblings: Siblings) -> None:
+        super().__init__(problem, gpu)
+        space.check_problem(problem, self.device)
+        self._siblings = siblings
+
+    @classmethod
+    def supports_epilogue_fusion(cls) -> bool:
+        return True
+
+    def configs(self) -> list[GemvConfig]:
+        return space.candidates(self.problem, self.device)
+
+    def launch(self, config: GemvConfig) -> Launch:
+        if not isinstance(config, GemvConfig):
+            raise InvalidInputError(f"the config must be a GemvConfig, not {config!r}")
+        if not space.is_legal(self.problem, config):
+            raise CantImplementError(f"{config} needs more threads or registers than a CTA has")
+        sizes = {"rows": M, "cols": N, "depth": K, "batches": BATCH}
+        return Launch(
+            args=(
+                *map(_arg, (*self.problem.inputs, *self.problem.outputs)),
+                *(SizeArg(name, "int", value) for name, value in sizes.items()),
+            ),
+            grid=(BATCH * M * sympy.ceiling(N / config.columns, evaluate=False),),
+            threads=32 * config.warps,
+            dependent=True,
+        )
+
+    def context(self, config: GemvConfig) -> Mapping[str, Any]:
+        return {
+            "summary": [
+                f"GEMM:     {self.problem.dtype}, layout rc, {self.device.arch}",
+                f"Epilogue: {unparse(self.problem.graph)}",
+                f"Config:   {config}",
+            ],
+            "constants": {
+                "kWarps": config.warps,
+                "kCols": config.columns,
+                "kUnroll": config.unroll,
+                "kMembers": self._siblings.count,
+            },
+            **describe_fusion(self.problem),
+        }
+
+    @cached_property
+    def _headers(self) -> sources.Files:
+        return tuple(each for each in super()._headers if each[0] in _HEADERS)
+
+    def _sum_order(self, config: GemvConfig) -> object:
+        return config.warps, config.unroll
+
+    def _guest_places(self) -> Sequence[int]:
+        problem = self.problem
+        is_aligned = problem.operand_alignment == TMA_ALIGNMENT_BYTES
+        has_whole_rows = 2 * problem.sizes()["k"] % TMA_ALIGNMENT_BYTES == 0
+        return _PLACES_FOR_ONE_ROW if problem.m == 1 and is_aligned and has_whole_rows else ()
+
+
+def _arg(argument: Argument) -> KernelArg:
+    field = argument.field
+    if argument.dtype is None:
+        return ArgInfo(field, "float")
+    if argument.role == "operand":
+        return AlignedArg(field, field, field != "a", has_whole_rows=True)
+    return TensorArg(field, field)

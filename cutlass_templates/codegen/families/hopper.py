@@ -1,0 +1,295 @@
+"""`CuteGemmTemplate`: the persistent TMA + WGMMA kernel for Hopper."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import sympy
+
+from cutlass_templates.build.package import TEMPLATES
+from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
+from cutlass_templates.codegen.families.wgmma import describe_wgmma
+from cutlass_templates.codegen.printers.cpp import instruction_count
+from cutlass_templates.codegen.template import CUTLASSTemplate
+from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.space import cost, sm90
+from cutlass_templates.spec.config import GemmConfig
+from cutlass_templates.spec.device import Device
+from cutlass_templates.spec.epilogue.expression import unparse
+from cutlass_templates.spec.launch import (
+    BATCH,
+    RESIDENT_CLUSTERS,
+    ArgInfo,
+    K,
+    KernelArg,
+    Launch,
+    M,
+    N,
+    SizeArg,
+    TensorArg,
+    TensorMapArg,
+    WorkspaceArg,
+)
+from cutlass_templates.spec.problem import Argument, GemmProblem
+from cutlass_templates.spec.siblings import Siblings
+
+DEFAULT_SWIZZLE = 8
+MAX_SWIZZLE = 2**16
+#: Past this many instructions a thread, the chunks stay a loop, to bound the time in nvcc.
+_MAX_UNROLLED_INSTRUCTIONS = 3500
+_STRIDED_ACCESS_INSTRUCTIONS = 10
+#: What the edges of an output that TMA cannot store add to each chunk.
+_STRIDED_CHUNK_INSTRUCTIONS = 150
+
+
+@lru_cache(maxsize=256)
+def _model(any_size: GemmProblem, device: Device) -> tuple[cost.Model, int]:
+    """The cost model of the legal kernels, and the instructions of the epilogue."""
+    return cost.Model(sm90.candidates(any_size, device), device), instruction_count(any_size)
+
+
+@lru_cache(maxsize=256)
+def _ranked(problem: GemmProblem, siblings: Siblings, device: Device) -> list[GemmConfig]:
+    model, instructions = _model(problem.with_free_sizes(), device)
+    return model.rank(cost.Work.of(problem, instructions, siblings))
+
+
+def unrolls_chunks(problem: GemmProblem, kernel: sm90.Kernel) -> bool:
+    values = kernel.accumulators // len(problem.graph.products)
+    count = values * (1 + instruction_count(problem))
+    if not kernel.tma_outputs:
+        count += values * len(problem.matrices) * _STRIDED_ACCESS_INSTRUCTIONS
+        if not kernel.config.swap_ab:
+            chunks = 2 * values // kernel.chunk_cols
+            count += chunks * len(problem.outputs) * _STRIDED_CHUNK_INSTRUCTIONS
+    return count <= _MAX_UNROLLED_INSTRUCTIONS
+
+
+class CuteGemmTemplate(CUTLASSTemplate):
+    """GEMMs of any size with any pointwise epilogue: 16-bit in any layout, 8-bit and TF32 in rc.
+
+    Its configs are `GemmConfig`s. Its run-time knobs set the order of the tiles: they are walked
+    in bands `swizzle` tiles wide, of rows or, with `band_cols`, of columns.
+    """
+
+    template_file = TEMPLATES / "cute" / "gemm.cu.jinja"
+    _takes_extras = True
+
+    def __init__(
+        self,
+        problem: GemmProblem,
+        gpu: str | Device | None = None,
+        *,
+        input_reorder: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(problem, gpu, input_reorder=input_reorder)
+        sm90.check_problem(problem, self.device)
+
+    @classmethod
+    def supports_epilogue_fusion(cls) -> bool:
+        return True
+
+    def configs(self) -> list[GemmConfig]:
+        return list(_ranked(self.problem, self._siblings, self.device))
+
+    def get_runtime_arg_info(self) -> list[ArgInfo]:
+        return [ArgInfo("swizzle", "int"), ArgInfo("band_cols", "bool")]
+
+    def get_runtime_arg_values(self, **given: Any) -> list[Any]:
+        swizzle = given.get("swizzle", DEFAULT_SWIZZLE)
+        if type(swizzle) is not int or not 1 <= swizzle <= MAX_SWIZZLE:
+            raise InvalidInputError(f"swizzle must be from 1 to {MAX_SWIZZLE}, not {swizzle!r}")
+        # Each band reads all of the other operand again, so that one should be the smaller.
+        sizes = self.problem.sizes()
+        wide = sizes["n"] * len(self.problem.graph.products) > sizes["m"]
+        return [swizzle, bool(given.get("band_cols", wide))]
+
+    def generate(self, config: Any = None, **runtime_args: Any) -> CUTLASSTemplateCaller:
+        config = self.configs()[0] if config is None else config
+        if self.problem.grouped:
+            # Uneven groups put the CTAs out of step, so those that share weights must be adjacent.
+            runtime_args = {"swizzle": 1, "band_cols": True} | runtime_args
+        elif isinstance(config, GemmConfig) and config.cluster_m != config.cluster_n:
+            # Neighbouring clusters should share the operand that multicast does not.
+            order = {"swizzle": 2 * DEFAULT_SWIZZLE, "band_cols": config.cluster_m > 1}
+            runtime_args = order | runtime_args
+        return super().generate(config, **runtime_args)
+
+    def runtime_variants(self, config: GemmConfig) -> list[dict[str, Any]]:
+        work = cost.Work.of(self.problem, 0, self._siblings)
+        (tiles,) = cost.Model([self._kernel(config)], self.device).cta_tiles(work)
+        if tiles <= self.device.sm_count or config.swap_ab:
+            return []  # one wave, or one column of tiles, has no order to choose
+        return [
+            {"swizzle": swizzle, "band_cols": band_cols}
+            for band_cols in (False, True)
+            for swizzle in (4, 8, 16)
+        ]
+
+    def launch(self, config: GemmConfig) -> Launch:
+        kernel = self._kernel(config)
+        args: list[KernelArg] = []
+        for name, side in (("lhs", kernel.lhs), ("rhs", kernel.rhs)):
+            for part, field in enumerate(side.tensors):
+                # K is the columns of A, and the rows of B.
+                transposed = (field == "a") == bool(side.panel)
+                args.append(TensorMapArg(f"{name}{part}", field, transposed, side.box))
+        fused = [self._fused(kernel, each)[1] for each in self._epilogue_arguments]
+        args += sorted(fused, key=lambda arg: not isinstance(arg, TensorMapArg))
+        if kernel.is_scaled:
+            lhs, rhs = ("b_blocks", "a_blocks") if config.swap_ab else ("a_blocks", "b_blocks")
+            args += [TensorArg("lhs_scales", lhs, config.swap_ab)]
+            args += [TensorArg("rhs_scales", rhs, not config.swap_ab)]
+        if self.problem.grouped:
+            args += [TensorArg("offsets", "offsets")]
+        if self._clips(kernel):
+            args += [TensorArg(f"{x.field}_rows", x.field) for x in self.problem.outputs]
+
+        rows, cols = (N, M) if config.swap_ab else (M, N)
+        sizes = {"rows": rows, "cols": cols, "depth": K, "batches": BATCH}
+        args += [SizeArg(name, "int", value) for name, value in sizes.items()]
+        if kernel.workspace_bytes:
+            args.append(WorkspaceArg("workspace", "uint64_t", kernel.workspace_bytes, kernel.team))
+        down = sympy.ceiling(rows / (config.tile_m * config.cluster_m), evaluate=False)
+        across = sympy.ceiling(cols / (config.tile_n * config.cluster_n), evaluate=False)
+        teams = BATCH * down * across
+        if self.problem.grouped:  # at most, each group adds one tile along M
+            teams = (across + BATCH) * down if config.swap_ab else (down + BATCH) * across
+        if config.split_k == 1:
+            teams = sympy.Min(teams, RESIDENT_CLUSTERS, evaluate=False)
+        return Launch(
+            args=tuple(args),
+            grid=(teams * kernel.team,),
+            threads=kernel.threads,
+            smem_bytes=kernel.smem_bytes,
+            cluster=kernel.cluster,
+            dependent=True,
+        )
+
+    def context(self, config: GemmConfig) -> Mapping[str, Any]:
+        problem, kernel = self.problem, self._kernel(config)
+        products = len(problem.graph.products)
+        b_block = sm90.SCALE_BLOCK if problem.block_scales == "128x128" else 1
+        rhs_block = 1 if config.swap_ab else b_block
+        fused = {
+            role: [
+                {
+                    "field": each.field,
+                    "type": self._fused(kernel, each)[0],
+                    "members": f"params.{each.field}_rows" if self._clips(kernel) else "",
+                }
+                for each in self._epilogue_arguments
+                if each.role == role
+            ]
+            for role in ("input", "output")
+        }
+        return {
+            "summary": [
+                f"GEMM:     {problem.dtype}, layout {problem.layout}, {self.device.arch}",
+                f"Epilogue: {unparse(problem.graph)}",
+                f"Config:   {config}",
+            ],
+            "sides": [
+                {"alias": alias, **vars(side)}
+                for alias, side in (("Lhs", kernel.lhs), ("Rhs", kernel.rhs))
+            ],
+            "constants": {
+                "kTileM": config.tile_m,
+                "kTileN": config.tile_n,
+                "kTileK": kernel.lhs.depth,
+                "kStages": kernel.stages,
+                "kProducts": products,
+                "kMembers": self._siblings.count,
+                "kSwapped": config.swap_ab,
+                "kJoinRows": (self._siblings.axis == "m") != config.swap_ab,
+                "kGrouped": problem.grouped,
+                "kPromotes": kernel.promotes,
+                "kScaled": kernel.is_scaled,
+                "kLhsBlock": b_block if config.swap_ab else 1,
+                "kRhsBlock": rhs_block,
+                "kSameColumnScales": rhs_block % config.tile_n == 0,
+                "kStoresSums": sm90.stores_sums(problem),
+                "kPingPong": config.schedule == "pingpong",
+                "kConsumers": kernel.consumers,
+                "kRowBlocks": kernel.row_blocks,
+                "kConsumerRegisters": kernel.registers[0],
+                "kProducerRegisters": kernel.registers[1],
+                "kClusterM": config.cluster_m,
+                "kClusterN": config.cluster_n,
+                "kSharers": config.cluster_m * config.cluster_n,
+                "kSplitK": config.split_k,
+                "kClusterSize": kernel.cluster,
+                "kWorkspaceBytes": kernel.workspace_bytes,
+                "kChunkCols": kernel.chunk_cols,
+                "kUnrollChunks": unrolls_chunks(problem, kernel),
+                "kTmaStores": kernel.tma_outputs,
+                "kInputSlots": sm90.INPUT_SLOTS,
+                "kOutputSlots": kernel.output_slots,
+                "kScratchBytes": kernel.scratch_bytes,
+                "kSmemBytes": kernel.smem_bytes,
+            },
+            "mma": describe_wgmma(problem, kernel),
+            "inputs": fused["input"],
+            "outputs": fused["output"],
+            "threads": kernel.threads,
+            "ctas_per_sm": kernel.ctas_per_sm,
+        }
+
+    def _sum_order(self, config: GemmConfig) -> int:
+        return config.split_k
+
+    def _kernel(self, config: GemmConfig) -> sm90.Kernel:
+        if not isinstance(config, GemmConfig):
+            raise InvalidInputError(f"the config must be a GemmConfig, not {config!r}")
+        return sm90.derive(self.problem, config, self.device)
+
+    @property
+    def _epilogue_arguments(self) -> list[Argument]:
+        roles = ("input", "output")
+        return [x for x in (*self.problem.inputs, *self.problem.outputs) if x.role in roles]
+
+    def _clips(self, kernel: sm90.Kernel) -> bool:
+        """Whether plain stores must stand in for TMA at the end of a group."""
+        return self.problem.grouped and kernel.tma_outputs
+
+    def _fused(self, kernel: sm90.Kernel, argument: Argument) -> tuple[str, KernelArg]:
+        """The C++ class that moves an epilogue's input or output, and its field of `Params`."""
+        field = argument.field
+        if argument.dtype is None:
+            return "ct::Number<Gemm>", ArgInfo(field, "float")
+        offset = kernel.scratch.get(field)
+        uses_tma = False
+        if argument.role == "output":
+            uses_tma = kernel.tma_outputs
+            if uses_tma:
+                name = "GroupOutput" if self._clips(kernel) else "TmaOutput"
+            else:
+                name = "DirectOutput" if offset is None else "StridedOutput"
+        elif all(argument.dims):
+            uses_tma = kernel.tma_inputs
+            name = "StagedMatrix" if uses_tma else "StridedMatrix"
+        elif any(argument.dims):
+            name = "RowVector" if offset is None else "ColumnVector"
+        else:
+            name = "Scalar"
+        place = "" if offset is None else f", /*Offset*/ {offset}"
+        cpp = f"ct::{name}<Gemm, {argument.dtype.cutlass_type}{place}>"
+        if uses_tma:
+            return cpp, TensorMapArg(field, field, False, (kernel.chunk_cols, sm90.CHUNK_ROWS))
+        return cpp, TensorArg(field, field, transposed=kernel.config.swap_ab)
+
+
+class SiblingTemplate(CuteGemmTemplate):
+    """One launch for all the members of `problem`. Its kernels take one `Params` for each."""
+
+    def __init__(self, problem: GemmProblem, gpu: str | Device, siblings: Siblings) -> None:
+        super().__init__(problem, gpu)
+        if problem.grouped or problem.block_scales:
+            raise CantImplementError("siblings can have neither groups nor block scales")
+        self._siblings = siblings
+
+
+def cute_template(problem: GemmProblem, gpu: Device, siblings: Siblings) -> CuteGemmTemplate:
+    if siblings.sizes:
+        return SiblingTemplate(problem, gpu, siblings)
+    return CuteGemmTemplate(problem, gpu)

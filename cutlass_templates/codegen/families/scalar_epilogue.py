@@ -1,0 +1,29 @@
+"""The variables of collective/fusion.cuh.jinja: an epilogue that works on one value at a time."""
+
+from typing import Any
+
+from cutlass_templates.codegen.printers.fp64 import print_wide_epilogue
+from cutlass_templates.spec.problem import GemmProblem
+
+#: The row and the column at which an input is read.
+_PLACES = {("", ""): "0, 0", ("m", ""): "row, 0", ("", "n"): "0, col", ("m", "n"): "row, col"}
+
+
+def describe_fusion(problem: GemmProblem) -> dict[str, Any]:
+    weights = [x.field for x in problem.inputs[1:] if x.role == "operand"]
+    inputs = [x for x in problem.inputs if x.role == "input"]
+    wide = {"epilogue_function": print_wide_epilogue(problem)} if problem.graph.is_wide else {}
+    return {
+        **wide,
+        "compute": "double" if problem.graph.is_wide else "float",
+        "weights": weights,
+        "tensors": [{"field": x.field, "place": _PLACES[x.dims]} for x in inputs if x.dtype],
+        "outputs": [
+            {"field": x.field, "type": x.dtype.cutlass_type} for x in problem.outputs if x.dtype
+        ],
+        "arguments": [
+            *(f"products[{i}]" for i in range(len(weights))),
+            *(f"{'in' if x.dtype else 'params'}.{x.field}" for x in inputs),
+            *(f"out.{x.field}" for x in problem.outputs),
+        ],
+    }

@@ -1,0 +1,1 @@
+"""Prints epilogues and parameter structs as C++ or as CuTe DSL."""

@@ -1,0 +1,1 @@
+"""Times our kernels against the baseline, and selects which one runs."""

@@ -1,0 +1,176 @@
+"""A task as the baseline would run it: to race against, and to run where it wins."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any, NoReturn
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from cutlass_templates import compat
+from cutlass_templates.bench.library_calls import LibraryCalls
+from cutlass_templates.compat import (
+    ConstantSource,
+    FakeTensorMode,
+    V,
+    disable_current_modes,
+    tracing,
+)
+from cutlass_templates.inductor.task import Task
+from cutlass_templates.runtime.tensors import torch_dtype
+from cutlass_templates.spec.problem import Argument
+
+Baseline = Callable[..., Sequence[torch.Tensor]]
+
+#: `for_any_m` indexes in 32 bits, so none of its tensors may hold this many values.
+MAX_VALUES = 2**31 - 1
+_TYPICAL_M = 1000
+_NESTED_OPTIONS = {
+    "post_grad_custom_pre_pass": None,
+    "post_grad_custom_post_pass": None,
+    "cpp_wrapper": False,
+    # A graph that is saved takes the Triton bundler, which the enclosing compilation holds.
+    "fx_graph_cache": False,
+    "fx_graph_remote_cache": False,
+    "pipeline_max_autotune_gemm": False,
+    "distributed_max_autotune_gemm": False,
+    "freezing": False,
+    "triton.autotune_at_compile_time": None,
+    "triton.cudagraphs": False,
+    "triton.store_cubin": False,
+}
+UNTUNED = {"max_autotune": False, "max_autotune_gemm": False, "coordinate_descent_tuning": False}
+
+
+@contextlib.contextmanager
+def real_tensors(device: torch.device) -> Iterator[None]:
+    """Steps out of the compilation in progress, and leaves its random state as it was."""
+    with (
+        disable_current_modes(),
+        tracing(None),
+        V.set_aot_compilation(False),
+        V.set_real_inputs([]),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.cuda.device(device if device.type == "cuda" else -1),
+        torch.autocast(device.type, enabled=False),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def _compile(function: Baseline, inputs: Sequence[Any], **options: Any) -> Baseline:
+    graph = make_fx(function, tracing_mode="fake")(*inputs)
+    for node in graph.graph.nodes:
+        node.meta.pop("val", None)  # these belong to a fake mode that Inductor may not share
+    with compat.functorch_config.patch(bundled_autograd_cache=False):  # it takes the bundler too
+        compiled: Baseline = compat.inductor_compile(graph, list(inputs), _NESTED_OPTIONS | options)
+    return compiled
+
+
+def cublas(a: torch.Tensor, b: torch.Tensor, *bias: torch.Tensor) -> list[torch.Tensor]:
+    """A GEMM of Inductor's table. For timing, since it leaves out alpha and beta."""
+    return [torch.addmm(bias[0], a, b) if bias else a @ b]
+
+
+def stacked_weight(gate: torch.Tensor) -> torch.Tensor:
+    """The weight whose first half is `gate`."""
+    return gate.as_strided((*gate.shape[:-1], 2 * gate.shape[-1]), gate.stride())
+
+
+def as_compiled(task: Task, inputs: Sequence[Any], **options: Any) -> Baseline:
+    """What Inductor makes of the task under the options in force, for these sizes. For timing."""
+    stages = LibraryCalls(task.problem, is_stacked=task.is_stacked)
+
+    def apart(*values: Any) -> list[torch.Tensor]:
+        return [x for own in task.siblings.shares(values) for x in task.results_of(stages(*own))]
+
+    def stacked(a: torch.Tensor, weight: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
+        whole = a @ weight
+        outputs = stages.finish(whole.chunk(2, -1), rest)
+        others = [each for i, each in enumerate(outputs) if i not in task.packed]
+        return [*others, whole] if task.packed else others
+
+    if not task.is_stacked:
+        return _compile(apart, inputs, **options)
+    compiled = _compile(stacked, (inputs[0], stacked_weight(inputs[1]), *inputs[3:]), **options)
+    return lambda a, gate, _up, *rest: compiled(a, stacked_weight(gate), *rest)
+
+
+class _Lowered(BaseException):
+    """Not an `Exception`, which Inductor would report as its own failure."""
+
+
+def _stop(_nodes: object) -> NoReturn:
+    raise _Lowered
+
+
+def start_building(task: Task, inputs: Sequence[Any]) -> None:
+    """Takes `as_compiled` only as far as lowering, which hands Triton's candidates to workers."""
+    with contextlib.suppress(_Lowered):
+        as_compiled(task, inputs, _pre_fusion_custom_pass=_stop)
+
+
+def _shape(argument: Argument, m: Any, n: int) -> tuple[Any, ...]:
+    """A weight stands for its product."""
+    rows, cols = argument.dims
+    return (m, n if cols else 1) if rows else (n,) if cols else ()
+
+
+def _pointwise(task: Task, stages: LibraryCalls, n: int, device: torch.device) -> Baseline:
+    """Compiles the epilogue for contiguous tensors of any number of rows."""
+    shape_env = ShapeEnv()
+    symbol = shape_env.create_symbol(_TYPICAL_M, ConstantSource("m"), DimDynamic.DYNAMIC)
+    m = shape_env.create_symintnode(symbol, hint=_TYPICAL_M)
+    count = len(task.problem.graph.products)
+    with FakeTensorMode(shape_env=shape_env):
+        examples = [
+            torch.empty(_shape(x, m, n), dtype=torch_dtype(x.dtype), device=device)
+            for x in task.problem.inputs[1:]
+            if x.dtype
+        ]
+
+    def finish(*values: torch.Tensor) -> list[torch.Tensor]:
+        return task.results_of(stages.finish(values[:count], values[count:]))
+
+    # It gives real results, so it rounds as our kernel does. A running call must not search.
+    exactly = {
+        "emulate_precision_casts": True,
+        "pattern_matcher": False,
+        "eager_numerics.division_rounding": any(x.op == "div_rn" for x in task.problem.graph.nodes),
+    }
+    return _compile(finish, examples, **UNTUNED, **exactly)
+
+
+@cache
+def for_any_m(task: Task, device: torch.device) -> Baseline:
+    """cuBLAS, then one pointwise kernel from Inductor. The task has a batch of 1, and one N."""
+    rival = _for_matrices(task, device)
+
+    def run(*values: torch.Tensor) -> Sequence[torch.Tensor]:
+        if values[0].dim() == 2:
+            return rival(*values)
+        return [x[None] for x in rival(*(x[0] if x.dim() == 3 else x for x in values))]
+
+    return run
+
+
+def _for_matrices(task: Task, device: torch.device) -> Baseline:
+    stages = LibraryCalls(task.problem)
+    if stages.is_one_call:
+        return lambda *values: [x for own in task.siblings.shares(values) for x in stages(*own)]
+    widths = [int(member.n) for member in task.siblings.members(task.problem)]
+    with real_tensors(device):
+        kernels = {n: _pointwise(task, stages, n, device) for n in set(widths)}
+    first = 1 + len(task.problem.graph.products)
+
+    def run(*values: torch.Tensor) -> list[torch.Tensor]:
+        results: list[torch.Tensor] = []
+        for own, n in zip(task.siblings.shares(values), widths, strict=True):
+            pairs = zip(task.problem.inputs[first:], own[first:], strict=True)
+            rest = [x.reshape(_shape(each, len(own[0]), n)).contiguous() for each, x in pairs]
+            results += kernels[n](*stages.multiply(*own), *rest)
+        return results
+
+    return run

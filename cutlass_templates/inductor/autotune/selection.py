@@ -1,0 +1,178 @@
+"""Decides who runs a task: one of our kernels or the baseline, for each range of M.
+
+A config that wins at M = 16 is several times too slow at M = 8192, and the reverse. So when M is
+symbolic each bucket gets its own kernel and its own race, all before compilation ends.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from cutlass_templates import settings
+from cutlass_templates.bench.library_calls import LibraryCalls
+from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
+from cutlass_templates.compat import config, list_mode_options
+from cutlass_templates.errors import CantImplementError
+from cutlass_templates.inductor.autotune import baseline, benchmark, ptxas
+from cutlass_templates.inductor.autotune.benchmark import Against, Outcome
+from cutlass_templates.inductor.fallback import runs_hoppers_kernels
+from cutlass_templates.inductor.task import Task
+from cutlass_templates.runtime import cusparselt
+from cutlass_templates.tune import api, loop
+
+#: The largest M of each bucket, and the M that it is tuned at.
+BUCKETS = {16: 16, 64: 64, 256: 192, 1024: 768, math.inf: 4096}
+#: Tuning a bucket must not need far more memory than the model's own call does.
+_MAX_TUNED_VALUES = 2**28
+#: How much slower the size in hand may get, for the sake of the buckets that we win.
+_TOLERANCE = 1.02
+
+
+@dataclass(frozen=True)
+class Route:
+    max_m: float
+    #: None when the baseline runs.
+    kernel: CUTLASSTemplateCaller | None
+    outcome: Outcome | None = None
+
+
+@dataclass(frozen=True)
+class Selection:
+    #: Our best kernel at the sizes in hand, and its race with the baseline unless it was forced.
+    ours: CUTLASSTemplateCaller
+    outcome: Outcome | None
+    #: In rising order of M. There are none when the task is left to the baseline altogether.
+    routes: tuple[Route, ...]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    #: As it was timed.
+    task: Task
+    ours: CUTLASSTemplateCaller
+    #: None when our kernel is forced, or has no rival.
+    outcome: Outcome | None
+
+
+def _bucket_of(task: Task) -> float:
+    return next(limit for limit in BUCKETS if task.problem.sizes()["m"] <= limit)
+
+
+def _at_bucket(task: Task, limit: float) -> Task:
+    sizes = task.problem.sizes()
+    most = _MAX_TUNED_VALUES // (sizes["batch"] * max(sizes["n"], sizes["k"]))
+    return task.at(min(BUCKETS[limit], max(1, most)))
+
+
+def bucket_tasks(task: Task, symbolic: frozenset[str]) -> list[tuple[Task, str | None]]:
+    """The task at each bucket's M, in the order of BUCKETS, with the effort that it gets."""
+    effort = "fast" if settings.effort() == "default" else None
+    return [(_at_bucket(task, limit), effort) for limit in BUCKETS if "m" in symbolic]
+
+
+def _can_switch(task: Task, symbolic: frozenset[str]) -> bool:
+    """Whether a bucket could run the baseline, which we reproduce only for plain GEMMs."""
+    is_plain = task.problem.batch == 1 and task.problem.is_plain_product
+    return (
+        "m" in symbolic
+        and symbolic <= {"m", "k"}
+        and is_plain
+        and LibraryCalls(task.problem).loses_no_bits
+    )
+
+
+def compare(
+    task: Task, against: Against | None, device: torch.device, effort: str | None = None
+) -> Comparison:
+    """Tunes the task, and races the winner. A frozen cache that lacks this M uses its bucket's."""
+    is_proven = runs_hoppers_kernels(task.problem, device) or settings.force()
+    if task.order == "repeatable" and not is_proven:
+        raise CantImplementError("deterministic algorithms allow no timing against the baseline")
+    with baseline.real_tensors(device):
+        if task.problem.sparse:
+            cusparselt.require_our_order(task.problem, device)
+        if settings.frozen() and task.siblings.axis != "m":
+            nearby = _at_bucket(task, _bucket_of(task))
+            if not loop.stored(task.template(device)) and loop.stored(nearby.template(device)):
+                task, against = nearby, Against.ANY_M if against else None
+        ours = api.tuned(task.template(device), device, effort)
+        if against is None or task.is_forced:
+            return Comparison(task, ours, None)
+        return Comparison(task, ours, benchmark.run(task, ours, against, device))
+
+
+def prepare(tasks: Sequence[tuple[Task, torch.device]]) -> None:
+    """Lets Triton's candidates for all these tasks build side by side, as they would without us.
+
+    One race after another would wait each time for the slowest of Triton's kernels.
+    """
+    searches = config.max_autotune or config.max_autotune_gemm
+    if settings.frozen() or not searches:
+        return
+    dense = [(x, device) for x, device in tasks if not x.problem.sparse and not x.is_forced]
+    new = [(task, device) for task, device in dense if not loop.stored(task.template(device))]
+    if len(new) < 2 or "TRITON" not in config.max_autotune_gemm_backends.upper():
+        return
+    first, device = new[0]
+    with baseline.real_tensors(device):  # Inductor's workers start up meanwhile
+        api.tuned(first.template(device), device)
+    for task, device in new:
+        with baseline.real_tensors(device):
+            benchmark.give_head_start(task, device)
+
+
+def decide(task: Task, symbolic: frozenset[str], device: torch.device) -> Selection:
+    """`symbolic` names the sizes that may differ in later calls."""
+    buckets = dict(zip(BUCKETS, bucket_tasks(task, symbolic), strict=False))
+    own_limit = _bucket_of(task) if buckets else math.inf
+    others = {limit: each for limit, each in buckets.items() if limit != own_limit}
+    for each, effort in others.values():
+        loop.prebuild(each.template(device), effort)
+    first = compare(task, Against.INDUCTOR, device)
+    ours, outcome = first.ours, first.outcome
+    left = Selection(ours, outcome, ())
+    per_bucket = Against.ANY_M if _can_switch(task, symbolic) else None
+
+    routes = [Route(own_limit, ours, outcome)]
+    if outcome and not outcome.is_won:
+        if not per_bucket or not (second := compare(first.task, per_bucket, device).outcome):
+            return left
+        best_us = outcome.ours_us * min(1, second.stock_us / second.ours_us)
+        if best_us > _TOLERANCE * outcome.stock_us:
+            return left
+        routes = [Route(own_limit, ours if second.is_won else None, second)]
+    for limit, (each, effort) in others.items():
+        found = compare(each, per_bucket, device, effort)
+        is_lost = found.outcome and not found.outcome.is_won
+        routes.append(Route(limit, None if is_lost else found.ours, found.outcome))
+    if not any(route.kernel for route in routes):
+        return left
+    return Selection(ours, outcome, _within_32_bit_indices(task, routes, ours))
+
+
+def rehearse(
+    task: Task, symbolic: frozenset[str], options: Mapping[str, Any], device: torch.device
+) -> None:
+    """Stores all that `decide` could ask for, at any first M. The default mode is max-autotune."""
+    ptxas.share_with_workers()
+    with config.patch(dict(options) or list_mode_options("max-autotune-no-cudagraphs")):
+        decide(task, symbolic, device)
+        for each, effort in bucket_tasks(task, symbolic):
+            compare(each, Against.ANY_M if _can_switch(task, symbolic) else None, device, effort)
+
+
+def _within_32_bit_indices(
+    task: Task, routes: list[Route], ours: CUTLASSTemplateCaller
+) -> tuple[Route, ...]:
+    """The routes in order, with our kernel for an M too large for the baseline's indices."""
+    reach = baseline.MAX_VALUES // (int(task.problem.n) * max(1, len(task.packed)))
+    result = []
+    for route in sorted(routes, key=lambda each: each.max_m):
+        if route.kernel is None and route.max_m > reach:
+            result += [Route(reach, None, route.outcome), Route(route.max_m, ours)]
+        else:
+            result.append(route)
+    return tuple(result)

@@ -1,0 +1,50 @@
+"""The rule that effects stay put: a rewrite may join only nodes that have the same `place`."""
+
+from collections.abc import Iterable
+
+import torch
+from torch.fx import Graph, Node
+
+from cutlass_templates import compat
+
+_INTERVAL = "cutlass_templates_interval"
+#: An operator of any other namespace may be a collective, a stream's event or a random draw.
+_KNOWN_NAMESPACES = ("aten", "prims", "cutlass_templates", "semi_structured")
+#: These take their seed as an argument.
+_SEEDED = ("prims::inductor_random", "prims::inductor_randint", "prims::inductor_lookup_seed")
+#: The keys of `meta["custom"]` that say where a node runs and allocates.
+_PLACEMENT = ("stream", "mempool", "mempool_device")
+
+
+def has_effect(node: Node) -> bool:
+    """Whether it mutates, draws random numbers, or is opaque and so may do anything."""
+    if isinstance(target := node.target, compat.OpOverload):
+        draws = torch.Tag.nondeterministic_seeded in target.tags and target.name() not in _SEEDED
+        return draws or compat.is_mutable(target) or target.namespace not in _KNOWN_NAMESPACES
+    return isinstance(target, compat.HigherOrderOperator)
+
+
+def interval(node: Node) -> int:
+    """How many effects there are up to this node. No rewrite changes that, so it is kept."""
+    unknown = []
+    while node.op != "root" and _INTERVAL not in node.meta:
+        unknown.append(node)
+        node = node.prev
+    count: int = node.meta.get(_INTERVAL, 0)
+    for each in reversed(unknown):
+        each.meta[_INTERVAL] = count = count + has_effect(each)
+    return count
+
+
+def place(node: Node) -> tuple[object, ...]:
+    """Nodes of one place have no effect between them, and share their stream and memory pool."""
+    annotations = node.meta.get("custom") or {}
+    return interval(node), *(annotations.get(key) for key in _PLACEMENT)
+
+
+def are_together(nodes: Iterable[Node]) -> bool:
+    return len(set(map(place, nodes))) == 1
+
+
+def in_order(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if has_effect(node)]

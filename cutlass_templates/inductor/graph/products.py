@@ -1,0 +1,167 @@
+"""The arguments of torch's scaled, integer, grouped and sparse products, in one form."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from cutlass_templates.errors import CantImplementError
+from cutlass_templates.inductor.fallback import require_worth_building
+from cutlass_templates.inductor.graph import nodes, semi_structured, shapes
+from cutlass_templates.inductor.graph.schemas import arguments
+from cutlass_templates.runtime.cusparselt import has_whole_blocks
+from cutlass_templates.spec.dtypes import DTYPES
+from cutlass_templates.spec.launch import ceil_div
+from cutlass_templates.spec.problem import SCALE_BLOCK, GemmProblem
+
+#: Values of `torch.nn.functional.ScalingType`.
+_TENSOR_WISE, _ROW_WISE, _BLOCKS_1X128, _BLOCKS_128X128 = 0, 1, 4, 5
+
+
+@dataclass(frozen=True)
+class Extra:
+    """One of a problem's `extras`."""
+
+    node: Node
+    is_transposed: bool = False
+    #: The rows to take, where torch has padded them.
+    rows: int | None = None
+
+
+@dataclass(frozen=True)
+class Product:
+    """`alpha * (A @ B) * scales... + beta * bias`."""
+
+    bias: Node | None = None
+    alpha: Any = 1
+    beta: Any = 1
+    scales: tuple[Node, ...] = ()
+    extras: tuple[Extra, ...] = ()
+    #: Those of the problem that the operands do not show.
+    fields: tuple[tuple[str, Any], ...] = ()
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise CantImplementError(reason)
+
+
+def _shape(node: Node) -> tuple[int, ...]:
+    return shapes.hints(nodes.value(node).shape)
+
+
+def _with_blocks(gemm: Node, product: Product, a: Node, b: Extra) -> Product:
+    (m, k), (_, n) = map(_shape, nodes.operands(gemm))
+    depth, found = ceil_div(k, SCALE_BLOCK), _shape(b.node)
+    found = found[::-1] if b.is_transposed else (b.rows or found[0], *found[1:])
+    kinds: dict[tuple[int, ...], str] = {
+        (depth, ceil_div(n, SCALE_BLOCK)): "128x128",
+        (depth, n): "1x128",
+    }
+    _require(
+        _shape(a) == (m, depth) and found in kinds,
+        "its scales are not for tensors, for rows, or for 1x128 blocks of A",
+    )
+    _require(
+        all(isinstance(size, int) for size in nodes.value(nodes.operands(gemm)[1]).shape),
+        "it has block scales, and a symbolic N or K",
+    )
+    return replace(product, extras=(Extra(a), b), fields=(("block_scales", kinds[found]),))
+
+
+def _scaled(gemm: Node, given: dict[str, Any], a: Node, b: Node) -> Product:
+    _require(all(nodes.value(x).dtype == torch.float32 for x in (a, b)), "its scales are not fp32")
+    return Product(given["bias"], fields=(("fast_accum", bool(given["use_fast_accum"])),))
+
+
+def _with_scales(gemm: Node, product: Product, a: Node, b: Node) -> Product | None:
+    """None unless they are one for each tensor, or one for each row of A and column of B."""
+    m, n = _shape(gemm)
+    is_whole = [all(size == 1 for size in _shape(each)) for each in (a, b)]
+    fits = (is_whole[0] or _shape(a) == (m, 1)) and (is_whole[1] or _shape(b) in ((1, n), (n,)))
+    return replace(product, scales=(a, b)) if fits else None
+
+
+def _scaled_mm(gemm: Node) -> Product:
+    given = arguments(gemm)
+    _require(given["scale_result"] is None, "it has a scale_result")
+    a, b = given["scale_a"], given["scale_b"]
+    product = _scaled(gemm, given, a, b)
+    return _with_scales(gemm, product, a, b) or _with_blocks(gemm, product, a, Extra(b))
+
+
+def _scaled_mm_v2(gemm: Node) -> Product:
+    given = arguments(gemm)
+    recipes = (*given["recipe_a"], *given["recipe_b"])
+    _require(len(recipes) == 2, "it has two levels of scales")
+    _require(not any((*given["swizzle_a"], *given["swizzle_b"])), "its scales are swizzled")
+    _require(list(given["contraction_dim"]) in ([], [1, 0]), "it sums over other dimensions")
+    (a,), (b,) = given["scale_a"], given["scale_b"]
+    product = _scaled(gemm, given, a, b)
+    if recipes == (_BLOCKS_1X128, _BLOCKS_1X128):
+        return _with_blocks(gemm, product, a, Extra(b, is_transposed=True))
+    if recipes == (_BLOCKS_1X128, _BLOCKS_128X128):
+        return _with_blocks(gemm, product, a, Extra(b, rows=min(_shape(a)[-1], _shape(b)[0])))
+    if set(recipes) <= {_TENSOR_WISE, _ROW_WISE} and (found := _with_scales(gemm, product, a, b)):
+        return found
+    raise CantImplementError(f"there is no kernel for the scaling recipes {recipes}")
+
+
+def _grouped_mm(gemm: Node) -> Product:
+    given = arguments(gemm)
+    dims = [nodes.value(each).dim() for each in nodes.operands(gemm)]
+    _require(dims == [2, 3] and given["offs"] is not None, "it is not grouped by the rows of A")
+    _require(given["bias"] is None, "it is grouped, and has a bias")
+    _require(shapes.is_contiguous(nodes.value(gemm)), "the rows of its result are padded")
+    return Product(extras=(Extra(given["offs"]),), fields=(("grouped", True),))
+
+
+_READERS = {"_scaled_mm": _scaled_mm, "_scaled_mm_v2": _scaled_mm_v2, "_grouped_mm": _grouped_mm}
+
+
+def product_of(gemm: Node) -> Product:
+    """Raises CantImplementError for a form that we have no kernel for."""
+    if reader := _READERS.get(nodes.op_name(gemm)):
+        return reader(gemm)
+    if sparse := semi_structured.linear(gemm):
+        return Product(sparse.bias, fields=(("sparse", True), ("out_layout", sparse.out_layout)))
+    bias: Any = gemm.args[0] if len(gemm.args) == 3 else None
+    return Product(bias, gemm.kwargs.get("alpha", 1), gemm.kwargs.get("beta", 1))
+
+
+def can_pair(gemm: Node, other: Node) -> bool:
+    """Whether one kernel could compute both products."""
+    try:
+        first, second = product_of(gemm), product_of(other)
+    except CantImplementError:
+        return False
+    dtypes = {nodes.value(nodes.operands(each)[1]).dtype for each in (gemm, other)}
+    is_alike = (first.fields, first.extras) == (second.fields, second.extras) and len(dtypes) == 1
+    return is_alike and "block_scales" not in dict(first.fields)
+
+
+def _weight_layout(gemm: Node) -> shapes.Operand:
+    """A sparse B counts as a dense one that is contiguous along K."""
+    a, b = nodes.operands(gemm)
+    if not semi_structured.linear(gemm):
+        return nodes.layout(b)
+    k, n = nodes.value(a).shape[-1], nodes.value(gemm).shape[-1]
+    _require(isinstance(k, int) and isinstance(n, int), "it is sparse, with a symbolic N or K")
+    _require(has_whole_blocks(k, n), "it is sparse, and N or K is no multiple of 64")
+    _require(_shape(b)[0] == n, "its packed weight does not have a row for each column")
+    return (k, n), (1, k), 0
+
+
+def plain_problem(gemm: Node) -> GemmProblem:
+    a, b = nodes.operands(gemm)
+    dtypes = (nodes.value(a).dtype, nodes.value(b).dtype)
+    problem = shapes.plain_problem(
+        nodes.layout(a), _weight_layout(gemm), *dtypes, **dict(product_of(gemm).fields)
+    )
+    require_worth_building(problem, nodes.value(gemm).device)
+    is_narrow = DTYPES[problem.dtype].size_bytes == 1
+    _require(
+        gemm.target not in nodes.DENSE_GEMMS or not is_narrow, f"it is a plain {problem.dtype} mm"
+    )
+    return problem

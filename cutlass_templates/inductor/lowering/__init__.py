@@ -1,0 +1,1 @@
+"""The custom operators through which compiled code calls our kernels."""

@@ -1,0 +1,73 @@
+"""Finds the GEMMs that can share a launch with a given one, as Q, K and V can."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from torch.fx import Node
+
+from cutlass_templates.inductor.fallback import runs_hoppers_kernels
+from cutlass_templates.inductor.graph import effects, nodes
+from cutlass_templates.inductor.passes.region import Region
+from cutlass_templates.inductor.task import Task
+from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES
+from cutlass_templates.spec.siblings import MAX_SIBLINGS, SIZE_MULTIPLE, Siblings
+
+Axis = Literal["m", "n"]
+#: For each side that siblings may be joined along: its dimension, and the operand that they share.
+_SIDES: dict[Axis, tuple[int, int]] = {"n": (-1, 0), "m": (-2, 1)}
+#: Of the GEMMs that share an operand, so that matching stays linear in their number.
+_MAX_TRIED = 2 * MAX_SIBLINGS
+
+
+def find(
+    first: Region, region_of: Callable[[Node], Region | None]
+) -> tuple[Task, list[Region]] | None:
+    """`first` and the later regions that share an operand with it, and differ in one size."""
+    for axis, (_, shared) in _SIDES.items():
+        if (form := _form(first, axis)) is None:
+            continue
+        group = [first]
+        later = (x for x in nodes.sharing_operand(first.gemms[0], shared) if x > first.gemms[0])
+        for other in heapq.nsmallest(_MAX_TRIED, later):
+            if (
+                len(group) < MAX_SIBLINGS
+                and effects.are_together([first.gemms[0], other])
+                and (region := region_of(other))
+                and _form(region, axis) == form
+                and _are_independent([*group, region])
+            ):
+                group.append(region)
+        if len(group) > 1:
+            sizes = tuple(int(getattr(each.problem, axis)) for each in group)
+            return Task(first.problem.with_sizes({axis: sum(sizes)}), Siblings(axis, sizes)), group
+    return None
+
+
+def _can_join(region: Region) -> bool:
+    device = nodes.value(region.gemms[0]).device
+    return runs_hoppers_kernels(region.problem, device) and not region.problem.extras
+
+
+def _form(region: Region, axis: Axis) -> object:
+    """What siblings must have in common. None for a region that can have none."""
+    size = nodes.value(region.gemms[0]).shape[_SIDES[axis][0]]
+    is_whole = isinstance(size, int) and size % SIZE_MULTIPLE == 0
+    problem = region.problem
+    is_aligned = problem.is_aligned and problem.operand_alignment == TMA_ALIGNMENT_BYTES
+    if len(region.gemms) > 1 or not is_whole or not is_aligned or not _can_join(region):
+        return None
+    return region.problem.with_free_sizes([axis]), nodes.value(region.gemms[0]).dim()
+
+
+def _are_independent(regions: Sequence[Region]) -> bool:
+    """Whether all can run at one point, as none needs another."""
+    members = [node for region in regions for node in region.members]
+    if len(set(members)) < len(members):
+        return False
+    last = max(members)
+    for region in regions:
+        reached = set(nodes.reached(region.members, lambda user: not user > last))
+        if len(reached.intersection(members)) > len(region.members):
+            return False
+    return True

@@ -1,0 +1,188 @@
+"""Finds the largest pointwise region behind a GEMM that can become its epilogue.
+
+A reshape keeps the order of the values, so every node of a region holds one value for each of the
+GEMM's, whatever its shape. Whatever else those nodes read must not depend on the GEMM, which rules
+out both `y + y.T` and any cycle.
+"""
+
+import contextlib
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+from torch.fx import Node
+
+from cutlass_templates.codegen.torch_ops import TORCH_OPS
+from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.inductor.graph import broadcast, effects, nodes, products, shapes
+from cutlass_templates.inductor.passes.region import Absorb, Region, build_region, outputs_of
+
+#: For each value of the result, across its matrix inputs and outputs: so many of 2 bytes, which all
+#: need shared memory, or of 4 for fp32 and 8 for fp64.
+MAX_TRAFFIC_VALUES = 6
+MAX_MEMBERS = 96
+#: These two bound the search. Inputs that are computed from one tensor may count as one later.
+_MAX_MATRIX_INPUTS = MAX_TRAFFIC_VALUES + 1
+_MAX_PARTNERS = 3
+
+
+def match(gemm: Node, emulate_casts: bool = False) -> Region | None:
+    """None when there is nothing to fuse. Raises CantImplementError for a GEMM we cannot take."""
+    options = (match_all(gemms, emulate_casts) for gemms in (*_pairs(gemm), (gemm,)))
+    return next(filter(None, options), None)
+
+
+def match_all(gemms: Sequence[Node], emulate_casts: bool) -> Region | None:
+    """The region of one GEMM, or of a pair whose products meet in it.
+
+    Nodes are dropped from its end until it is legal. After that, those that Inductor could compute
+    inside their readers are dropped if that stores less, as in the backward pass of a norm.
+    """
+    grown = _grow(gemms)
+    best = None
+    for size in range(len(grown), len(gemms) - 1, -1):
+        if best and not all(map(nodes.is_fusible_by_inductor, grown[size].users)):
+            break
+        members = _trim(grown[:size], gemms)
+        if len(gemms) == 2 and not _meet(members, gemms):
+            break
+        if all(x in gemms or nodes.is_reshape(x) for x in members):
+            is_worse = best and best.stored_bytes > nodes.value(gemms[0]).dtype.itemsize
+            return None if is_worse else best
+        stored_bytes = sum(nodes.value(each[0]).dtype.itemsize for each in outputs_of(members))
+        if best is None or stored_bytes < best.stored_bytes:
+            best = _cheapest(gemms, members, emulate_casts) or best
+    return best
+
+
+def alone(gemm: Node, emulate_casts: bool) -> Region:
+    """The GEMM with no epilogue but its own bias."""
+    if not gemm.users:
+        raise CantImplementError("nothing reads it")
+    return build_region(products.plain_problem(gemm), [gemm], [gemm], Absorb.CASTS, emulate_casts)
+
+
+def _cheapest(gemms: Sequence[Node], members: Sequence[Node], emulate_casts: bool) -> Region | None:
+    """Of the ways to take in the producers of the inputs, the one that moves the fewest bytes."""
+    plain = products.plain_problem(gemms[0])
+    options = []
+    for absorb in Absorb:
+        with contextlib.suppress(CantImplementError, InvalidInputError):
+            options.append(build_region(plain, gemms, members, absorb, emulate_casts))
+    best = min(options, key=lambda region: region.traffic_bytes, default=None)
+    most_bytes = MAX_TRAFFIC_VALUES * {"fp32": 4, "fp64": 8}.get(plain.dtype, 2)
+    return best if best and best.traffic_bytes <= most_bytes else None
+
+
+def _is_step(node: Node) -> bool:
+    """A quick test for what could be part of a region."""
+    return nodes.op_name(node) in TORCH_OPS or nodes.is_reshape(node)
+
+
+def feeding(readers: Iterable[Node]) -> Iterator[Node]:
+    """The GEMMs whose products reach these nodes through pointwise work, for each in turn."""
+    seen: set[Node] = set()
+    for reader in itertools.islice(filter(_is_step, readers), MAX_MEMBERS):
+        waiting = [reader]
+        for node in itertools.islice(waiting, MAX_MEMBERS):
+            sources = [x for x in node.all_input_nodes if x not in seen]
+            seen.update(sources)
+            waiting += filter(_is_step, sources)
+            yield from (x for x in sources if x.target in nodes.GEMMS)
+
+
+def _pairs(gemm: Node) -> Iterator[tuple[Node, Node]]:
+    """This GEMM with each other that has the same A, and a B of the same shape and layout."""
+    a, b = nodes.operands(gemm)
+    others = (x for x in feeding(nodes.downstream(gemm, _is_step)) if x is not gemm)
+    for other in itertools.islice(others, _MAX_PARTNERS):
+        its_a, weight = nodes.operands(other)
+        if (
+            nodes.without_reshapes(its_a) is nodes.without_reshapes(a)
+            and shapes.same_shape(nodes.value(its_a).shape, nodes.value(a).shape)
+            and shapes.same_shape(nodes.value(weight).shape, nodes.value(b).shape)
+            and nodes.layout(weight)[1] == nodes.layout(b)[1]
+            and products.can_pair(gemm, other)
+        ):
+            yield (gemm, other) if gemm < other else (other, gemm)
+
+
+def _grow(gemms: Sequence[Node]) -> list[Node]:
+    """The GEMMs and the nodes that can follow them, in the graph's order."""
+    if not effects.are_together(gemms):
+        return []
+    members: dict[Node, None] = {}
+    tainted: set[Node] = set()  # these depend on a GEMM, but are not members
+    inputs: set[Node] = set()
+    heap, queued, hopeful = sorted(gemms), set(gemms), set(gemms)
+    while hopeful and len(members) < MAX_MEMBERS and len(inputs) <= _MAX_MATRIX_INPUTS:
+        hopeful.discard(node := heapq.heappop(heap))
+        sources = node.all_input_nodes
+        if node in gemms and any(x in members or x in tainted for x in sources):
+            return []
+        if node in gemms or (tainted.isdisjoint(sources) and _fits(node, members, gemms)):
+            members[node] = None
+            if node not in gemms and not nodes.is_reshape(node):
+                inputs.update(x for x in sources if x not in members and _is_matrix(x, node))
+        else:
+            tainted.add(node)
+        for user in node.users:
+            if effects.interval(user) == effects.interval(gemms[0]):
+                if user not in queued:
+                    queued.add(user)
+                    heapq.heappush(heap, user)
+                if node in members and _is_step(user):
+                    hopeful.add(user)
+    return list(members) if members.keys() >= set(gemms) else []
+
+
+def _is_matrix(source: Node, reader: Node) -> bool:
+    is_whole = shapes.same_shape(nodes.value(source).shape, nodes.value(reader).shape)
+    return is_whole and nodes.constant(source) is None
+
+
+def _fits(node: Node, members: dict[Node, None], gemms: Sequence[Node]) -> bool:
+    if not effects.are_together([node, gemms[0]]):
+        return False
+    if nodes.is_reshape(node):
+        return node.args[0] in members
+    if not nodes.is_pointwise(node, members):
+        return False
+    if not shapes.is_contiguous(nodes.value(node), nodes.is_transposed_gemm(gemms[0])):
+        return False
+    if nodes.touches_fp64(node) and not nodes.touches_fp64(gemms[0]):
+        return False
+    seen, result = nodes.value(node).shape, nodes.value(gemms[0]).shape
+    return all(
+        shapes.same_shape(nodes.value(source).shape, seen)
+        if source in members
+        else nodes.constant(source) is not None or broadcast.classify(source, seen, result)
+        for source in node.all_input_nodes
+    )
+
+
+def _trim(members: Sequence[Node], gemms: Sequence[Node]) -> list[Node]:
+    """Drops a tail that only widens the values for a kernel that could compute them itself.
+
+    A norm's input is the usual case: its cast to fp32 belongs in the norm.
+    """
+    narrow_bytes = nodes.value(gemms[0]).dtype.itemsize
+    kept: set[Node] = set()
+    for node in reversed(members):
+        if (
+            node in gemms
+            or not kept.isdisjoint(node.users)
+            or nodes.value(node).dtype.itemsize <= narrow_bytes
+            or not all(map(nodes.is_fusible_by_inductor, node.users))
+        ):
+            kept.add(node)
+    return [node for node in members if node in kept]
+
+
+def _meet(members: Sequence[Node], gemms: Sequence[Node]) -> bool:
+    """Whether some member depends on both GEMMs."""
+    reached: dict[Node, set[Node]] = {}
+    for node in members:
+        sources = (reached.get(x, set()) for x in node.all_input_nodes)
+        reached[node] = {node} if node in gemms else set().union(*sources)
+    return any(len(each) == len(gemms) for each in reached.values())

@@ -1,0 +1,150 @@
+"""Our post-grad pass as Inductor sees it, and the compilation that survives its failure."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from cutlass_templates import compat, settings
+from cutlass_templates.bench.neighbours import returning_memory
+from cutlass_templates.build.files import digest
+from cutlass_templates.build.package import source_hash
+from cutlass_templates.codegen.families.registry import FAMILIES
+from cutlass_templates.compat import (
+    CustomGraphPass,
+    InductorError,
+    compile_fx,
+    compile_fx_inner,
+    config,
+)
+from cutlass_templates.inductor import fresh_cache as _  # noqa: F401  (joins fresh_cache)
+from cutlass_templates.inductor.autotune import choices, ptxas
+from cutlass_templates.inductor.fallback import (
+    falling_back,
+    give_memory_back,
+    report_failure,
+    retry_token,
+)
+from cutlass_templates.inductor.passes import fusion, recording
+from cutlass_templates.inductor.passes.rollback import Checkpoint
+from cutlass_templates.inductor.task import sum_order_for
+from cutlass_templates.runtime.isolation.supervisor import keeping_workers
+from cutlass_templates.workload import recorder
+
+_PASS = "post_grad_custom_post_pass"
+#: torch tells a pass of this class whether the graph is for inference. 2.11 has no such class.
+_INFERENCE_AWARE: Any = compat.CustomInferenceAwareGraphPass
+
+
+def _passes(setting: Any) -> tuple[Any, ...]:
+    return tuple(setting) if isinstance(setting, list | tuple) else (setting,) if setting else ()
+
+
+def _is_active() -> bool:
+    return any(isinstance(each, CutlassPass) for each in _passes(getattr(config, _PASS)))
+
+
+def _sum_orders() -> list[str]:
+    return [sum_order_for(dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)]
+
+
+@dataclass(frozen=True)
+class CutlassPass(_INFERENCE_AWARE or CustomGraphPass):  # type: ignore[misc]
+    """Runs on every forward and backward graph, just before the same thread lowers it."""
+
+    #: The user's own passes, which run first.
+    chained: tuple[Any, ...] = ()
+
+    def __call__(self, graph: torch.fx.Graph, is_inference: bool = False) -> None:
+        for each in self.chained:
+            if _INFERENCE_AWARE and isinstance(each, _INFERENCE_AWARE):
+                each(graph, is_inference=is_inference)
+            else:
+                each(graph)
+        checkpoint, failures = Checkpoint(graph), list[str]()
+        with falling_back("the graph", failures), keeping_workers(), returning_memory():
+            choices.install(_is_active)
+            (recording.note_graph if recorder.targets() else fusion.fuse)(graph)
+        if failures:
+            checkpoint.restore(failures[0])
+
+    def uuid(self) -> str | None:
+        """None turns Inductor's graph cache off, for a recording or a chained pass with no uuid."""
+        theirs = [
+            each.uuid() if isinstance(each, CustomGraphPass) else None for each in self.chained
+        ]
+        with falling_back("the graph cache", []):
+            if all(theirs) and not recorder.targets():
+                return digest(*self._identity(), [*map(repr, theirs)])
+        return None
+
+    @staticmethod
+    def _identity() -> tuple[object, ...]:
+        compilers = [family.fingerprint() for family in FAMILIES.values()]
+        caches = [*map(str, settings.cache_dirs())]
+        chosen = (
+            settings.effort(),
+            settings.force(),
+            settings.frozen(),
+            settings.strict(),
+            settings.families(),
+            caches,
+            _sum_orders(),
+        )
+        return source_hash(), chosen, compilers, retry_token()
+
+
+def options_beside(present: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """What we add to the options that are `present`: those of a mode, and those `given`."""
+    ptxas.share_with_workers()
+    added: dict[str, Any] = {}
+    if "unsplit" in _sum_orders():
+        # These change the graph with M: they pad a GEMM, and turn one row's into a sum.
+        added |= {"shape_padding": False, "coordinate_descent_tuning": False}
+    searches = any(
+        present.get(x, getattr(config, x)) for x in ("max_autotune", "max_autotune_gemm")
+    )
+    if not searches:
+        added |= {"max_autotune_gemm_backends": "ATEN", "max_autotune_conv_backends": "ATEN"}
+    added = {name: value for name, value in added.items() if name not in given}
+    if not searches:
+        # Inductor takes choices only when it autotunes. Its own stay those of this mode.
+        added["max_autotune_gemm"] = True
+    theirs = _passes(present.get(_PASS, getattr(config, _PASS)))
+    if not any(isinstance(each, CutlassPass) for each in theirs):
+        added[_PASS] = CutlassPass(theirs)
+    return added
+
+
+def _compile_or_leave(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Compiles a forward or backward graph. If that fails with us, it is tried without."""
+    modules = [each for each in gm.modules() if isinstance(each, torch.fx.GraphModule)]
+    checkpoints = [Checkpoint(each.graph) for each in modules]
+    try:
+        with keeping_workers(), returning_memory():
+            return compile_fx_inner(gm, *args, **kwargs)
+    except InductorError as error:
+        if settings.strict():
+            raise
+        failure = error.inner_exception
+    give_memory_back(failure)
+    for module, checkpoint in zip(modules, checkpoints, strict=True):
+        checkpoint.restore(
+            f"left to the baseline, since Inductor met a {type(failure).__name__} with us"
+        )
+        module.recompile()
+    passes = _passes(getattr(config, _PASS))
+    theirs = [
+        x for each in passes for x in (each.chained if isinstance(each, CutlassPass) else [each])
+    ]
+    with config.patch({_PASS: theirs if len(theirs) > 1 else next(iter(theirs), None)}):
+        compiled = compile_fx_inner(gm, *args, **kwargs)  # an error here is the baseline's own
+    report_failure("the graph", failure)
+    return compiled
+
+
+def compile_graph(
+    gm: torch.fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any]
+) -> Any:
+    return compile_fx(gm, example_inputs, _compile_or_leave, config_patches=options)

@@ -1,0 +1,1 @@
+"""Gives a new binary its first run in a separate process."""

@@ -1,0 +1,166 @@
+"""Epilogues as text. `parse` never evaluates its input, and reads back what `unparse` writes."""
+
+import ast
+import difflib
+import keyword
+import math
+import re
+import sys
+import warnings
+from functools import lru_cache
+
+from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.spec.epilogue import functions
+from cutlass_templates.spec.epilogue.ir import GATED, PLAIN, Builder, Epilogue, Kind, Operand
+
+MAX_LENGTH = 16_384
+MAX_DEPTH = 64
+
+_OPERATORS: dict[type[ast.AST], tuple[str, str]] = {
+    ast.Add: ("add", "+"),
+    ast.Sub: ("sub", "-"),
+    ast.Mult: ("mul", "*"),
+    ast.Div: ("div", "/"),
+    ast.Pow: ("pow", "**"),
+    ast.BitAnd: ("logical_and", "&"),
+    ast.BitOr: ("logical_or", "|"),
+    ast.BitXor: ("logical_xor", "^"),
+    ast.Lt: ("lt", "<"),
+    ast.LtE: ("le", "<="),
+    ast.Gt: ("gt", ">"),
+    ast.GtE: ("ge", ">="),
+    ast.Eq: ("eq", "=="),
+    ast.NotEq: ("ne", "!="),
+}
+_SYMBOLS = dict(_OPERATORS.values())
+_CONSTANTS = {"inf": math.inf, "nan": math.nan}
+_KINDS: dict[str, Kind] = {"n": "n", "m": "m", "(m, n)": "m,n"}
+#: These are the other arguments of a call, so no input can be passed under their names.
+_RESERVED = re.compile(r"a|b|epilogue|out|out_dtype|stream")
+
+
+def check_input_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,63}", name):
+        raise InvalidInputError(f"{name!r} is not a name of up to 64 ASCII letters and digits")
+    if _RESERVED.fullmatch(name) or name in (*PLAIN, *GATED, *_CONSTANTS, *keyword.kwlist):
+        raise InvalidInputError(f"`{name}` is reserved, and cannot name an epilogue input")
+    return name
+
+
+class _Parser:
+    def __init__(self, is_wide: bool) -> None:
+        self.builder = Builder(is_wide)
+        self.locals: dict[str, Operand] = {}
+
+    def program(self, statements: list[ast.stmt]) -> Epilogue:
+        for statement in statements[:-1]:
+            match statement:
+                case ast.Assign(targets=[ast.Name(id=name)], value=value):
+                    self.locals[name] = self.operand(value, 0)
+                case _:
+                    raise InvalidInputError("only `name = value` may come before the result")
+        match statements[-1:]:
+            case [ast.Expr(value=ast.Tuple(elts=results))]:
+                return self.builder.finish([self.operand(result, 0) for result in results])
+            case [ast.Expr(value=result)]:
+                return self.builder.finish([self.operand(result, 0)])
+        raise InvalidInputError("it must end with an expression")
+
+    def operand(self, node: ast.expr, depth: int) -> Operand:
+        if depth > MAX_DEPTH:
+            raise InvalidInputError(f"it nests more than {MAX_DEPTH} deep")
+
+        def apply(name: str, *args: ast.expr) -> Operand:
+            operands = [self.operand(arg, depth + 1) for arg in args]
+            return functions.call(self.builder, name, *operands)
+
+        match node:
+            case ast.Constant(value=int() | float() as number):
+                return float(number) if number <= sys.float_info.max else math.inf
+            case ast.Name(id=name):
+                return self.name(name)
+            case ast.Subscript(value=ast.Name(id=name), slice=index):
+                if (kind := _KINDS.get(ast.unparse(index))) is None:
+                    raise InvalidInputError(f"`{name}` must be indexed by [n], [m] or [m,n]")
+                return self.builder.input(check_input_name(name), kind)
+            case ast.UnaryOp(op=ast.UAdd(), operand=inner):
+                return self.operand(inner, depth + 1)
+            case ast.UnaryOp(op=ast.USub(), operand=inner):
+                value = self.operand(inner, depth + 1)
+                return -value if isinstance(value, float) else self.builder.op("neg", value)
+            case ast.UnaryOp(op=ast.Invert(), operand=inner):
+                return apply("logical_not", inner)
+            case (
+                ast.BinOp(left=left, op=op, right=right)
+                | ast.Compare(left=left, ops=[op], comparators=[right])
+            ) if type(op) in _OPERATORS:
+                return apply(_OPERATORS[type(op)][0], left, right)
+            case ast.Call(func=ast.Name(id=name), args=args, keywords=[]):
+                if name not in functions.FUNCTIONS:
+                    near = difflib.get_close_matches(name, sorted(functions.FUNCTIONS), n=1)
+                    hint = f"; did you mean `{near[0]}`?" if near else ""
+                    raise InvalidInputError(f"there is no function `{name}`{hint}")
+                return apply(name, *args)
+        raise InvalidInputError(f"`{_shorten(ast.unparse(node))}` is not allowed in an epilogue")
+
+    def name(self, name: str) -> Operand:
+        if name in self.locals:
+            return self.locals[name]
+        if name in _CONSTANTS:
+            return _CONSTANTS[name]
+        if name in (*PLAIN, *GATED):
+            return self.builder.product(name)
+        return self.builder.input(check_input_name(name), "")
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+@lru_cache(maxsize=1024)
+def parse(text: str, is_wide: bool = False) -> Epilogue:
+    try:
+        if len(text) > MAX_LENGTH:
+            raise InvalidInputError(f"it is longer than {MAX_LENGTH} characters")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(text.strip())
+        return _Parser(is_wide).program(tree.body)
+    except SyntaxError as error:
+        reason = error.msg
+    except (RecursionError, MemoryError):
+        reason = f"it nests more than {MAX_DEPTH} deep"
+    except ValueError as error:
+        reason = str(error)
+    raise InvalidInputError(f"bad epilogue {_shorten(text)!r}: {reason}")
+
+
+@lru_cache(maxsize=1024)
+def unparse(epilogue: Epilogue) -> str:
+    """The graph's canonical text. Shared and deeply nested values get names of their own."""
+    inputs = {each.name: each for each in epilogue.inputs}
+    prefix = "t"
+    while any(re.fullmatch(rf"{prefix}\d+", name) for name in inputs):
+        prefix += "t"
+    statements: list[str] = []
+    texts: list[str] = []
+    needs_brackets: list[bool] = []
+    depths: list[int] = []
+    for node, uses in zip(epilogue.nodes, epilogue.uses, strict=True):
+        if not node.args:
+            text = str(inputs[node.text]) if node.op == "input" else node.text
+        elif node.op in _SYMBOLS:
+            sides = (f"({texts[arg]})" if needs_brackets[arg] else texts[arg] for arg in node.args)
+            text = f" {_SYMBOLS[node.op]} ".join(sides)
+        else:
+            text = f"{node.op}({', '.join(texts[arg] for arg in node.args)})"
+        depth = 1 + max((depths[arg] for arg in node.args), default=0)
+        brackets = node.op in _SYMBOLS or text.startswith("-")
+        if node.args and (uses > 1 or depth >= MAX_DEPTH // 2):
+            name = f"{prefix}{len(statements)}"
+            statements.append(f"{name} = {text}")
+            text, depth, brackets = name, 0, False
+        texts.append(text)
+        needs_brackets.append(brackets)
+        depths.append(depth)
+    return "; ".join([*statements, ", ".join(texts[index] for index in epilogue.outputs)])
