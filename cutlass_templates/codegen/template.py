@@ -27,6 +27,7 @@ from cutlass_templates.runtime import driver
 from cutlass_templates.spec import launch as spec
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.dtypes import to_dtype
+from cutlass_templates.spec.features import Feature
 from cutlass_templates.spec.launch import ArgInfo, KernelArg, Launch
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
@@ -59,9 +60,7 @@ class CUTLASSTemplate(ABC):
     _siblings: Siblings = ALONE
     #: How a family's source is built, and how its binary is called.
     _job_type: ClassVar[type[CompileJob]] = CompileJob
-    _takes_sparse: ClassVar[bool] = False
-    #: Whether its kernels read block scales and the offsets of groups.
-    _takes_extras: ClassVar[bool] = False
+    _features: ClassVar[frozenset[Feature]] = frozenset()
 
     def __init__(
         self,
@@ -80,10 +79,8 @@ class CUTLASSTemplate(ABC):
             raise InvalidInputError(f"input_reorder must be an ordering of {places}")
         if not problem.graph.is_identity and not self.supports_epilogue_fusion():
             raise CantImplementError(f"{type(self).__name__} cannot fuse an epilogue")
-        if problem.sparse and not self._takes_sparse:
-            raise CantImplementError(f"{type(self).__name__} cannot multiply a sparse B")
-        if problem.extras and not self._takes_extras:
-            raise CantImplementError(f"{type(self).__name__} takes no groups and no block scales")
+        if lacking := [each for each in problem.features if each not in self._features]:
+            raise CantImplementError(f"{type(self).__name__} cannot {lacking[0].value}")
 
     @abstractmethod
     def configs(self) -> Sequence[Any]:

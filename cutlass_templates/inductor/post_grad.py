@@ -10,7 +10,7 @@ from cutlass_templates import compat, settings
 from cutlass_templates.bench.neighbours import returning_memory
 from cutlass_templates.build.files import digest
 from cutlass_templates.build.package import source_hash
-from cutlass_templates.codegen.families.registry import FAMILIES
+from cutlass_templates.codegen.families import registry
 from cutlass_templates.compat import (
     CustomGraphPass,
     InductorError,
@@ -81,7 +81,6 @@ class CutlassPass(_INFERENCE_AWARE or CustomGraphPass):  # type: ignore[misc]
 
     @staticmethod
     def _identity() -> tuple[object, ...]:
-        compilers = [family.fingerprint() for family in FAMILIES.values()]
         caches = [*map(str, settings.cache_dirs())]
         chosen = (
             settings.effort(),
@@ -92,7 +91,7 @@ class CutlassPass(_INFERENCE_AWARE or CustomGraphPass):  # type: ignore[misc]
             caches,
             _sum_orders(),
         )
-        return source_hash(), chosen, compilers, retry_token()
+        return source_hash(), chosen, registry.fingerprint(), retry_token()
 
 
 def options_beside(present: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

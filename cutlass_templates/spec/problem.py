@@ -12,6 +12,7 @@ from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.spec.dtypes import DTYPES, FP8, DType, stored_dtype, to_dtype
 from cutlass_templates.spec.epilogue.expression import parse, unparse
 from cutlass_templates.spec.epilogue.ir import GATED, Epilogue
+from cutlass_templates.spec.features import Feature
 
 LAYOUTS = ("rc", "rr", "cr", "cc")
 SIZE_NAMES = ("batch", "m", "n", "k")
@@ -172,6 +173,16 @@ class GemmProblem:
     @cached_property
     def graph(self) -> Epilogue:
         return parse(self.epilogue or "acc", self.dtype == "fp64")
+
+    @property
+    def features(self) -> tuple[Feature, ...]:
+        """What a kernel must support to serve it."""
+        needs = {
+            Feature.SPARSE: self.sparse,
+            Feature.BLOCK_SCALES: self.block_scales,
+            Feature.GROUPS: self.grouped,
+        }
+        return tuple(feature for feature, is_needed in needs.items() if is_needed)
 
     @cached_property
     def inputs(self) -> tuple[Argument, ...]:

@@ -160,7 +160,7 @@ def test_a_cold_start_has_a_worker_until_it_exits_and_a_warm_start_has_none(sett
 
 FIRST_USE = """
 import torch, cutlass_templates as ct
-from cutlass_templates.tune.judge import GpuBenchmarker
+from cutlass_templates.tune.gpu_benchmarker import GpuBenchmarker
 problem = ct.GemmProblem(256, 264, 128)
 judge = GpuBenchmarker(problem, torch.device("cuda", 0))
 print(judge.check(ct.CuteGemmTemplate(problem, "h100").generate()))

@@ -1,12 +1,10 @@
 """Lets the backend run on the CPU: torch stands in for each launch, and a table for each race."""
 
-import itertools
 from concurrent.futures import Future
 
 import torch
 
 from cutlass_templates import log
-from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.bench.timer import Timing
 from cutlass_templates.direct import call
 from cutlass_templates.inductor import survey
@@ -14,9 +12,9 @@ from cutlass_templates.inductor.autotune import baseline, benchmark, choices
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.inductor.passes import fusion
 from cutlass_templates.runtime import driver, program, tensors
-from cutlass_templates.runtime.sparse import SparseWeight
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.tune import api, loop
+from tests.host.torch_kernel import compute
 
 
 class Benchmarker:
@@ -53,7 +51,7 @@ class StandIn:
         def launch(plan, values):
             self.launches.append(plan._program)
             self.values.append(values)
-            _compute(plan, values)
+            compute(plan, values)
 
         def run_race(task, ours, against, device):
             log.counters["benchmarked"] += 2
@@ -90,45 +88,6 @@ class StandIn:
     @property
     def problems(self):
         return [each.problem for each in self.launches]
-
-
-def _view(value, view):
-    if isinstance(value, SparseWeight):
-        return value.to_dense()
-    return value.as_strided(*view) if view else value
-
-
-def _spread(scales, like, rows, cols):
-    spread = scales.repeat_interleave(rows, -2).repeat_interleave(cols, -1)
-    return spread[..., : like.shape[-2], : like.shape[-1]]
-
-
-def _compute(plan, values):
-    problem = plan._program.problem
-    for member, binding in enumerate(plan._bindings):
-        own = {
-            slot.argument: _view(value, binding.views.get(slot.argument.field))
-            for slot, value in zip(plan._slots, values, strict=True)
-            if slot.member == member
-        }
-        leaves = {argument.name: value for argument, value in own.items()}
-        weights = [value for argument, value in own.items() if argument.dims == ("k", "n")]
-        for name, weight in zip(problem.graph.products, weights, strict=True):
-            a, b = leaves["a"].double(), weight.double()
-            if problem.block_scales:
-                a = a * _spread(leaves["a_blocks"], a, 1, 128)
-                b = b * _spread(leaves["b_blocks"], b, 128, int(problem.block_scales[:-4]))
-            leaves[name] = a @ b
-        parts = [...]
-        if problem.grouped:
-            ends = leaves["offsets"].flatten().tolist()
-            parts = [(i, slice(*rows)) for i, rows in enumerate(itertools.pairwise([0, *ends]))]
-        outs = [value for argument, value in own.items() if argument.role == "output"]
-        for out, result in zip(outs, evaluate(problem.graph, leaves, torch.float64), strict=True):
-            if tensors.is_fp8(out):
-                result = result.clamp(torch.finfo(out.dtype).min, torch.finfo(out.dtype).max)
-            for part in parts:
-                out[part].copy_(result.expand(out.shape)[part])
 
 
 def ints(*shape, dtype=torch.bfloat16, seed=0):

@@ -15,6 +15,7 @@ from cutlass_templates.spec.collective import AlignedArg, CollectiveConfig
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.epilogue.expression import unparse
+from cutlass_templates.spec.features import Feature
 from cutlass_templates.spec.launch import (
     BATCH,
     ArgInfo,
@@ -68,7 +69,7 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
     include_dirs = (TEMPLATES / "collective" / "include",)
 
     _job_type = LibraryJob
-    _takes_sparse = True
+    _features = frozenset({Feature.SPARSE})
 
     def __init__(
         self,

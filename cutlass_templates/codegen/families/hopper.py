@@ -16,6 +16,7 @@ from cutlass_templates.space import cost, sm90
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.epilogue.expression import unparse
+from cutlass_templates.spec.features import Feature
 from cutlass_templates.spec.launch import (
     BATCH,
     RESIDENT_CLUSTERS,
@@ -73,7 +74,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
     """
 
     template_file = TEMPLATES / "cute" / "gemm.cu.jinja"
-    _takes_extras = True
+    _features = frozenset({Feature.BLOCK_SCALES, Feature.GROUPS})
 
     def __init__(
         self,

@@ -22,6 +22,7 @@ from cutlass_templates.spec.config import GemmConfig, Order
 from cutlass_templates.spec.device import CAPABILITIES, Device
 from cutlass_templates.spec.dsl_config import CuteDSLGemmConfig
 from cutlass_templates.spec.dtypes import DTYPES
+from cutlass_templates.spec.features import Feature
 from cutlass_templates.spec.gemv_config import GemvConfig
 from cutlass_templates.spec.launch import Launch
 from cutlass_templates.spec.problem import GemmProblem
@@ -66,6 +67,11 @@ def family_of(config: object) -> Family:
     raise InvalidInputError(f"{config!r} is the config of no family")
 
 
+def fingerprint() -> list[object]:
+    """What decides, beside our own sources, which kernels this process could choose."""
+    return [family.fingerprint() for family in FAMILIES.values()]
+
+
 def has_kernels_for(device: Device) -> bool:
     return any(device.capability in family.capabilities for family in FAMILIES.values())
 
@@ -79,7 +85,7 @@ class CandidateFamilies(CUTLASSTemplate):
     give the same bits.
     """
 
-    _takes_sparse = _takes_extras = True
+    _features = frozenset(Feature)
 
     def __init__(
         self,

@@ -1,0 +1,11 @@
+"""What a problem may need of a kernel, beyond a dense product with a pointwise epilogue."""
+
+import enum
+
+
+class Feature(enum.Enum):
+    """A template lists those that it supports. Each value ends a refusal: "It cannot ..."."""
+
+    SPARSE = "multiply a sparse B"
+    BLOCK_SCALES = "take block scales"
+    GROUPS = "take groups"
