@@ -14,6 +14,7 @@ from torch._inductor.triton_bundler import TritonBundler
 from torch._inductor.utils import fresh_cache
 
 import cutlass_templates as ct
+from cutlass_templates import compat
 from cutlass_templates.inductor import post_grad
 from cutlass_templates.inductor.autotune import baseline, benchmark
 from cutlass_templates.tune import api
@@ -151,9 +152,7 @@ def test_triton_gets_the_ptxas_of_inductors_workers(named, monkeypatch, tmp_path
         (tmp_path / folder / "ptxas").touch(0o755)
     monkeypatch.setattr(compile_tasks, "__file__", str(tmp_path / "_inductor/runtime/tasks.py"))
     choose = compile_tasks._set_triton_ptxas_path
-    monkeypatch.setattr(
-        compile_tasks, "_set_triton_ptxas_path", getattr(choose, "__wrapped__", choose)
-    )
+    monkeypatch.setattr(compat, "set_triton_ptxas_path", getattr(choose, "__wrapped__", choose))
     with mock.patch.dict(os.environ, TRITON_PTXAS_PATH=named or ""):
         if not named:
             del os.environ["TRITON_PTXAS_PATH"]

@@ -70,7 +70,7 @@ def test_a_kind_of_gemm_that_we_lack_is_listed(gpu):
     a = ints(32, 32)
     with torch._inductor.config.patch(max_autotune=True):
         torch.compile(lambda a, b: a @ b + b @ a, backend="cutlass")(a, a.T)
-    assert "32x32 mm_plus_mm\n    the baseline\n    we have no kernel for it" in str(ct.report())
+    assert "32x32 mm_plus_mm\n    baseline\n    we have no kernel for it" in str(ct.report())
 
 
 def test_products_of_other_kinds_are_listed_once_with_their_modules(gpu):

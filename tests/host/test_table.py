@@ -5,7 +5,7 @@ import torch
 from torch._inductor.select_algorithm import ExternKernelCaller, TritonTemplateCaller
 
 from cutlass_templates.inductor.autotune import calibration, choices
-from cutlass_templates.inductor.autotune.benchmark import Outcome
+from cutlass_templates.inductor.autotune.outcome import Outcome
 from cutlass_templates.runtime import driver
 from cutlass_templates.spec.device import named_device
 

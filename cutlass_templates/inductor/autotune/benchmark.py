@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,13 @@ import torch
 from cutlass_templates import settings
 from cutlass_templates.bench.inputs import cut, make_inputs, timing_sets
 from cutlass_templates.bench.library_calls import precision_of
-from cutlass_templates.bench.timer import measure, require_time
+from cutlass_templates.bench.timer import measure
 from cutlass_templates.build import files
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.compat import config
 from cutlass_templates.errors import FrozenMissError
 from cutlass_templates.inductor.autotune import baseline
+from cutlass_templates.inductor.autotune.outcome import Outcome
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime import cusparselt
 from cutlass_templates.tune import winners
@@ -32,23 +33,6 @@ class Against(enum.Enum):
     CUBLAS = "one cuBLAS call"
     INDUCTOR = "what Inductor would compile"
     ANY_M = "what a bucket of M would run in our place"
-
-
-@dataclass(frozen=True)
-class Outcome:
-    ours_us: float
-    stock_us: float
-
-    def __post_init__(self) -> None:
-        require_time(self.ours_us)
-        require_time(self.stock_us)
-
-    @property
-    def is_won(self) -> bool:
-        return self.ours_us < self.stock_us
-
-    def __str__(self) -> str:
-        return f"ours {self.ours_us:.1f} us, baseline {self.stock_us:.1f} us"
 
 
 def baseline_options() -> dict[str, Any]:

@@ -15,7 +15,7 @@ from cutlass_templates import compat, log, settings
 from cutlass_templates.bench.neighbours import returning_memory
 from cutlass_templates.bench.timer import measure, set_count
 from cutlass_templates.compat import ExternKernelCaller, SubgraphChoiceCaller, TritonTemplateCaller
-from cutlass_templates.inductor.autotune.benchmark import Outcome
+from cutlass_templates.inductor.autotune.outcome import Outcome
 from cutlass_templates.inductor.fallback import falling_back
 from cutlass_templates.runtime import driver
 

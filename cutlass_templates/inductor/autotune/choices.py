@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import report
 from cutlass_templates.inductor.autotune import benchmark, selection
 from cutlass_templates.inductor.autotune.calibration import BaselineChoices, cublas_among
-from cutlass_templates.inductor.autotune.selection import Route
+from cutlass_templates.inductor.autotune.outcome import Route
 from cutlass_templates.inductor.fallback import (
     falling_back,
     require_usable,
@@ -206,7 +206,7 @@ def _offer(kernel_inputs: Any, stock: Sequence[Any]) -> _Choice | None:
             task, benchmark.Against.CUBLAS if cublas_among(stock) else None, device
         )
         ours, outcome = found.ours, found.outcome
-        times = asdict(outcome) if outcome else {}
+        times = {"ours_us": outcome.ours_us, "stock_us": outcome.stock_us} if outcome else {}
         if outcome and not outcome.is_won:
             record("cuBLAS is faster", **times)
             log.logger().info("%s: left to the baseline, as cuBLAS is faster; %s", task, outcome)

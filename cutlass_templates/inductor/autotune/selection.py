@@ -17,7 +17,8 @@ from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.compat import config, list_mode_options
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor.autotune import baseline, benchmark, ptxas
-from cutlass_templates.inductor.autotune.benchmark import Against, Outcome
+from cutlass_templates.inductor.autotune.benchmark import Against
+from cutlass_templates.inductor.autotune.outcome import Outcome, Route
 from cutlass_templates.inductor.fallback import runs_hoppers_kernels
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime import cusparselt
@@ -29,14 +30,6 @@ BUCKETS = {16: 16, 64: 64, 256: 192, 1024: 768, math.inf: 4096}
 _MAX_TUNED_VALUES = 2**28
 #: How much slower the size in hand may get, for the sake of the buckets that we win.
 _TOLERANCE = 1.02
-
-
-@dataclass(frozen=True)
-class Route:
-    max_m: float
-    #: None when the baseline runs.
-    kernel: CUTLASSTemplateCaller | None
-    outcome: Outcome | None = None
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from cutlass_templates.compat import (
 )
 from cutlass_templates.errors import CantImplementError, InvalidInputError, TooFewSMsError
 from cutlass_templates.inductor.autotune import baseline
-from cutlass_templates.inductor.autotune.selection import Route
+from cutlass_templates.inductor.autotune.outcome import Route
 from cutlass_templates.inductor.fallback import report_failure
 from cutlass_templates.inductor.lowering import eager
 from cutlass_templates.inductor.task import Task

@@ -12,7 +12,8 @@ from cutlass_templates import log
 from cutlass_templates.errors import CutlassTemplatesError
 from cutlass_templates.inductor import report
 from cutlass_templates.inductor.autotune import selection
-from cutlass_templates.inductor.autotune.selection import Route, Selection
+from cutlass_templates.inductor.autotune.outcome import Route
+from cutlass_templates.inductor.autotune.selection import Selection
 from cutlass_templates.inductor.fallback import falling_back, require_usable
 from cutlass_templates.inductor.graph import effects, nodes, products, rounding
 from cutlass_templates.inductor.lowering import dispatch
