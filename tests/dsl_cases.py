@@ -5,7 +5,7 @@ import random
 import cutlass_templates as ct
 from cutlass_templates.codegen.families.dsl import dsl_template
 from cutlass_templates.spec.dsl_config import from_cute
-from cutlass_templates.spec.epilogue.ir import OPS
+from cutlass_templates.spec.epilogue.ops import OPS
 from tests import kernel_cases as cute_cases
 
 Config = ct.CuteDSLGemmConfig

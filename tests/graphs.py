@@ -2,7 +2,7 @@
 
 import random
 
-from cutlass_templates.spec.epilogue.ir import OPS
+from cutlass_templates.spec.epilogue.ops import OPS
 
 #: Each entry has {} for its arguments. Guards keep the values finite and of modest size.
 _FORMS = [

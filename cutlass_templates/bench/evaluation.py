@@ -9,26 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from cutlass_templates.spec.epilogue.analysis import CHEAP_CORE_ERROR
-from cutlass_templates.spec.epilogue.ir import OPS, Epilogue, Node, to_fp32
+from cutlass_templates.spec.epilogue.ir import Epilogue, Node, to_fp32
+from cutlass_templates.spec.epilogue.ops import OPS
 
 _T = TypeVar("_T")
-
-_TORCH_OPS: dict[str, Callable[..., torch.Tensor]] = {
-    **{name: getattr(torch, name) for name in OPS if hasattr(torch, name)},
-    "min": torch.minimum,
-    "max": torch.maximum,
-    "div_rn": torch.div,
-    "bf16": lambda x: x.to(torch.bfloat16).to(x.dtype),
-    "fp16": lambda x: x.to(torch.float16).to(x.dtype),
-    "fp32": lambda x: x.float(),
-}
-_FUNCTIONS = "div pow sqrt rsqrt exp exp2 expm1 log log2 log1p sin cos tanh sigmoid erf"
-#: The relative error of each inexact operation, as a share of the slack. In fp32 that is 2 ulp for
-#: arithmetic and 32 for a function.
-_ERRORS = {
-    **dict.fromkeys(("add", "sub", "mul", "div_rn"), 2.0**-8),
-    **dict.fromkeys(_FUNCTIONS.split(), 2.0**-4),
-}
 
 
 def _walk(epilogue: Epilogue, visit: Callable[[int, Node, list[_T]], _T]) -> list[_T]:
@@ -53,7 +37,7 @@ def _leaf(epilogue: Epilogue, node: Node, leaves: Mapping[str, Any], dtype: torc
 
 
 def _apply(node: Node, args: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-    result = _TORCH_OPS[node.op](*args)
+    result: torch.Tensor = OPS[node.op].apply(*args)
     return result.to(dtype) if node.op == "fp32" else result
 
 
@@ -129,10 +113,10 @@ def bound(
             point = Interval(exact, exact, exact)
             return _widened(point, slack) if node.op == "product" and slack else point
         result = _hull(node, args)
-        if node.op not in _ERRORS:
+        if not (error := OPS[node.op].error):
             return result
         absolute = CHEAP_CORE_ERROR if index in cheap_cores else 0.0
-        exact, low, high = _widened(result, slack * _ERRORS[node.op], absolute)
+        exact, low, high = _widened(result, slack * error, absolute)
         if is_fp32:  # it overflows and underflows sooner
             low, high = torch.minimum(low, low.float()), torch.maximum(high, high.float())
         return Interval(exact, low, high)

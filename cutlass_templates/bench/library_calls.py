@@ -12,7 +12,8 @@ from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.runtime import cusparselt
 from cutlass_templates.runtime.tensors import allows_tf32, torch_dtype
 from cutlass_templates.spec.dtypes import DTYPES, FP8, stored_dtype, to_dtype
-from cutlass_templates.spec.epilogue.ir import SELECTIONS, Epilogue, Node
+from cutlass_templates.spec.epilogue.ir import Epilogue, Node
+from cutlass_templates.spec.epilogue.ops import SELECTIONS
 from cutlass_templates.spec.problem import GemmProblem
 
 #: An input that the baseline would hand to its GEMM: by operation, the dimensions that it may span.

@@ -122,7 +122,7 @@ class Reference:
             products[name] = torch.cat([a @ part.double() for part in b.split(columns, -1)], -1)
 
         slack = 0.0 if graph.is_identity else self._slack
-        cheap_cores = gelu_cores(graph) if self.problem.has_narrow_outputs else ()
+        cheap_cores = gelu_cores(graph) if self.problem.allows_cheap_forms else ()
         ranges = bound(graph, leaves | products, slack, cheap_cores, self._slack > WIDE_SLACK)
         place = (slice(None) if self.problem.grouped else batches, rows)
         for i, (dtype, found) in enumerate(zip(self._dtypes, ranges, strict=True)):

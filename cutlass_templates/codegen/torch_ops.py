@@ -13,12 +13,10 @@ import torch
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.spec.epilogue import functions
 from cutlass_templates.spec.epilogue.ir import Builder, Operand, Value
+from cutlass_templates.spec.epilogue.ops import OPS
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-_SAME_NAME = (
-    "mul neg abs sign floor ceil round trunc sqrt rsqrt exp exp2 expm1 log log2 log1p sin cos "
-    "tanh sigmoid erf pow square where logical_and logical_or logical_xor logical_not"
-)
+_COMPOSITES = ("square", "relu", "silu", "softplus", "hardswish", "hardsigmoid")
 _ROUNDINGS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 
@@ -90,8 +88,8 @@ def _leaky_relu(b: Builder, x: Operand, negative_slope: Operand = 0.01, **rest: 
 
 
 TORCH_OPS: dict[str, Callable[..., Value]] = {
-    **{name: _same(name) for name in (*_SAME_NAME.split(), *COMPARISONS)},
-    **{name: _same(name) for name in ("relu", "silu", "softplus", "hardswish", "hardsigmoid")},
+    **{name: _same(name) for name in _COMPOSITES},
+    **{op.torch_name or name: _same(name) for name, op in OPS.items() if op.torch_name is not None},
     **{f"bitwise_{x}": partial(_bitwise, f"logical_{x}") for x in ("and", "or", "xor", "not")},
     "add": _add,
     "sub": _sub,
@@ -100,8 +98,6 @@ TORCH_OPS: dict[str, Callable[..., Value]] = {
     "true_divide": _div,
     "reciprocal": lambda b, x: b.op("div", 1.0, x),
     "fma": lambda b, x, y, z: b.op("add", b.op("mul", x, y), z),
-    "maximum": _same("max"),
-    "minimum": _same("min"),
     "clamp": _clamp,
     "clip": _clamp,
     "clamp_min": lambda b, x, min: _clamp(b, x, min=min),

@@ -241,8 +241,8 @@ class GemmProblem:
         )
 
     @property
-    def has_narrow_outputs(self) -> bool:
-        """Whether none is wider than 16 bits, so that activations may take their cheap forms."""
+    def allows_cheap_forms(self) -> bool:
+        """Whether no output is wider than 16 bits, so activations may take their cheap forms."""
         return all(x.dtype and x.dtype.size_bytes <= 2 for x in self.outputs)
 
     @property

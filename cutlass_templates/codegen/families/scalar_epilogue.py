@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cutlass_templates.codegen.printers.fp64 import print_wide_epilogue
+from cutlass_templates.codegen.printers.cpp import print_fp64_epilogue
 from cutlass_templates.spec.problem import GemmProblem
 
 #: The row and the column at which an input is read.
@@ -12,9 +12,9 @@ _PLACES = {("", ""): "0, 0", ("m", ""): "row, 0", ("", "n"): "0, col", ("m", "n"
 def describe_fusion(problem: GemmProblem) -> dict[str, Any]:
     weights = [x.field for x in problem.inputs[1:] if x.role == "operand"]
     inputs = [x for x in problem.inputs if x.role == "input"]
-    wide = {"epilogue_function": print_wide_epilogue(problem)} if problem.graph.is_wide else {}
+    fp64 = {"epilogue_function": print_fp64_epilogue(problem)} if problem.graph.is_wide else {}
     return {
-        **wide,
+        **fp64,
         "compute": "double" if problem.graph.is_wide else "float",
         "weights": weights,
         "tensors": [{"field": x.field, "place": _PLACES[x.dims]} for x in inputs if x.dtype],

@@ -3,15 +3,13 @@
 from functools import lru_cache
 
 from cutlass_templates.spec.epilogue.ir import Epilogue
+from cutlass_templates.spec.epilogue.ops import OPS
 
 #: The absolute error that the cheap forms of `erf` and `tanh` stay within.
 CHEAP_CORE_ERROR = 2.5e-5
-#: An error passes through these without growing, if the factors of a product are moderate.
-_LINEAR = ("add", "sub", "neg", "abs", "min", "max", "where", "mul", "bf16", "fp16")
-_UNBOUNDED = ("exp", "exp2", "expm1", "pow", "div", "div_rn", "rsqrt")
 _MAX_GAIN = 2.0
-#: These may give a number for a NaN. So may anything that gives a bool.
-_HIDE_NAN = ("sign", "pow", "fp32")
+_LINEAR = [name for name, op in OPS.items() if op.growth in ("selects", "linear")]
+_UNBOUNDED = [name for name, op in OPS.items() if op.growth == "unbounded"]
 
 
 def one_plus(graph: Epilogue, index: int, op: str) -> int | None:
@@ -79,6 +77,6 @@ def passes_nan_on(graph: Epilogue) -> bool:
         if node.op == "where":
             is_nan.append(all(found[1:]))
         else:
-            hides = node.is_bool or node.op in _HIDE_NAN
+            hides = node.is_bool or (node.op in OPS and OPS[node.op].hides_nan)
             is_nan.append(node.op == "product" or (any(found) and not hides))
     return all(is_nan[index] for index in graph.outputs)

@@ -12,27 +12,20 @@ from functools import lru_cache
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.spec.epilogue import functions
 from cutlass_templates.spec.epilogue.ir import GATED, PLAIN, Builder, Epilogue, Kind, Operand
+from cutlass_templates.spec.epilogue.ops import OPS
 
 MAX_LENGTH = 16_384
 MAX_DEPTH = 64
 
-_OPERATORS: dict[type[ast.AST], tuple[str, str]] = {
-    ast.Add: ("add", "+"),
-    ast.Sub: ("sub", "-"),
-    ast.Mult: ("mul", "*"),
-    ast.Div: ("div", "/"),
-    ast.Pow: ("pow", "**"),
-    ast.BitAnd: ("logical_and", "&"),
-    ast.BitOr: ("logical_or", "|"),
-    ast.BitXor: ("logical_xor", "^"),
-    ast.Lt: ("lt", "<"),
-    ast.LtE: ("le", "<="),
-    ast.Gt: ("gt", ">"),
-    ast.GtE: ("ge", ">="),
-    ast.Eq: ("eq", "=="),
-    ast.NotEq: ("ne", "!="),
-}
-_SYMBOLS = dict(_OPERATORS.values())
+_SYMBOLS = {name: op.symbol for name, op in OPS.items() if op.symbol}
+
+
+def _operator_type(symbol: str) -> type[ast.AST]:
+    node = ast.parse(f"x {symbol} y", mode="eval").body
+    return next(type(x) for x in ast.iter_child_nodes(node) if not isinstance(x, ast.Name))
+
+
+_OPERATORS = {_operator_type(symbol): name for name, symbol in _SYMBOLS.items()}
 _CONSTANTS = {"inf": math.inf, "nan": math.nan}
 _KINDS: dict[str, Kind] = {"n": "n", "m": "m", "(m, n)": "m,n"}
 #: These are the other arguments of a call, so no input can be passed under their names.
@@ -94,7 +87,7 @@ class _Parser:
                 ast.BinOp(left=left, op=op, right=right)
                 | ast.Compare(left=left, ops=[op], comparators=[right])
             ) if type(op) in _OPERATORS:
-                return apply(_OPERATORS[type(op)][0], left, right)
+                return apply(_OPERATORS[type(op)], left, right)
             case ast.Call(func=ast.Name(id=name), args=args, keywords=[]):
                 if name not in functions.FUNCTIONS:
                     near = difflib.get_close_matches(name, sorted(functions.FUNCTIONS), n=1)

@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable
 
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.spec.epilogue.ir import OPS, Builder, Operand, Value
+from cutlass_templates.spec.epilogue.ir import Builder, Operand, Value
+from cutlass_templates.spec.epilogue.ops import OPS
 
 MAX_UNROLLED_POWER = 8
 

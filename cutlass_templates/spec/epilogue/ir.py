@@ -1,6 +1,6 @@
 """The typed graph that every epilogue lowers to, be it text, a Python function or an FX region.
 
-A value is a float or a bool. Floats are computed in fp32, or in fp64 if the graph is wide.
+A value is a float or a bool. Floats are computed in fp32, or in fp64 if the operands are.
 """
 
 import math
@@ -11,6 +11,7 @@ from functools import cached_property, lru_cache
 from typing import Literal
 
 from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.spec.epilogue.ops import OPS, SELECTIONS
 
 #: What an input varies with: nothing, the column, the row, or both.
 Kind = Literal["", "n", "m", "m,n"]
@@ -18,36 +19,6 @@ Kind = Literal["", "n", "m", "m,n"]
 MAX_NODES = 128
 PLAIN = ("acc",)
 GATED = ("gate", "up")
-#: Each gives one of its float arguments, but for the sign, so a rounding may come before or after.
-SELECTIONS = ("min", "max", "neg", "abs", "where")
-
-
-@dataclass(frozen=True)
-class Signature:
-    #: One letter an argument, and one for the result: f for float, b for bool.
-    arguments: str
-    result: str
-
-
-def _signatures(names: str, arguments: str, result: str) -> dict[str, Signature]:
-    return dict.fromkeys(names.split(), Signature(arguments, result))
-
-
-#: The primitives. Each has a C++ form in codegen/printer.py and a torch one in bench/evaluation.py.
-OPS = {
-    **_signatures(
-        "neg abs sign floor ceil round trunc sqrt rsqrt exp exp2 expm1 log log2 log1p "
-        "sin cos tanh sigmoid erf bf16 fp16",
-        "f",
-        "f",
-    ),
-    **_signatures("add sub mul div div_rn pow min max", "ff", "f"),
-    **_signatures("lt le gt ge eq ne", "ff", "b"),
-    **_signatures("logical_and logical_or logical_xor", "bb", "b"),
-    "logical_not": Signature("b", "b"),
-    "fp32": Signature("b", "f"),
-    "where": Signature("bff", "f"),
-}
 
 
 @dataclass(frozen=True)
@@ -81,7 +52,8 @@ class Epilogue:
     outputs: tuple[int, ...]
     inputs: tuple[Input, ...]
     products: tuple[str, ...]
-    #: Its constants keep all their digits, and its `fp32` rounds a float.
+    #: Whether it computes in fp64. Then its constants keep all their digits, and
+    #: its `fp32` rounds a float.
     is_wide: bool = False
 
     @property

@@ -8,7 +8,7 @@ import torch
 import cutlass_templates as ct
 from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.build.package import TEMPLATES
-from cutlass_templates.codegen.printers.fp64 import print_wide_epilogue
+from cutlass_templates.codegen.printers.cpp import print_fp64_epilogue
 from tests.graphs import random_epilogue
 
 BY_HAND = {
@@ -25,7 +25,7 @@ def test_fp64_epilogues_match_torch(tmp_path):
     for i, problem in enumerate(problems):
         count = len(problem.inputs) - 1 + len(problem.outputs)
         args = ", ".join(f"rows[{row} * n + i]" for row in range(count))
-        lines.append(f"namespace p{i} {{\n{print_wide_epilogue(problem)}\n}}")
+        lines.append(f"namespace p{i} {{\n{print_fp64_epilogue(problem)}\n}}")
         lines.append(f'extern "C" void run{i}(double* rows, int n) {{')
         lines.append(f"  for (int i = 0; i < n; ++i) p{i}::epilogue({args});\n}}")
     folders = [f"-I{TEMPLATES / each}" for each in ("include", "collective/include")]
