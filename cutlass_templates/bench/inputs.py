@@ -9,7 +9,8 @@ import torch
 from cutlass_templates.bench.timer import set_count, tensor_bytes
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import driver, tensors
-from cutlass_templates.runtime.sparse import SparseWeight, pruned
+from cutlass_templates.runtime.formats import operands_of
+from cutlass_templates.runtime.packed_weight import PackedWeight
 from cutlass_templates.spec.dtypes import DTYPES, FP8
 from cutlass_templates.spec.launch import round_up
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, Argument, GemmProblem
@@ -21,20 +22,12 @@ _STEPS = 8
 _MIN_FP8_SCALE = 2.0**-4
 
 
-def _shape(problem: GemmProblem, argument: Argument) -> tuple[int, ...]:
-    sizes = tensors.with_block_counts(problem.sizes())
-    rows, cols = (sizes.get(dim, 1) for dim in argument.dims)
-    if all(argument.dims):
-        has_batch = argument.dims == ("k", "n") if problem.grouped else sizes["batch"] > 1
-        return (sizes["batch"], rows, cols) if has_batch else (rows, cols)
-    return (rows, 1) if argument.dims[0] else (cols,) if argument.dims[1] else ()
-
-
 def _empty_operand(problem: GemmProblem, position: int, device: torch.device) -> torch.Tensor:
     """Where a problem is unaligned, its contiguous operands are taken to be so, or else both."""
     argument = problem.inputs[position]
     dtype = tensors.torch_dtype(argument.dtype or DTYPES[problem.dtype])
-    shape, transposed = _shape(problem, argument), problem.layout[min(position, 1)] == "c"
+    shape = operands_of(problem).shape(argument)
+    transposed = problem.layout[min(position, 1)] == "c"
     if problem.operand_alignment == TMA_ALIGNMENT_BYTES:
         return tensors.empty_aligned(shape, dtype, device, transposed)
     *batch, rows, cols = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
@@ -49,30 +42,10 @@ def _empty_operand(problem: GemmProblem, position: int, device: torch.device) ->
     return result.mT if transposed else result
 
 
-def _offsets(problem: GemmProblem, generator: torch.Generator, exact: bool) -> torch.Tensor:
-    """Uneven groups that cover all the rows. For a check, one of them is empty."""
-    shares = torch.rand(int(problem.batch), generator=generator, device=generator.device) + 0.5
-    if exact and len(shares) > 2:
-        shares[1] = 0
-    ends = shares.double().cumsum(0)
-    return (ends / ends[-1] * int(problem.m)).round().int()
-
-
-def _block_scales(
-    problem: GemmProblem, argument: Argument, generator: torch.Generator
-) -> torch.Tensor:
-    """Powers of two, laid out as torch wants them."""
-    shape = _shape(problem, argument)
-    values = 2.0 ** torch.randint(-1, 2, shape, generator=generator, device=generator.device)
-    if argument.dims[1] == "n_blocks":
-        return tensors.empty_aligned(shape, torch.float32, values.device, True).copy_(values)
-    return values.float() if argument.dims[1] == "n" else values.float().mT.contiguous().mT
-
-
-def _fill_narrow(
+def _fill_8_bit(
     problem: GemmProblem, draft: torch.Tensor, generator: torch.Generator, exact: bool
 ) -> None:
-    """An 8-bit operand. Checks need small values: an fp8 sum keeps only about 14 bits."""
+    """Checks need small values: an fp8 sum keeps only about 14 bits."""
     if problem.dtype == "int8":
         most = 4 if exact and not problem.graph.is_identity else 127
         draft.random_(-most, most + 1, generator=generator)
@@ -95,32 +68,30 @@ def make_inputs(
         raise InvalidInputError(f"the sizes of {problem} must be numbers to run it")
     generator = torch.Generator(device).manual_seed(seed)
     weight_scale = 2.0 ** -(int(problem.k).bit_length() // 2)
+    operands = operands_of(problem)
     values: list[Any] = []
     for position, argument in enumerate(problem.inputs):
         if argument.dtype is None:
             values.append(NUMBER + position / 8)
             continue
-        if argument.role == "offsets":
-            values.append(_offsets(problem, generator, exact))
+        if argument in problem.extras:
+            values.append(operands.draw_extra(argument, generator, exact))
             continue
-        if argument.role == "scale":
-            values.append(_block_scales(problem, argument, generator))
-            continue
-        shape, dtype = _shape(problem, argument), tensors.torch_dtype(argument.dtype)
+        shape, dtype = operands.shape(argument), tensors.torch_dtype(argument.dtype)
         is_operand = argument.role == "operand"
         draft = torch.empty(shape, dtype=torch.float16, device=device)
-        if is_narrow := is_operand and problem.dtype in (*FP8, "int8"):
-            _fill_narrow(problem, draft, generator, exact)
+        if is_8_bit := is_operand and problem.dtype in (*FP8, "int8"):
+            _fill_8_bit(problem, draft, generator, exact)
         elif not dtype.is_floating_point:
             draft.random_(0, 2 if dtype == torch.bool else 4, generator=generator)
         elif exact:
             draft.random_(-_STEPS, _STEPS + 1, generator=generator).mul_(2 / _STEPS)
         else:
             draft.normal_(generator=generator)
-        if is_operand and position > 0 and not is_narrow:
+        if is_operand and position > 0 and not is_8_bit:
             draft.mul_(weight_scale)
-        if problem.sparse and argument.field == "b":
-            values.append(SparseWeight(pruned(draft, generator).to(dtype)))
+        if is_operand and (packed := operands.pack(argument, draft, generator)):
+            values.append(packed)
         elif is_operand:
             values.append(_empty_operand(problem, position, device).copy_(draft))
         elif all(argument.dims) and problem.is_aligned:
@@ -130,9 +101,9 @@ def make_inputs(
     return values
 
 
-def _twin(value: Any) -> Any:
+def _copy(value: Any) -> Any:
     """A copy at another address, with the same strides."""
-    if isinstance(value, SparseWeight):
+    if isinstance(value, PackedWeight):
         return value.clone()
     if not isinstance(value, torch.Tensor) or not value.numel():
         return value
@@ -144,11 +115,11 @@ def cold_sets(problem: GemmProblem, inputs: Sequence[Any]) -> list[Sequence[Any]
     """These inputs, and enough copies that a call never finds its own in L2."""
     sizes = tensors.product_sizes(*inputs[:2])
     value_bytes = sum(x.dtype.size_bytes for x in problem.outputs if x.dtype)
-    rows = sizes["m"] * (1 if problem.grouped else sizes["batch"])
-    stored = [x._packed if isinstance(x, SparseWeight) else x for x in inputs]
+    rows = sizes["m"] * (1 if problem.format.has_row_groups else sizes["batch"])
+    stored = [x._packed if isinstance(x, PackedWeight) else x for x in inputs]
     set_bytes = tensor_bytes(stored) + rows * sizes["n"] * value_bytes
     count = set_count(set_bytes, driver.describe(inputs[0].device.index).l2_bytes)
-    return [inputs, *([_twin(x) for x in inputs] for _ in range(count - 1))]
+    return [inputs, *([_copy(x) for x in inputs] for _ in range(count - 1))]
 
 
 def cut(arguments: Sequence[Argument], values: Sequence[Any], siblings: Siblings) -> list[Any]:

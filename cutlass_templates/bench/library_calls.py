@@ -1,4 +1,4 @@
-"""A problem written in plain torch: the rival in a race."""
+"""A problem written in plain torch: the baseline that a kernel is timed against."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from cutlass_templates import compat
 from cutlass_templates.bench.evaluation import evaluate
-from cutlass_templates.runtime import cusparselt
+from cutlass_templates.runtime.formats import operands_of
+from cutlass_templates.runtime.formats.dense import Folded
 from cutlass_templates.runtime.tensors import allows_tf32, torch_dtype
 from cutlass_templates.spec.dtypes import DTYPES, FP8, stored_dtype, to_dtype
 from cutlass_templates.spec.epilogue.ir import Epilogue, Node
@@ -63,6 +63,7 @@ class LibraryCalls:
     def __init__(self, problem: GemmProblem, *, is_stacked: bool = False) -> None:
         self._is_stacked = is_stacked
         self._problem, self._graph = problem, problem.graph
+        self._operands = operands_of(problem)
         self._count = len(self._graph.products)
         self._names = [each.name for each in problem.inputs[1 + self._count :]]
         self._dtypes = [torch_dtype(each.dtype) for each in problem.outputs if each.dtype]
@@ -85,11 +86,10 @@ class LibraryCalls:
         return self._dtypes[0] if is_result and self._dtypes[0] in allowed else torch.bfloat16
 
     def _take_from(self, product: str) -> list[str | None]:
-        problem = self._problem
-        is_single = problem.batch == 1 and not problem.grouped
-        scales = ["fp32"] * (problem.dtype in FP8 and not problem.extras)
+        problem, folds = self._problem, self._operands.baseline_folds
+        scales = ["fp32"] * (problem.dtype in FP8 and folds)
         biases = ["bf16", "fp16"] if problem.dtype in FP8 else [stored_dtype(problem.dtype).name]
-        takes_bias = is_single and problem.dtype != "int8" and not problem.extras
+        takes_bias = folds and problem.batch == 1 and problem.dtype != "int8"
         takes_bias = takes_bias and not self._is_stacked
         bias = _ADDEND if problem.is_plain_product else _BIAS
         names = []
@@ -112,31 +112,13 @@ class LibraryCalls:
 
     def multiply(self, a: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
         named = dict(zip(self._names, rest[self._count :], strict=True))
-        return [
-            self._product(a, b, named, *(named[name] if name else None for name in taken))
-            for b, taken in zip(rest, self._taken, strict=False)
-        ]
-
-    def _product(self, a: torch.Tensor, b: torch.Tensor, named: dict[str, Any], *taken: Any) -> Any:
-        problem, (*scales, bias) = self._problem, taken
-        if problem.sparse:
-            return cusparselt.multiply(a, b, bias, problem.out_layout)
-        if problem.grouped:
-            return compat.grouped_mm(a, b, named["offsets"])
-        if problem.dtype == "int8":
-            return compat.int_mm(a, b)
-        if problem.dtype not in FP8:
-            return a @ b if bias is None else torch.addmm(bias, a, b)
-        if problem.block_scales:
-            scales = [named["a_blocks"], named["b_blocks"]]
-        else:
-            scales = [a.new_ones((), dtype=torch.float32) if x is None else x for x in scales]
-            if any(each.numel() > 1 for each in scales):  # torch takes no mixture of the two kinds
-                shapes = ((a.shape[0], 1), (1, b.shape[1]))
-                scales = [x.expand(to).contiguous() for x, to in zip(scales, shapes, strict=True)]
-        return compat.scaled_mm(
-            a, b, scales[0], scales[1], bias, None, self._product_dtype, problem.fast_accum
-        )
+        extras = [named[each.name] for each in self._problem.extras]
+        products = []
+        for b, taken in zip(rest, self._taken, strict=False):
+            a_scale, b_scale, bias = (named[name] if name else None for name in taken)
+            folded = Folded(a_scale, b_scale, bias, self._product_dtype)
+            products.append(self._operands.baseline(a, b, extras, folded))
+        return products
 
     def finish(self, products: Sequence[torch.Tensor], inputs: Sequence[Any]) -> list[torch.Tensor]:
         if self.is_one_call:

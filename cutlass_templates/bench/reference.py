@@ -1,7 +1,7 @@
 """The fp64 reference that a kernel must match before it may be timed."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,41 +9,17 @@ import torch
 from cutlass_templates.bench.evaluation import bound
 from cutlass_templates.bench.inputs import make_inputs
 from cutlass_templates.runtime import tensors
-from cutlass_templates.runtime.sparse import SparseWeight
+from cutlass_templates.runtime.binding import product_shape
+from cutlass_templates.runtime.formats import operands_of
+from cutlass_templates.runtime.formats.dense import Block
+from cutlass_templates.runtime.packed_weight import PackedWeight
 from cutlass_templates.spec.epilogue.analysis import gelu_cores
-from cutlass_templates.spec.problem import SCALE_BLOCK, GemmProblem
+from cutlass_templates.spec.problem import GemmProblem
 
 #: The error that fp32 arithmetic and the hardware's approximations may add up to in an epilogue.
 SLACK = 2.0**-14
 WIDE_SLACK = 2.0**-42
 _BLOCK_VALUES = 2**23  # bounds the memory of the fp64 temporaries
-
-
-def _blocks(batch: int, m: int, width: int) -> Iterator[tuple[slice, slice]]:
-    rows = max(1, min(m, _BLOCK_VALUES // width))
-    batches = max(1, _BLOCK_VALUES // (width * m))
-    for first in range(0, batch, batches):
-        for row in range(0, m, rows):
-            yield slice(first, first + batches), slice(row, row + rows)
-
-
-def _groups(offsets: torch.Tensor, m: int, width: int) -> Iterator[tuple[slice, slice]]:
-    start, rows = 0, max(1, _BLOCK_VALUES // width)
-    for group, offset in enumerate(offsets.tolist()):
-        end = min(max(offset, start), m)
-        for row in range(start, end, rows):
-            yield slice(group, group + 1), slice(row, min(row + rows, end))
-        start = end
-
-
-def _scaled(
-    operand: torch.Tensor, scales: torch.Tensor | None, block: tuple[int, int]
-) -> torch.Tensor:
-    """In fp64, with each block of so many rows and columns multiplied by its scale."""
-    if scales is None:
-        return operand.double()
-    spread = scales.repeat_interleave(block[0], 1).repeat_interleave(block[1], 2)
-    return operand.double() * spread[:, : operand.shape[1], : operand.shape[2]]
 
 
 def _stored(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -78,13 +54,9 @@ class Reference:
         self._slack = slack or (WIDE_SLACK if problem.graph.is_wide else SLACK)
         self.inputs = make_inputs(problem, device, exact=True) if inputs is None else inputs
         sizes = tensors.product_sizes(*self.inputs[:2])
-        shape = (sizes["batch"], sizes["m"], sizes["n"])
-        self._shape = shape if 3 in (self.inputs[0].dim(), self.inputs[1].dim()) else shape[1:]
-        width = max(sizes["n"], sizes["k"], 1)
-        parts = _blocks(*shape[:2], width)
-        if problem.grouped:
-            self._shape, shape = shape[1:], (1, *shape[1:])
-            parts = _groups(self.inputs[-1], sizes["m"], width)
+        self._operands = operands_of(problem)
+        self._shape = product_shape(problem, *self.inputs[:2])
+        shape = (1, *self._shape)[-3:]
         self._dtypes = [tensors.torch_dtype(x.dtype) for x in problem.outputs if x.dtype]
         # Rows that belong to no group must keep their poison.
         self._low = [self._as_kept(each).view(shape) for each in self._poisoned(device)]
@@ -93,38 +65,35 @@ class Reference:
 
         views = {}
         for argument, value in zip(problem.inputs, self.inputs, strict=True):
-            value = value.to_dense() if isinstance(value, SparseWeight) else value
-            if argument.dtype:
+            value = value.to_dense() if isinstance(value, PackedWeight) else value
+            if argument.dtype and argument.role != "offsets":
                 view = tensors.view_of(argument, value, sizes)
                 value = value.as_strided(view.shape, view.strides)
             views[argument.field] = value
+        rows = max(1, _BLOCK_VALUES // max(sizes["n"], sizes["k"], 1))
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            for batches, rows in parts:
-                self._fill(views, batches, rows)
+            for block in self._operands.blocks(sizes, self.inputs, rows):
+                self._fill(views, block)
 
-    def _fill(self, views: dict[str, Any], batches: slice, rows: slice) -> None:
-        graph = self.problem.graph
+    def _fill(self, views: dict[str, Any], block: Block) -> None:
+        graph, (batches, rows) = self.problem.graph, block
         leaves = {}
         for each in self.problem.inputs:
             if each.role == "input":
                 value = views[each.field]
                 own_rows = rows if each.dims[0] else slice(None)
                 leaves[each.name] = value[batches, own_rows] if each.dtype else value
-        a_blocks = views["a_blocks"][batches, rows] if self.problem.block_scales else None
-        a = _scaled(views["a"][batches, rows], a_blocks, (1, SCALE_BLOCK))
+        a = self._operands.values("a", views, block).double()
         products = {}
         for name, weight in zip(graph.products, self.problem.inputs[1:], strict=False):
-            b = views[weight.field][batches]
-            if self.problem.block_scales:
-                across = 1 if self.problem.block_scales == "1x128" else SCALE_BLOCK
-                b = _scaled(b, views["b_blocks"][batches], (SCALE_BLOCK, across))
+            b = self._operands.values(weight.field, views, block)
             columns = max(1, _BLOCK_VALUES // max(1, b.shape[0] * b.shape[1]))
             products[name] = torch.cat([a @ part.double() for part in b.split(columns, -1)], -1)
 
         slack = 0.0 if graph.is_identity else self._slack
         cheap_cores = gelu_cores(graph) if self.problem.allows_cheap_forms else ()
         ranges = bound(graph, leaves | products, slack, cheap_cores, self._slack > WIDE_SLACK)
-        place = (slice(None) if self.problem.grouped else batches, rows)
+        place = (slice(None) if self.problem.format.has_row_groups else batches, rows)
         for i, (dtype, found) in enumerate(zip(self._dtypes, ranges, strict=True)):
             low, high = found.low.double(), found.high.double()
             if dtype == torch.bool:

@@ -14,6 +14,7 @@ from cutlass_templates.direct import folding, foreign, problem_inference, tracin
 from cutlass_templates.direct.problem_inference import Variant
 from cutlass_templates.errors import CantImplementError, InvalidInputError, TooFewSMsError
 from cutlass_templates.runtime import driver, tensors
+from cutlass_templates.runtime.binding import bind
 from cutlass_templates.runtime.cusparselt import from_semi_structured
 from cutlass_templates.runtime.program import Outputs, Plan, Program, remember
 from cutlass_templates.runtime.switches import sum_order
@@ -152,7 +153,7 @@ def _run(
         problem = problem_inference.describe(a, weights, epilogue, inputs, *rest)
         names = tuple(each.name for each in problem.inputs[1 + len(weights) :])
         ordered = (a, *weights, *[inputs[name] for name in names])
-        tensors.bind(problem, ordered, outs)  # bad input is refused before anything is tuned
+        bind(problem, ordered, outs)  # bad input is refused before anything is tuned
         program, is_final = _program(problem, a.device, order)
         entry = (program.plan(ordered, outs), names)
         if is_final:

@@ -11,6 +11,7 @@ from cutlass_templates import settings
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.compat import config
 from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.runtime.formats import Operands, operands_of
 from cutlass_templates.runtime.switches import sum_order
 from cutlass_templates.runtime.tensors import torch_dtype
 from cutlass_templates.spec.config import Order
@@ -51,6 +52,10 @@ class Task:
         return settings.force() or self.order != "any"
 
     @cached_property
+    def operands(self) -> Operands:
+        return operands_of(self.problem)
+
+    @cached_property
     def dtypes(self) -> list[torch.dtype]:
         return [torch_dtype(each.dtype) for each in self.problem.outputs if each.dtype]
 
@@ -64,7 +69,7 @@ class Task:
         forms = [(1, dtype) for i, dtype in enumerate(self.dtypes) if i not in self.packed]
         forms += [(len(self.packed), self.dtypes[i]) for i in self.packed[:1]]
         return [
-            self._empty(a, count * b.shape[0 if self.problem.sparse else -1], dtype)
+            self._empty(a, count * self.operands.columns(b), dtype)
             for a, b, *_ in self.siblings.shares(inputs)
             for count, dtype in forms
         ]

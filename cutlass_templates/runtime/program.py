@@ -9,6 +9,7 @@ import torch
 from cutlass_templates import compat, log
 from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.runtime import tensors
+from cutlass_templates.runtime.binding import bind
 from cutlass_templates.runtime.launcher import Launcher
 from cutlass_templates.runtime.packing import slots, tma_view
 from cutlass_templates.spec.collective import AlignedArg
@@ -55,7 +56,7 @@ class Program:
         if (plan := self._plans.get(key)) is None:
             shares = self.siblings.shares
             bindings = [
-                tensors.bind(self.problem, own, None if outs is None else shares(outs)[member])
+                bind(self.problem, own, None if outs is None else shares(outs)[member])
                 for member, own in enumerate(shares(inputs))
             ]
             plan = remember(self._plans, key, Plan(self, bindings))
@@ -186,7 +187,7 @@ class Plan:
                 log.logger().debug("%s: copying argument %d", self._program.job.name, position)
                 copy = tensors.empty_aligned(tensor.shape, tensor.dtype, self._device, transposed)
                 # Rows past a grouped problem's last offset keep what they hold.
-                is_read = position < first_output or self._program.problem.grouped
+                is_read = position < first_output or self._program.problem.format.has_row_groups
                 staged[position] = copy.copy_(tensor) if is_read else copy
 
         inputs, outs = staged[:first_output], staged[first_output:]

@@ -1,12 +1,12 @@
 """`SparseWeight`: a 2:4 sparse B, packed as cuSPARSELt packs it for Hopper."""
 
-import copy
 import math
 
 import torch
 from torch.sparse import SparseSemiStructuredTensor
 
 from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.runtime.packed_weight import PackedWeight
 from cutlass_templates.space.collective import SPARSE_K_MULTIPLE, SPARSE_TILE_K
 from cutlass_templates.spec.launch import ceil_div
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES
@@ -78,7 +78,7 @@ def _split(b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.stack([first, second], -1), places
 
 
-class SparseWeight:
+class SparseWeight(PackedWeight):
     """A packed copy of a 2:4 sparse B, to pass to `gemm` in its place. It is 9/16 of the size.
 
     Args:
@@ -124,17 +124,3 @@ class SparseWeight:
         groups = torch.zeros((n, k // _GROUP, _GROUP), dtype=self.dtype, device=self.device)
         groups.scatter_(-1, places.long(), values.view(self.dtype).view(n, -1, 2))
         return groups.view(n, k).T
-
-    def clone(self) -> "SparseWeight":
-        other = copy.copy(self)
-        other._packed = self._packed.clone()
-        return other
-
-    def dim(self) -> int:
-        return 2
-
-    def data_ptr(self) -> int:
-        return self._packed.data_ptr()
-
-    def __repr__(self) -> str:
-        return f"SparseWeight({tuple(self.shape)}, {self.dtype}, {self.device})"

@@ -1,25 +1,20 @@
-"""Checks a call's tensors against a problem, and sees each as (batch, rows, columns)."""
+"""Checks on single tensors, and the view of each as (batch, rows, columns)."""
 
 import math
-import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import sympy
 import torch
 
 from cutlass_templates.errors import CantImplementError, InvalidInputError
-from cutlass_templates.runtime.sparse import SparseWeight
+from cutlass_templates.runtime.packed_weight import PackedWeight
+from cutlass_templates.spec.arguments import Argument, extent
 from cutlass_templates.spec.dtypes import DType, find_dtype
-from cutlass_templates.spec.launch import ceil_div, round_up
+from cutlass_templates.spec.launch import round_up
 from cutlass_templates.spec.problem import (
     ALIGNMENTS,
-    SCALE_BLOCK,
-    SIZE_NAMES,
     TMA_ALIGNMENT_BYTES,
-    Argument,
-    GemmProblem,
 )
 
 _MAX_TMA_STRIDE_BYTES = 2**40
@@ -87,18 +82,14 @@ def allows_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def with_block_counts(sizes: dict[str, int]) -> dict[str, int]:
-    return sizes | {f"{name}_blocks": ceil_div(sizes[name], SCALE_BLOCK) for name in "nk"}
-
-
 def signature(values: Sequence[Any]) -> tuple[Any, ...]:
     """All that a binding depends on: calls with equal signatures share a plan."""
     return tuple(
         [
             (type(x), x.dtype, x.shape, x.stride(), x.get_device(), x.is_neg())
             if isinstance(x, torch.Tensor) and x.layout is torch.strided
-            else (x.dtype, x.shape, x.device)
-            if type(x) is SparseWeight
+            else (type(x), x.dtype, x.shape, x.device)
+            if isinstance(x, PackedWeight)
             else type(x)
             for x in values
         ]
@@ -111,6 +102,11 @@ def require_tensor(name: str, value: object) -> torch.Tensor:
     if value.layout is not torch.strided or value.is_neg():
         raise InvalidInputError(f"{name} must be a plain dense tensor")
     return value
+
+
+def require_dtype(argument: Argument, value: torch.Tensor | PackedWeight) -> None:
+    if argument.dtype and value.dtype != (wanted := torch_dtype(argument.dtype)):
+        raise InvalidInputError(f"{argument.name} is {value.dtype}, but must be {wanted}")
 
 
 def require_on_gpu(name: str, tensor: torch.Tensor, device: torch.device) -> None:
@@ -152,79 +148,24 @@ def operand_alignments(
     ]
 
 
-def view_of(argument: Argument, tensor: torch.Tensor, sizes: dict[str, int]) -> View:
-    if argument.role == "offsets":
-        if tensor.shape != (groups := sizes["batch"],):
-            raise InvalidInputError(
-                f"offsets has shape {tuple(tensor.shape)}, but b has {groups} groups"
-            )
-        return View((groups, 1, 1), (tensor.stride(0), 0, 0))
-    sizes = with_block_counts(sizes)
+def view_of(argument: Argument, tensor: torch.Tensor, sizes: Mapping[str, int]) -> View:
     shape, strides = list(tensor.shape), list(tensor.stride())
     if argument.dims == ("m", "") and len(shape) == 1:
         shape, strides = [*shape, 1], [*strides, 0]
     shape, strides = [1] * (3 - len(shape)) + shape, [0] * (3 - len(strides)) + strides
-    rows, cols = (sizes.get(dim, 1) for dim in argument.dims)
+    rows, cols = argument.extents(sizes)
     full = (sizes["batch"], sizes["m"], sizes["n"])
     fits = len(shape) == 3 and shape[0] in (1, full[0])
     for axis, dim in enumerate(argument.dims, 1):
         expanded = strides[axis] == 0 and shape[axis] == full[axis]
-        fits = fits and (shape[axis] == sizes.get(dim, 1) or (not dim and expanded))
+        fits = fits and (shape[axis] == extent(dim, sizes) or (not dim and expanded))
     if not fits:
-        wanted = tuple(sizes[dim] for dim in argument.dims if dim)
+        wanted = tuple(extent(dim, sizes) for dim in argument.dims if dim)
         raise InvalidInputError(
             f"{argument.name} has shape {tuple(tensor.shape)}, but the problem needs {wanted}"
         )
     across, down, along = (s if size > 1 else 0 for size, s in zip(shape, strides, strict=True))
     return View((sizes["batch"], rows, cols), (across, down, along))
-
-
-def _check_declared_sizes(problem: GemmProblem, sizes: dict[str, int]) -> None:
-    symbols: dict[sympy.Expr, int] = {}
-    for name in SIZE_NAMES:
-        declared = getattr(problem, name)
-        wanted = declared if declared.is_Integer else symbols.setdefault(declared, sizes[name])
-        if wanted != sizes[name]:
-            raise InvalidInputError(
-                f"the tensors have {name} = {sizes[name]}, but the problem has {name} = {declared}"
-                + ("" if declared.is_Integer else f" = {wanted}")
-            )
-
-
-def _check_sparse(argument: Argument, value: object, device: torch.device) -> None:
-    if not isinstance(value, SparseWeight):
-        raise InvalidInputError(f"b must be a SparseWeight, not {type(value).__name__}")
-    if argument.dtype and value.dtype != torch_dtype(argument.dtype):
-        raise InvalidInputError(f"b is {value.dtype}, but must be {torch_dtype(argument.dtype)}")
-    if value.device != device:
-        raise InvalidInputError(f"b is on {value.device}, but a is on {device}")
-
-
-def _check_type(argument: Argument, value: object) -> None:
-    if argument.dtype is None:
-        if not isinstance(value, numbers.Real):
-            raise InvalidInputError(
-                f"{argument.name} must be a number, not {type(value).__name__}; "
-                "a scalar tensor needs its type in input_dtypes"
-            )
-    elif (found := require_tensor(argument.name, value).dtype) != torch_dtype(argument.dtype):
-        raise InvalidInputError(
-            f"{argument.name} is {found}, but must be {torch_dtype(argument.dtype)}"
-        )
-
-
-def _check_grouped(pairs: Sequence[tuple[Argument, Any]]) -> None:
-    for argument, value in pairs:
-        if argument.dims == ("k", "n"):
-            if value.dim() != 3 or not len(value):
-                raise InvalidInputError(
-                    f"{argument.name} must be (groups, k, n), not {tuple(value.shape)}"
-                )
-        elif argument.dtype and argument.dims != ("", "n") and value.dim() > 2:
-            raise InvalidInputError(
-                f"{argument.name} has shape {tuple(value.shape)}, "
-                "but only b and an [n] input can have a dimension for the groups"
-            )
 
 
 def check_output(name: str, out: torch.Tensor, shape: tuple[int, ...]) -> None:
@@ -235,44 +176,6 @@ def check_output(name: str, out: torch.Tensor, shape: tuple[int, ...]) -> None:
         if size > 1 and stride < reach and out.numel():
             raise InvalidInputError(f"{name} overlaps itself: its strides are {out.stride()}")
         reach += (size - 1) * stride
-
-
-def bind(
-    problem: GemmProblem, inputs: Sequence[Any], outs: Sequence[torch.Tensor] | None
-) -> Binding:
-    """Raises InvalidInputError, naming the argument, when the values do not fit the problem."""
-    for given, wanted in ((inputs, problem.inputs), (outs, problem.outputs)):
-        if given is not None and len(given) != len(wanted):
-            names = ", ".join(each.name for each in wanted)
-            raise InvalidInputError(f"expected {len(wanted)} values ({names}), not {len(given)}")
-    pairs = list(zip((*problem.inputs, *problem.outputs), (*inputs, *(outs or ())), strict=False))
-    sparse = pairs.pop(1) if problem.sparse else None
-    for argument, value in pairs:
-        _check_type(argument, value)
-    if sparse:
-        _check_sparse(*sparse, inputs[0].device)
-
-    a, b = inputs[:2]
-    sizes = product_sizes(a, b)
-    _check_declared_sizes(problem, sizes)
-    batch, m, n = sizes["batch"], sizes["m"], sizes["n"]
-    if problem.grouped:
-        _check_grouped(pairs)
-    out_shape = (batch, m, n) if 3 in (a.dim(), b.dim()) and not problem.grouped else (m, n)
-    down, along = (1, m) if problem.out_layout == "c" else (n, 1)
-    out_strides = (0 if problem.grouped else m * n, down, along)
-    views = {each.field: View((batch, m, n), out_strides) for each in problem.outputs}
-    if sparse:
-        kept = sizes["k"] // 2
-        views["b"] = View((1, kept, n), (0, 1, kept))
-    tensors = [(argument, value) for argument, value in pairs if argument.dtype]
-    for argument, tensor in tensors:
-        if argument.role == "output":
-            check_output(argument.name, tensor, out_shape)
-        views[argument.field] = view_of(argument, tensor, sizes)
-    for argument, tensor in tensors:
-        require_on_gpu(argument.name, tensor, a.device)
-    return Binding(sizes, views, out_shape, a.device)
 
 
 def dense_strides(shape: Sequence[int], layout: str = "r") -> tuple[int, ...]:

@@ -104,7 +104,7 @@ class Work:
         sides[siblings.axis] = siblings.sizes or sides[siblings.axis]
         return cls(
             batch=batch,
-            m=(_ceil_div(m, batch),) if problem.grouped else sides["m"],
+            m=(_ceil_div(m, batch),) if problem.format.has_row_groups else sides["m"],
             n=sides["n"],
             k=k,
             products=len(problem.graph.products),
@@ -112,7 +112,7 @@ class Work:
             operand_bytes=DTYPES[problem.dtype].size_bytes,
             value_bytes=sum(dtype.size_bytes for _, dtype in problem.matrices),
             instructions=instructions,
-            is_grouped=problem.grouped,
+            is_grouped=problem.format.has_row_groups,
         )
 
     @property

@@ -13,7 +13,6 @@ from cutlass_templates.spec.problem import MAX_SIZE, GemmProblem
 
 #: What a stage holds of each row of an operand, along K.
 ROW_BYTES = 128
-SCALE_BLOCK = 128
 WGMMA_ROWS = 64
 MAX_WGMMA_COLS = 256
 CHUNK_ROWS = 16

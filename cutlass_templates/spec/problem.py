@@ -4,22 +4,22 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import sympy
 
 from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.spec.arguments import Argument as Argument  # pickles name it here
 from cutlass_templates.spec.dtypes import DTYPES, FP8, DType, stored_dtype, to_dtype
 from cutlass_templates.spec.epilogue.expression import parse, unparse
 from cutlass_templates.spec.epilogue.ir import GATED, Epilogue
 from cutlass_templates.spec.features import Feature
+from cutlass_templates.spec.formats import BlockScaled, Dense, Format, Grouped, TwoFour
 
 LAYOUTS = ("rc", "rr", "cr", "cc")
 SIZE_NAMES = ("batch", "m", "n", "k")
 TMA_ALIGNMENT_BYTES = 16
 ALIGNMENTS = (16, 8, 4, 2, 1)
-#: The values along K, or along N, that share a block scale.
-SCALE_BLOCK = 128
 BLOCK_SCALES = ("1x128", "128x128")
 #: Stored winners are found by a problem's JSON, which has these fields only where they are set.
 _RARE_FIELDS = (
@@ -29,23 +29,6 @@ _RARE_FIELDS = (
 MAX_SIZE = 2**31 - 2**12  # TMA's coordinates are 32-bit, and a tile may overhang the edge
 #: What a symbolic size counts as when configs are ranked.
 _TYPICAL_SIZES = {"batch": 8, "m": 4096, "n": 4096, "k": 4096}
-
-
-@dataclass(frozen=True)
-class Argument:
-    """One value that a call passes or returns."""
-
-    #: The name in generated code: a, b, gate, up, in_<input>, a_blocks, b_blocks, offsets or
-    #: out<index>.
-    field: str
-    #: The name in a message, and the keyword of an epilogue input.
-    name: str
-    role: Literal["operand", "input", "scale", "offsets", "output"]
-    #: None for a Python number.
-    dtype: DType | None
-    #: The sizes that it spans, as (rows, columns). It is broadcast along a "". Scales span
-    #: "k_blocks" and "n_blocks". The offsets have one value for each of the batch.
-    dims: tuple[str, str]
 
 
 def _size(name: str, value: object) -> sympy.Expr:
@@ -174,15 +157,22 @@ class GemmProblem:
     def graph(self) -> Epilogue:
         return parse(self.epilogue or "acc", self.dtype == "fp64")
 
+    @cached_property
+    def formats(self) -> tuple[Format, ...]:
+        """The formats that its fields ask for. No kernel takes more than one."""
+        found: list[Format] = [TwoFour()] * self.sparse
+        found += [] if self.block_scales is None else [BlockScaled(self.block_scales)]
+        found += [Grouped()] * self.grouped
+        return tuple(found) or (Dense(),)
+
+    @property
+    def format(self) -> Format:
+        return self.formats[-1]
+
     @property
     def features(self) -> tuple[Feature, ...]:
         """What a kernel must support to serve it."""
-        needs = {
-            Feature.SPARSE: self.sparse,
-            Feature.BLOCK_SCALES: self.block_scales,
-            Feature.GROUPS: self.grouped,
-        }
-        return tuple(feature for feature, is_needed in needs.items() if is_needed)
+        return tuple(each.feature for each in self.formats if each.feature)
 
     @cached_property
     def inputs(self) -> tuple[Argument, ...]:
@@ -205,14 +195,7 @@ class GemmProblem:
     @cached_property
     def extras(self) -> tuple[Argument, ...]:
         """What the product needs beside its operands: block scales, or the groups' offsets."""
-        result = []
-        if self.block_scales:
-            columns = "n" if self.block_scales == "1x128" else "n_blocks"
-            spans = {"a_blocks": ("m", "k_blocks"), "b_blocks": ("k_blocks", columns)}
-            result += [Argument(x, x, "scale", DTYPES["fp32"], dims) for x, dims in spans.items()]
-        if self.grouped:
-            result.append(Argument("offsets", "offsets", "offsets", DTYPES["int32"], ("", "")))
-        return tuple(result)
+        return tuple(x for each in self.formats for x in each.extras)
 
     @cached_property
     def outputs(self) -> tuple[Argument, ...]:
@@ -248,7 +231,7 @@ class GemmProblem:
     @property
     def is_plain_product(self) -> bool:
         """Whether `torch.matmul` could compute it."""
-        return self.dtype not in (*FP8, "int8") and not self.sparse and not self.grouped
+        return self.dtype not in (*FP8, "int8") and self.format == Dense()
 
     @property
     def is_concrete(self) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 import cutlass_templates as ct
 from cutlass_templates.runtime import calls, packing, tensors
+from cutlass_templates.runtime.binding import bind
 from cutlass_templates.spec.launch import BATCH, M
 
 PROBLEM = ct.GemmProblem(8, 8, 8, epilogue="acc * alpha").with_free_sizes()
@@ -21,7 +22,7 @@ def _anywhere(monkeypatch):
 
 def bound(batch=1, m=24):
     a, b = (torch.empty(x, dtype=torch.bfloat16, device="meta") for x in ((batch, m, 16), (16, 8)))
-    return [tensors.bind(PROBLEM, (a, b, 0.1), None)]
+    return [bind(PROBLEM, (a, b, 0.1), None)]
 
 
 def launch(*args, grid=(1,), cluster=1):

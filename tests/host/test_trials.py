@@ -17,6 +17,7 @@ import cutlass_templates as ct
 from cutlass_templates import log
 from cutlass_templates.build.binaries import get_binary
 from cutlass_templates.runtime import driver, tensors
+from cutlass_templates.runtime.binding import bind
 from cutlass_templates.runtime.isolation import supervisor, trials, worker
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.tune import api, loop
@@ -82,7 +83,7 @@ def try_out(job):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tensors, "require_on_gpu", lambda *_: None)
         values = (ints(24, 16), ints(16, 32), ints(24, 32))
-        binding = tensors.bind(PROBLEM, values[:2], values[2:])
+        binding = bind(PROBLEM, values[:2], values[2:])
     binding = tensors.Binding(**vars(binding) | {"device": torch.device("cuda", 0)})
     trials.run(job, PROBLEM, [binding], values, None, None)
 

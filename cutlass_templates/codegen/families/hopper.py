@@ -17,6 +17,7 @@ from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.epilogue.expression import unparse
 from cutlass_templates.spec.features import Feature
+from cutlass_templates.spec.formats import BlockScaled
 from cutlass_templates.spec.launch import (
     BATCH,
     RESIDENT_CLUSTERS,
@@ -170,7 +171,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
     def context(self, config: GemmConfig) -> Mapping[str, Any]:
         problem, kernel = self.problem, self._kernel(config)
         products = len(problem.graph.products)
-        b_block = sm90.SCALE_BLOCK if problem.block_scales == "128x128" else 1
+        b_block = problem.format.columns if isinstance(problem.format, BlockScaled) else 1
         rhs_block = 1 if config.swap_ab else b_block
         fused = {
             role: [
@@ -285,8 +286,8 @@ class SiblingTemplate(CuteGemmTemplate):
 
     def __init__(self, problem: GemmProblem, gpu: str | Device, siblings: Siblings) -> None:
         super().__init__(problem, gpu)
-        if problem.grouped or problem.block_scales:
-            raise CantImplementError("siblings can have neither groups nor block scales")
+        if problem.features:
+            raise CantImplementError(f"a horizontal fusion cannot {problem.features[0].value}")
         self._siblings = siblings
 
 

@@ -253,7 +253,7 @@ def _require_visible_rows(
     plain: GemmProblem, graph: Epilogue, outputs: Sequence[Sequence[Node]]
 ) -> None:
     """Neither torch nor we write the rows past the last group, so their cleaner must see them."""
-    if not plain.grouped or graph.is_identity:
+    if not plain.format.has_row_groups or graph.is_identity:
         return
     later = (
         reader

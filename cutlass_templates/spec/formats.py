@@ -1,0 +1,71 @@
+"""Operand formats: how A and B are stored, and what a product needs beside them.
+
+Each has a class in runtime/formats/ for all that needs torch.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from cutlass_templates.spec.arguments import SCALE_BLOCK, Argument
+from cutlass_templates.spec.dtypes import DTYPES
+from cutlass_templates.spec.features import Feature
+
+
+@dataclass(frozen=True)
+class Format:
+    """The defaults describe dense operands, and a subclass says how it differs."""
+
+    #: What a template must support to take it.
+    feature: ClassVar[Feature | None] = None
+    #: Whether the batch is groups of A's rows. The result then has no batch dimension, and its
+    #: rows past the last group are not written.
+    has_row_groups: ClassVar[bool] = False
+
+    @property
+    def extras(self) -> tuple[Argument, ...]:
+        """The arguments that follow the epilogue's inputs."""
+        return ()
+
+
+@dataclass(frozen=True)
+class Dense(Format):
+    """A and B are strided tensors."""
+
+
+@dataclass(frozen=True)
+class TwoFour(Format):
+    """B is a `SparseWeight`, with at most two values in each four along K."""
+
+    feature = Feature.SPARSE
+
+
+@dataclass(frozen=True)
+class BlockScaled(Format):
+    """fp8, with an fp32 scale for each 128 values of a row of A, and for each block of B."""
+
+    feature = Feature.BLOCK_SCALES
+    #: The rows and columns of a block of B as `F.linear` holds it: "1x128" or "128x128".
+    blocks: str
+
+    @property
+    def columns(self) -> int:
+        """How many columns of B share a scale."""
+        return 1 if self.blocks == "1x128" else SCALE_BLOCK
+
+    @property
+    def extras(self) -> tuple[Argument, ...]:
+        across = "n" if self.columns == 1 else "n_blocks"
+        spans = {"a_blocks": ("m", "k_blocks"), "b_blocks": ("k_blocks", across)}
+        return tuple(Argument(x, x, "scale", DTYPES["fp32"], dims) for x, dims in spans.items())
+
+
+@dataclass(frozen=True)
+class Grouped(Format):
+    """Each group of A's rows meets its own matrix of B, as in a mixture of experts."""
+
+    feature = Feature.GROUPS
+    has_row_groups = True
+
+    @property
+    def extras(self) -> tuple[Argument, ...]:
+        return (Argument("offsets", "offsets", "offsets", DTYPES["int32"], ("", "")),)
