@@ -1,4 +1,4 @@
-"""What a row of a workload asks for: the kernels to build, and the tuning and races to run."""
+"""What a row of a workload asks for: kernels to build, and tuning and comparisons to run."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -70,9 +70,9 @@ def _tune(row: Row, index: int, top: int | None) -> None:
             winners.claim_bucket(each.template)
     is_plain = task.problem.graph.is_identity and task.problem.is_plain_product
     if row.race == "inductor":
-        selection.rehearse(task, row.symbolic, dict(row.options), device)
-    elif row.race or is_plain:  # Inductor's table poses a plain row too
+        selection.rehearse(task, row.symbolic, dict(row.options), device, row.subgraph)
+    elif row.race or is_plain:  # a plain row may become one of Inductor's choices too
         for m in _direct_sizes(row):
             selection.compare(task.at(m), Against.CUBLAS, device)
         if row.m == 1 and not row.race and task.problem.dtype in ("bf16", "fp16"):
-            selection.rehearse(task.at(1), frozenset(), {}, device)  # see `inductor.one_row`
+            selection.rehearse(task.at(1), frozenset(), {}, device)  # see `passes.gemv`

@@ -7,7 +7,7 @@ import io
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,9 @@ from cutlass_templates import compat, settings
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.workload.row import COLUMNS, FORMAT, FORMAT_COLUMN, REQUIRED, Row
 
+_COLUMNS = [*COLUMNS, FORMAT_COLUMN]
+#: Those of a CSV file that was begun in format 1 or 2.
+_OLD_COLUMNS = [name for name in _COLUMNS if name != "subgraph"]
 #: Called when a recording starts or ends, to forget what would let a problem pass unseen.
 on_switch: list[Callable[[], object]] = []
 #: Not for one thread, since a backward graph is compiled on another.
@@ -39,12 +42,12 @@ def _first_row(lines: list[str], is_csv: bool) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def _require_recording(path: Path, lines: list[str], header: str | None) -> None:
+def _require_recording(path: Path, lines: list[str], headers: Collection[str]) -> None:
     """Whatever else the file is, it must not be added to."""
-    row = _first_row(lines, header is not None)
+    row = _first_row(lines, bool(headers))
     if (version := str(row.get(FORMAT_COLUMN))).isdecimal() and float(version) > FORMAT:
         raise InvalidInputError(f"{path} is from a later cutlass-templates; record to a new file")
-    if not (lines[0] == header if header else row.keys() >= set(REQUIRED)):
+    if not (lines[0] in headers if headers else row.keys() >= set(REQUIRED)):
         raise InvalidInputError(f"{path} holds something else; record to a new file")
 
 
@@ -52,9 +55,7 @@ def _append(path: Path, row: Row | None) -> None:
     """Processes may share the file. It keeps all that it holds, and gets no row twice."""
     fields = {**(row.to_fields() if row else {}), FORMAT_COLUMN: FORMAT}
     is_csv = path.suffix.lower() == ".csv"
-    header = _csv_line([*COLUMNS, FORMAT_COLUMN])
-    given = {name: value for name, value in fields.items() if value is not None}
-    line = _csv_line(fields.values()) if is_csv else json.dumps(given)
+    header, old_header = map(_csv_line, (_COLUMNS, _OLD_COLUMNS))
     try:
         with path.open("a+", encoding="utf-8", errors="replace") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -62,7 +63,12 @@ def _append(path: Path, row: Row | None) -> None:
             text = file.read()
             lines = text.splitlines()
             if lines:
-                _require_recording(path, lines, header if is_csv else None)
+                _require_recording(path, lines, (header, old_header) if is_csv else ())
+            if is_csv:
+                columns = _OLD_COLUMNS if lines[:1] == [old_header] else _COLUMNS
+                line = _csv_line(map(fields.get, columns))
+            else:
+                line = json.dumps({name: x for name, x in fields.items() if x is not None})
             added = [header] * (is_csv and not lines) + [line] * bool(row and line not in lines)
             is_open = bool(added and text and not text.endswith("\n"))
             file.write("\n" * is_open + "".join(f"{each}\n" for each in added))

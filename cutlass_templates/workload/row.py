@@ -20,9 +20,12 @@ from cutlass_templates.spec.siblings import ALONE, MAX_SIBLINGS, SIZE_MULTIPLE, 
 from cutlass_templates.workload import cells
 
 #: A row with no `workload_format` is of this format too. For format 1, see `upgrade`.
-FORMAT = 2
+#: Format 2 lacks only the column `subgraph`.
+FORMAT = 3
 OPS = ("mm", "bmm", "grouped", "sparse")
 _FAST = "fast"
+#: A spreadsheet's cell and a JSON record hold this much beside the rest of the row.
+MAX_SUBGRAPH_CHARS = 24_000
 RACES = ("cublas", "inductor")
 #: The options of Inductor that decide how fast the baseline is. A row may set these and no others.
 BASELINE_OPTIONS = {
@@ -58,13 +61,15 @@ class Row:
     aligned: bool | None = None
     #: The order of summation that torch's switches asked for. It shares the column of `options`.
     sum_order: Order = "any"
-    #: What torch.compile races it against, or "" for a direct call. The rest are for such rows.
+    #: What torch.compile times it against, or "" for a direct call. The rest are for such rows.
     race: str = ""
     options: tuple[tuple[str, Any], ...] = ()
     dynamic: tuple[str, ...] = ()
     siblings: Siblings = ALONE
     stacked: bool = False
     packed: tuple[int, ...] = ()
+    #: The piece of the model's graph in which it is timed, as `inductor.autotune.subgraph` has it.
+    subgraph: str = ""
     #: Whether it is from a recording of format 1.
     lacks_roundings: bool = field(default=False, compare=False)
 
@@ -206,6 +211,7 @@ COLUMNS: dict[str, Callable[[str], Any]] = {
     "siblings": _siblings,
     "stacked": cells.flag,
     "packed": lambda cell: tuple(int(cells.choice(x, tuple("0123456789"))) for x in cell.split()),
+    "subgraph": str,
 }
 REQUIRED = ("m", "n", "k")
 FORMAT_COLUMN = "workload_format"
@@ -248,7 +254,8 @@ def _check(row: Row) -> None:
         and (len(graph.products) < 2 or sizes),
         "only a sparse row can have column-major outputs": row.out_layout == "c"
         and (row.op != "sparse" or row.packed),
-        "only a dense product of floats with no groups races cuBLAS": row.race == "cublas"
+        "only a dense product of floats with no groups is compared with cuBLAS": row.race
+        == "cublas"
         and (row.op in ("grouped", "sparse") or row.dtype in (*FP8, "int8")),
         "siblings cannot be packed": sizes and row.packed,
         "siblings, stacked, packed and dynamic need race=inductor": row.race != "inductor"

@@ -204,8 +204,8 @@ def test_our_row_meets_a_triton_row_that_leads_the_table(setting, logged):
 
 
 def test_buckets_run_the_baseline_or_ours_under_cuda_graphs(setting, monkeypatch, cache_dir):
-    def rigged(task, ours, against, device):
-        assert measured(task, ours, against, device).stock_us > 0
+    def rigged(task, *rest):
+        assert measured(task, *rest).stock_us > 0
         return benchmark.Outcome(1.0 if task.problem.m in (64, 300) else 20.0, 10.0)
 
     def function(x, w, residual):

@@ -1,4 +1,4 @@
-"""Lets the backend run on the CPU: torch stands in for each launch, and a table for each race."""
+"""Lets the backend run on the CPU: torch stands in for each launch, and a table for timings."""
 
 from concurrent.futures import Future
 
@@ -36,16 +36,18 @@ class Benchmarker:
 
 
 class StandIn:
-    """With `real_stores`, the tuner runs, and kernels, winners and races are kept as usual."""
+    """With `real_stores`, the tuner runs, and kernels, winners and outcomes are kept as usual."""
 
     def __init__(self, monkeypatch, real_stores=False):
         #: The `Program` of each launch.
         self.launches = []
         #: The tensors of each launch.
         self.values = []
-        #: The tasks whose rivals began to build before their races.
+        #: The tasks whose baselines began to build before their comparisons.
         self.head_starts = []
-        #: Our time for a task, against a rival that takes 10 us.
+        #: The `Subgraph` of each comparison that had one.
+        self.subgraphs = []
+        #: Our time for a task, against a baseline that takes 10 us.
         self.ours_us = lambda task, against: 1.0
 
         def launch(plan, values):
@@ -53,14 +55,15 @@ class StandIn:
             self.values.append(values)
             compute(plan, values)
 
-        def run_race(task, ours, against, device):
+        def run_comparison(task, ours, against, device, subgraph=None):
+            self.subgraphs += filter(None, [subgraph])
             log.counters["benchmarked"] += 2
             return benchmark.Outcome(self.ours_us(task, against), 10.0)
 
         for module in (choices, fusion):
             monkeypatch.setattr(module, "require_usable", lambda device: None)
         monkeypatch.setattr(
-            benchmark, "give_head_start", lambda task, _: self.head_starts.append(task)
+            benchmark, "give_head_start", lambda task, *_: self.head_starts.append(task)
         )
         monkeypatch.setattr(driver, "describe", lambda index: named_device("h100"))
         monkeypatch.setattr(tensors, "require_on_gpu", lambda *_: None)
@@ -74,7 +77,7 @@ class StandIn:
             monkeypatch.setattr(driver, "current_index", lambda: 0)
             monkeypatch.setattr(driver, "is_capturing", lambda index: False)
             monkeypatch.setattr(api, "GpuBenchmarker", Benchmarker)
-            monkeypatch.setattr(benchmark, "_measure", run_race)
+            monkeypatch.setattr(benchmark, "_measure", run_comparison)
             call._plans.clear()
             call._programs.clear()
         else:
@@ -83,7 +86,7 @@ class StandIn:
             monkeypatch.setattr(api, "tuned", lambda template, *_: template.generate())
             monkeypatch.setattr(loop, "prebuild", lambda *_: None)
             monkeypatch.setattr(dispatch.pool, "submit", lambda job: built)
-            monkeypatch.setattr(benchmark, "run", run_race)
+            monkeypatch.setattr(benchmark, "run", run_comparison)
 
     @property
     def problems(self):

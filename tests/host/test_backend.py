@@ -227,14 +227,14 @@ def test_a_table_that_is_timed_elsewhere_is_not_joined(gpu, one_rank, option):
 
 
 def test_a_nested_compilation_leaves_the_enclosing_ones_bundler_alone(gpu, monkeypatch):
-    def racing(task, ours, against, device):
+    def comparing(task, ours, against, device, subgraph):
         bundle = TritonBundler._entries
         if against is benchmark.Against.ANY_M:
             baseline.for_any_m(task.at(0), device)
         assert TritonBundler._entries is bundle is not None
         return benchmark.Outcome(1.0, 10.0)
 
-    monkeypatch.setattr(benchmark, "run", racing)
+    monkeypatch.setattr(benchmark, "run", comparing)
     baseline.for_any_m.cache_clear()
     a = A.clone()
     torch._dynamo.mark_dynamic(a, 0)

@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import cutlass_templates as ct
 from cutlass_templates.bench.inputs import cut, make_inputs
-from cutlass_templates.inductor.autotune import baseline, benchmark
+from cutlass_templates.inductor.autotune import baseline, contenders
 from cutlass_templates.inductor.autotune.benchmark import Against
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.spec.siblings import Siblings
@@ -96,7 +96,7 @@ def test_each_baseline_computes_the_task(gpu, name):
     task = TASKS[name]
     assert Task.from_json(task.to_json()).to_json() == task.to_json()
     inputs = cut(task.problem.inputs, make_inputs(task.problem, CPU, exact=True), task.siblings)
-    inputs = benchmark.with_one_weight(inputs) if task.is_stacked else inputs
+    inputs = contenders.with_one_weight(inputs) if task.is_stacked else inputs
     expected = task.template(CPU).generate().request._program(inputs)
     for rival in (baseline.as_compiled(task, inputs), baseline.for_any_m(task.at(0), CPU)):
         torch.testing.assert_close(

@@ -10,8 +10,9 @@ from torch._inductor import lowering
 import cutlass_templates as ct
 from cutlass_templates.inductor import post_grad, survey
 from cutlass_templates.inductor.autotune import choices
+from cutlass_templates.inductor.graph import rounding
 from cutlass_templates.inductor.lowering import dispatch
-from cutlass_templates.inductor.passes import gated, rewrite
+from cutlass_templates.inductor.passes import splice
 from cutlass_templates.runtime import program
 from cutlass_templates.tune import api
 from tests.host.stand_in import ints
@@ -48,12 +49,12 @@ INPUTS = (A, ints(32, 16), ints(16, 16), ints(16, 16, seed=1), ints(16), ints(24
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [(gated, "unstack"), (dispatch, "make_spec"), (rewrite, "replace")],
+    [(splice, "_move_after"), (splice, "apply"), (rounding, "keep_in_templates")],
 )
 def test_a_pass_that_fails_half_way_is_undone(gpu, monkeypatch, logged, setting, module, name):
     def failing_late(*args, real=getattr(module, name)):  # noqa: B008
-        result = real(*args)
-        return failing() if args[0] is graph.graph or name == "make_spec" else result
+        real(*args)
+        failing()
 
     graph = survey.trace(model, *INPUTS)
     before = [node.target for node in graph.graph.nodes]

@@ -8,7 +8,7 @@ from torch.sparse import semi_structured
 
 import cutlass_templates as ct
 from cutlass_templates.inductor import survey
-from cutlass_templates.inductor.autotune import benchmark
+from cutlass_templates.inductor.autotune import contenders
 from cutlass_templates.inductor.lowering import dispatch, eager
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime import cusparselt
@@ -154,7 +154,7 @@ def test_compiled_code_that_meets_another_order_calls_cusparselt(
 @pytest.mark.parametrize("layout", "rc")
 def test_the_baseline_pads_a_as_torch_does(layout):
     task = Task(ct.GemmProblem(5, N, K, epilogue="acc + x[n]", sparse=True, out_layout=layout))
-    inputs = benchmark._as_in_a_graph(task, (A[:5], SparseWeight(WEIGHT), BIAS))
+    inputs = contenders.as_in_a_graph(task, (A[:5], SparseWeight(WEIGHT), BIAS))
     eager.compute(task, inputs, outs := task.empty_results(inputs))
     assert torch.equal(outs[0], A[:5] @ WEIGHT + BIAS)
 

@@ -154,10 +154,10 @@ def test_direct_calls_are_recorded_once_and_not_timed(gpu, tmp_path, name, setti
         ("notes.csv", "m,n,k\n1,2,3\n", "holds something else"),
         ("config.json", '{\n  "layers": 2\n}', "holds something else"),
         ("log.jsonl", '{"loss": 2}\n', "holds something else"),
-        ("later.csv", "m,n,k,workload_format\n1,2,3,3\n", "later cutlass-templates"),
+        ("later.csv", "m,n,k,workload_format\n1,2,3,4\n", "later cutlass-templates"),
         (
             "later.jsonl",
-            '{"m": 1, "n": 2, "k": 3, "workload_format": 3}',
+            '{"m": 1, "n": 2, "k": 3, "workload_format": 4}',
             "later cutlass-templates",
         ),
     ],

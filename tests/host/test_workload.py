@@ -158,7 +158,7 @@ def test_a_bad_file_is_refused_whole(text, cause, monkeypatch):
         ({"siblings": "n=16+32", "race": "inductor"}, "add up"),
         ({"packed": "0 1", "race": "inductor"}, "different outputs"),
         ({"dynamic": "m"}, "need race=inductor"),
-        ({"workload_format": 3}, "later cutlass-templates"),
+        ({"workload_format": 4}, "later cutlass-templates"),
     ],
 )
 def test_recorded_columns_are_checked_too(fields, cause):

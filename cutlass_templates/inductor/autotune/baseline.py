@@ -1,4 +1,4 @@
-"""A task as the baseline would run it: to race against, and to run where it wins."""
+"""A task as the baseline would run it: to time ours against, and to run where it wins."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -60,7 +60,7 @@ def real_tensors(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _compile(function: Baseline, inputs: Sequence[Any], **options: Any) -> Baseline:
+def nested_compile(function: Baseline, inputs: Sequence[Any], **options: Any) -> Baseline:
     graph = make_fx(function, tracing_mode="fake")(*inputs)
     for node in graph.graph.nodes:
         node.meta.pop("val", None)  # these belong to a fake mode that Inductor may not share
@@ -70,7 +70,7 @@ def _compile(function: Baseline, inputs: Sequence[Any], **options: Any) -> Basel
 
 
 def cublas(a: torch.Tensor, b: torch.Tensor, *bias: torch.Tensor) -> list[torch.Tensor]:
-    """A GEMM of Inductor's table. For timing, since it leaves out alpha and beta."""
+    """A GEMM among Inductor's choices. For timing, since it leaves out alpha and beta."""
     return [torch.addmm(bias[0], a, b) if bias else a @ b]
 
 
@@ -80,7 +80,7 @@ def stacked_weight(gate: torch.Tensor) -> torch.Tensor:
 
 
 def as_compiled(task: Task, inputs: Sequence[Any], **options: Any) -> Baseline:
-    """What Inductor makes of the task under the options in force, for these sizes. For timing."""
+    """Inductor's code for the task, rebuilt from its epilogue, at these sizes. For timing."""
     stages = LibraryCalls(task.problem, is_stacked=task.is_stacked)
 
     def apart(*values: Any) -> list[torch.Tensor]:
@@ -93,8 +93,10 @@ def as_compiled(task: Task, inputs: Sequence[Any], **options: Any) -> Baseline:
         return [*others, whole] if task.packed else others
 
     if not task.is_stacked:
-        return _compile(apart, inputs, **options)
-    compiled = _compile(stacked, (inputs[0], stacked_weight(inputs[1]), *inputs[3:]), **options)
+        return nested_compile(apart, inputs, **options)
+    compiled = nested_compile(
+        stacked, (inputs[0], stacked_weight(inputs[1]), *inputs[3:]), **options
+    )
     return lambda a, gate, _up, *rest: compiled(a, stacked_weight(gate), *rest)
 
 
@@ -106,10 +108,10 @@ def _stop(_nodes: object) -> NoReturn:
     raise _Lowered
 
 
-def start_building(task: Task, inputs: Sequence[Any]) -> None:
-    """Takes `as_compiled` only as far as lowering, which hands Triton's candidates to workers."""
+def lower_only(compile_with: Callable[..., Baseline]) -> None:
+    """Takes a compilation only as far as lowering, which hands Triton's candidates to workers."""
     with contextlib.suppress(_Lowered):
-        as_compiled(task, inputs, _pre_fusion_custom_pass=_stop)
+        compile_with(_pre_fusion_custom_pass=_stop)
 
 
 def _shape(argument: Argument, m: Any, n: int) -> tuple[Any, ...]:
@@ -140,18 +142,18 @@ def _pointwise(task: Task, stages: LibraryCalls, n: int, device: torch.device) -
         "pattern_matcher": False,
         "eager_numerics.division_rounding": any(x.op == "div_rn" for x in task.problem.graph.nodes),
     }
-    return _compile(finish, examples, **UNTUNED, **exactly)
+    return nested_compile(finish, examples, **UNTUNED, **exactly)
 
 
 @cache
 def for_any_m(task: Task, device: torch.device) -> Baseline:
     """cuBLAS, then one pointwise kernel from Inductor. The task has a batch of 1, and one N."""
-    rival = _for_matrices(task, device)
+    on_matrices = _for_matrices(task, device)
 
     def run(*values: torch.Tensor) -> Sequence[torch.Tensor]:
         if values[0].dim() == 2:
-            return rival(*values)
-        return [x[None] for x in rival(*(x[0] if x.dim() == 3 else x for x in values))]
+            return on_matrices(*values)
+        return [x[None] for x in on_matrices(*(x[0] if x.dim() == 3 else x for x in values))]
 
     return run
 

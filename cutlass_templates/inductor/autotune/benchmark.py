@@ -1,7 +1,6 @@
-"""Times our winner beside what the baseline would run in its place, and remembers the outcome."""
+"""Times our kernel beside what the baseline would run in its place, and stores the outcome."""
 
 import enum
-from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,19 +8,17 @@ from typing import Any
 import torch
 
 from cutlass_templates import settings
-from cutlass_templates.bench.inputs import cut, make_inputs, timing_sets
 from cutlass_templates.bench.library_calls import precision_of
 from cutlass_templates.bench.timer import measure
 from cutlass_templates.build import files
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.compat import config
 from cutlass_templates.errors import FrozenMissError
-from cutlass_templates.inductor.autotune import baseline
+from cutlass_templates.inductor.autotune import baseline, contenders
 from cutlass_templates.inductor.autotune.outcome import Outcome
+from cutlass_templates.inductor.autotune.subgraph import Subgraph
 from cutlass_templates.inductor.task import Task
-from cutlass_templates.runtime import cusparselt
 from cutlass_templates.tune import winners
-from cutlass_templates.tune.gpu_benchmarker import contender
 from cutlass_templates.workload.row import BASELINE_OPTIONS
 
 #: Inductor's timer counts the host, so on a busy one its search can pick a kernel that is several
@@ -41,13 +38,24 @@ def baseline_options() -> dict[str, Any]:
 
 def _stored(path: Path, wanted: dict[str, Any]) -> Outcome | None:
     record = winners.read(path) or {}
-    times = [record.get(name) for name in ("ours_us", "stock_us")]
+    ours_us, stock_us, spread_us = map(record.get, ("ours_us", "stock_us", "spread_us"))
     is_wanted = all(record.get(name) == value for name, value in wanted.items())
-    return Outcome(*times) if is_wanted and all(map(winners.is_time, times)) else None  # type: ignore[arg-type]
+    if not (is_wanted and winners.is_time(ours_us) and winners.is_time(stock_us)):
+        return None
+    return Outcome(ours_us, stock_us, spread_us if winners.is_time(spread_us) else 0.0)  # type: ignore[arg-type]
 
 
-def run(task: Task, ours: CUTLASSTemplateCaller, against: Against, device: torch.device) -> Outcome:
-    """A frozen cache takes a race that was run under other options, or with another torch."""
+def run(
+    task: Task,
+    ours: CUTLASSTemplateCaller,
+    against: Against,
+    device: torch.device,
+    subgraph: Subgraph | None = None,
+) -> Outcome:
+    """The stored outcome for this subgraph, or else the one that `warm` stored for the task.
+
+    A frozen cache also takes one from another subgraph, other options or another torch.
+    """
     contest = {
         "kernel": ours.name,
         "runtime_args": dict(ours.runtime_args),
@@ -56,62 +64,59 @@ def run(task: Task, ours: CUTLASSTemplateCaller, against: Against, device: torch
         "packed": list(task.packed),
     }
     options = baseline_options() if against is Against.INDUCTOR else {}
-    subject = {**contest, "torch": str(torch.__version__), "options": options}
-    key, folder = files.digest(subject), winners.folder(task.template(device))
-    path = folder / f"race-{key}.json"
+    general = {**contest, "torch": str(torch.__version__), "options": options}
+    exact = general | ({"subgraph": files.digest(subgraph.text)} if subgraph else {})
+    folder = winners.folder(task.template(device))
+    path, general_path = (folder / f"race-{files.digest(each)}.json" for each in (exact, general))
+    is_warming = bool(subgraph and subgraph.is_recorded)
 
-    for each in (path, *(winners.listed(folder, "race-*.json") if settings.frozen() else ())):
+    others = winners.listed(folder, "race-*.json") if settings.frozen() else ()
+    for each in (path, *([] if is_warming else [general_path]), *others):
         if outcome := _stored(each, contest):
             return outcome
     if settings.frozen():
         raise FrozenMissError(
-            f"the cache has no race with the baseline, and {settings.PREFIX}FROZEN forbids timing"
+            "the cache has no comparison with the baseline, "
+            f"and {settings.PREFIX}FROZEN forbids timing"
         )
-    with files.locked(files.digest(folder.name, key)):
+    with files.locked(files.digest(folder.name, path.name)):
         if (outcome := _stored(path, contest)) is None:
             with precision_of(task.problem):
-                outcome = _measure(task, ours, against, device)
-            winners.write(path, {**subject, **asdict(outcome)})
+                outcome = _measure(task, ours, against, device, subgraph)
+            winners.write(path, exact | asdict(outcome))
+            # The recording took each rewrite to win, so a later graph's neighbours may differ.
+            if is_warming and not _stored(general_path, contest):
+                winners.write(general_path, general | asdict(outcome))
     return outcome
 
 
-def with_one_weight(inputs: Sequence[Any]) -> list[Any]:
-    """The inputs of a gated pair, with its weights moved into the two halves of one."""
-    a, gate, up, *rest = inputs
-    is_k_major = gate.stride(-2) == 1
-    whole = torch.cat([gate.mT, up.mT], -2).mT if is_k_major else torch.cat([gate, up], -1)
-    return [a, *whole.chunk(2, -1), *rest]
-
-
-def _as_in_a_graph(task: Task, inputs: Sequence[Any]) -> Sequence[Any]:
-    if task.problem.sparse:
-        return [inputs[0], cusparselt.compress(inputs[1].to_dense()), *inputs[2:]]
-    return with_one_weight(inputs) if task.is_stacked else inputs
-
-
-def give_head_start(task: Task, device: torch.device) -> None:
-    """Starts the builds of a later race against Inductor."""
-    inputs = cut(task.problem.inputs, make_inputs(task.problem, device), task.siblings)
+def give_head_start(task: Task, device: torch.device, subgraph: Subgraph) -> None:
+    """Starts the builds of a later comparison with Inductor."""
     with precision_of(task.problem):
-        baseline.start_building(task, _as_in_a_graph(task, inputs))
+        contenders.start_building(subgraph, device)
 
 
 def _measure(
-    task: Task, ours: CUTLASSTemplateCaller, against: Against, device: torch.device
+    task: Task,
+    ours: CUTLASSTemplateCaller,
+    against: Against,
+    device: torch.device,
+    subgraph: Subgraph | None = None,
 ) -> Outcome:
-    sets = [_as_in_a_graph(task, x) for x in timing_sets(task.problem, device, task.siblings)]
-    kernel = contender(ours)
-    own = (lambda *inputs: kernel(*cusparselt.around(inputs))) if task.problem.sparse else kernel
-    stock: baseline.Baseline
-    if against is Against.CUBLAS:
-        stock = baseline.cublas
-    elif against is Against.INDUCTOR:
-        stock = baseline.as_compiled(task, sets[0])
+    if subgraph:
+        sides = contenders.of_subgraph(subgraph, ours, device)
     else:
-        stock = baseline.for_any_m(task.at(0), device)
-    stock(*sets[0])  # it may compile more, which must not keep others from the benchmarker
-    times = measure({"ours": own, "stock": stock}, sets)
-    if against is Against.INDUCTOR and times["stock"] > _SUSPECT_RATIO * times["ours"]:
-        plain = baseline.as_compiled(task, sets[0], **baseline.UNTUNED)
-        times = measure({"ours": own, "stock": stock, "plain": plain}, sets)
-    return Outcome(float(times.pop("ours")), float(min(times.values())))
+        sides = contenders.of_task(task, ours, device)
+    theirs: baseline.Baseline
+    if against is Against.CUBLAS:
+        theirs = baseline.cublas
+    elif against is Against.INDUCTOR:
+        theirs = sides.compile_baseline()
+    else:
+        theirs = baseline.for_any_m(task.at(0), device)
+    theirs(*sides.sets[0])  # it may compile more, which must not keep others from the benchmarker
+    timed = {"ours": sides.ours, "baseline": theirs}
+    times = measure(timed, sides.sets)
+    if against is Against.INDUCTOR and times["baseline"] > _SUSPECT_RATIO * times["ours"]:
+        times = measure(timed | {"plain": sides.compile_baseline(**baseline.UNTUNED)}, sides.sets)
+    return Outcome.of(times.pop("ours"), min(times.values()))

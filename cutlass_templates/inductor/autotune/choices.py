@@ -29,7 +29,7 @@ from cutlass_templates.inductor.fallback import (
 from cutlass_templates.inductor.graph import nodes, shapes
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.inductor.passes import recording
-from cutlass_templates.inductor.passes.sites import TABLE_OPS, table_takes_our_kernel
+from cutlass_templates.inductor.passes.epilogue import CHOICE_OPS, can_be_a_choice
 from cutlass_templates.inductor.report import Decision
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.spec.epilogue.expression import unparse
@@ -139,7 +139,7 @@ class Choices:
         )
         # Inductor turns its search off while it lowers a choice of its own, such as decompose-K.
         searches = config.max_autotune or config.max_autotune_gemm
-        if op_name not in TABLE_OPS or not searches or not self._is_active():
+        if op_name not in CHOICE_OPS or not searches or not self._is_active():
             return stock
         with falling_back(op_name, []), returning_memory():
             return self._with_ours(kernel_inputs, stock)
@@ -168,7 +168,7 @@ class Choices:
 def _is_for_the_pass(kernel_inputs: Any) -> bool:
     """Such a GEMM has had its race already."""
     m = kernel_inputs.nodes()[-2].get_size()[-2]
-    return not table_takes_our_kernel() or not sympy.sympify(m).is_Integer
+    return not can_be_a_choice() or not sympy.sympify(m).is_Integer
 
 
 def _title(kernel_inputs: Any) -> str:

@@ -1,7 +1,7 @@
 """Decides who runs a task: one of our kernels or the baseline, for each range of M.
 
 A config that wins at M = 16 is several times too slow at M = 8192, and the reverse. So when M is
-symbolic each bucket gets its own kernel and its own race, all before compilation ends.
+symbolic each bucket gets its own kernel and comparison, all before compilation ends.
 """
 
 import math
@@ -19,6 +19,7 @@ from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor.autotune import baseline, benchmark, ptxas
 from cutlass_templates.inductor.autotune.benchmark import Against
 from cutlass_templates.inductor.autotune.outcome import Outcome, Route
+from cutlass_templates.inductor.autotune.subgraph import Subgraph
 from cutlass_templates.inductor.fallback import runs_hoppers_kernels
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime import cusparselt
@@ -34,7 +35,7 @@ _TOLERANCE = 1.02
 
 @dataclass(frozen=True)
 class Selection:
-    #: Our best kernel at the sizes in hand, and its race with the baseline unless it was forced.
+    #: Our best kernel at the sizes in hand, and its outcome unless it was forced.
     ours: CUTLASSTemplateCaller
     outcome: Outcome | None
     #: In rising order of M. There are none when the task is left to the baseline altogether.
@@ -42,11 +43,11 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Tuned:
     #: As it was timed.
     task: Task
     ours: CUTLASSTemplateCaller
-    #: None when our kernel is forced, or has no rival.
+    #: None when our kernel is forced, or has no baseline to meet.
     outcome: Outcome | None
 
 
@@ -69,6 +70,7 @@ def bucket_tasks(task: Task, symbolic: frozenset[str]) -> list[tuple[Task, str |
 def _can_switch(task: Task, symbolic: frozenset[str]) -> bool:
     """Whether a bucket could run the baseline, which we reproduce only for plain GEMMs."""
     is_plain = task.problem.batch == 1 and task.problem.is_plain_product
+    is_plain = is_plain and not task.problem.features
     return (
         "m" in symbolic
         and symbolic <= {"m", "k"}
@@ -78,9 +80,13 @@ def _can_switch(task: Task, symbolic: frozenset[str]) -> bool:
 
 
 def compare(
-    task: Task, against: Against | None, device: torch.device, effort: str | None = None
-) -> Comparison:
-    """Tunes the task, and races the winner. A frozen cache that lacks this M uses its bucket's."""
+    task: Task,
+    against: Against | None,
+    device: torch.device,
+    effort: str | None = None,
+    subgraph: Subgraph | None = None,
+) -> Tuned:
+    """Tunes the task, and times the winner. A frozen cache that lacks this M uses its bucket's."""
     is_proven = runs_hoppers_kernels(task.problem, device) or settings.force()
     if task.order == "repeatable" and not is_proven:
         raise CantImplementError("deterministic algorithms allow no timing against the baseline")
@@ -90,53 +96,68 @@ def compare(
         if settings.frozen() and task.siblings.axis != "m":
             nearby = _at_bucket(task, _bucket_of(task))
             if not loop.stored(task.template(device)) and loop.stored(nearby.template(device)):
-                task, against = nearby, Against.ANY_M if against else None
+                task, against, subgraph = nearby, Against.ANY_M if against else None, None
         ours = api.tuned(task.template(device), device, effort)
         if against is None or task.is_forced:
-            return Comparison(task, ours, None)
-        return Comparison(task, ours, benchmark.run(task, ours, against, device))
+            return Tuned(task, ours, None)
+        return Tuned(task, ours, benchmark.run(task, ours, against, device, subgraph))
 
 
-def prepare(tasks: Sequence[tuple[Task, torch.device]]) -> None:
+def prepare(tasks: Sequence[tuple[Task, torch.device, Subgraph | None]]) -> None:
     """Lets Triton's candidates for all these tasks build side by side, as they would without us.
 
-    One race after another would wait each time for the slowest of Triton's kernels.
+    One comparison after another would wait each time for the slowest of Triton's kernels.
     """
     searches = config.max_autotune or config.max_autotune_gemm
     if settings.frozen() or not searches:
         return
-    dense = [(x, device) for x, device in tasks if not x.problem.sparse and not x.is_forced]
-    new = [(task, device) for task, device in dense if not loop.stored(task.template(device))]
+    new = [
+        (task, device, subgraph)
+        for task, device, subgraph in tasks
+        if subgraph and not task.problem.sparse and not loop.stored(task.template(device))
+    ]
     if len(new) < 2 or "TRITON" not in config.max_autotune_gemm_backends.upper():
         return
-    first, device = new[0]
+    first, device, _ = new[0]
     with baseline.real_tensors(device):  # Inductor's workers start up meanwhile
         api.tuned(first.template(device), device)
-    for task, device in new:
+    for task, device, subgraph in new:
         with baseline.real_tensors(device):
-            benchmark.give_head_start(task, device)
+            benchmark.give_head_start(task, device, subgraph)
 
 
-def decide(task: Task, symbolic: frozenset[str], device: torch.device) -> Selection:
-    """`symbolic` names the sizes that may differ in later calls."""
+def decide(
+    task: Task,
+    symbolic: frozenset[str],
+    device: torch.device,
+    subgraph: Subgraph | None = None,
+    against: Against | None = Against.INDUCTOR,
+) -> Selection:
+    """`symbolic` names the sizes that may differ in later calls.
+
+    The first call of a rewrite is timed in its `subgraph`. Any others stand or fall with that one,
+    and so are compared `against` nothing.
+    """
     buckets = dict(zip(BUCKETS, bucket_tasks(task, symbolic), strict=False))
     own_limit = _bucket_of(task) if buckets else math.inf
     others = {limit: each for limit, each in buckets.items() if limit != own_limit}
     for each, effort in others.values():
         loop.prebuild(each.template(device), effort)
-    first = compare(task, Against.INDUCTOR, device)
+    first = compare(task, against, device, subgraph=subgraph)
     ours, outcome = first.ours, first.outcome
     left = Selection(ours, outcome, ())
-    per_bucket = Against.ANY_M if _can_switch(task, symbolic) else None
+    is_alone = against and (subgraph is None or len(subgraph.calls) == 1)
+    per_bucket = Against.ANY_M if is_alone and _can_switch(task, symbolic) else None
 
     routes = [Route(own_limit, ours, outcome)]
     if outcome and not outcome.is_won:
         if not per_bucket or not (second := compare(first.task, per_bucket, device).outcome):
             return left
-        best_us = outcome.ours_us * min(1, second.stock_us / second.ours_us)
+        best_us = outcome.ours_us - max(0, second.ours_us - second.stock_us)
         if best_us > _TOLERANCE * outcome.stock_us:
             return left
-        routes = [Route(own_limit, ours if second.is_won else None, second)]
+        if not second.is_won:
+            routes = [Route(own_limit, None, second)]
     for limit, (each, effort) in others.items():
         found = compare(each, per_bucket, device, effort)
         is_lost = found.outcome and not found.outcome.is_won
@@ -147,12 +168,22 @@ def decide(task: Task, symbolic: frozenset[str], device: torch.device) -> Select
 
 
 def rehearse(
-    task: Task, symbolic: frozenset[str], options: Mapping[str, Any], device: torch.device
+    task: Task,
+    symbolic: frozenset[str],
+    options: Mapping[str, Any],
+    device: torch.device,
+    recorded: str = "",
 ) -> None:
-    """Stores all that `decide` could ask for, at any first M. The default mode is max-autotune."""
+    """Stores all that `decide` could ask for, at any first M. The default mode is max-autotune.
+
+    `recorded` is the text of a subgraph. It is passed over if its row has since been edited.
+    """
+    subgraph = Subgraph(recorded, is_recorded=True) if recorded else None
+    if subgraph and [x.to_json() for x, _ in subgraph.calls[:1]] != [task.to_json()]:
+        subgraph = None
     ptxas.share_with_workers()
     with config.patch(dict(options) or list_mode_options("max-autotune-no-cudagraphs")):
-        decide(task, symbolic, device)
+        decide(task, symbolic, device, subgraph)
         for each, effort in bucket_tasks(task, symbolic):
             compare(each, Against.ANY_M if _can_switch(task, symbolic) else None, device, effort)
 

@@ -28,11 +28,11 @@ GEMMS = (
     compat.GROUPED_MM,
 )
 CONVERT = torch.ops.prims.convert_element_type.default
-_REDUCTIONS = ("sum", "mean", "var_mean", "amax", "amin", "prepare_softmax_online")
+REDUCTIONS = ("sum", "mean", "var_mean", "amax", "amin", "prepare_softmax_online")
 #: Inductor stores a value before it has inlined this many operations.
 _MAX_KERNEL_DEPTH = 48
 _INHERITED = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "custom")
-#: Marks, in its meta, an mm that the baseline runs as a sum. See `one_row`.
+#: Marks, in its meta, an mm that the baseline runs as a sum. See `passes.gemv`.
 WAS_A_SUM = "cutlass_templates_was_a_sum"
 #: What may follow an integer product. In torch too, they convert it to floating point.
 _DEQUANTISERS = ("convert_element_type", "mul", "div", "add", "sub")
@@ -65,11 +65,10 @@ def is_transposed_gemm(node: Node) -> bool:
     return sparse is not None and sparse.out_layout == "c"
 
 
-def copy_of(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
-    """A graph to try rewrites on, and each node's twin in it."""
-    trial, twins = Graph(), dict[Node, Node]()
-    trial.output(trial.graph_copy(graph, twins))
-    return trial, twins
+def copy_of(graph: Graph) -> Graph:
+    copied = Graph()
+    copied.output(copied.graph_copy(graph, {}))
+    return copied
 
 
 def op_name(node: Node) -> str:
@@ -92,7 +91,7 @@ def is_view(node: Node) -> bool:
 
 
 def is_reduction(node: Node) -> bool:
-    return op_name(node) in _REDUCTIONS
+    return op_name(node) in REDUCTIONS
 
 
 def is_pointwise(node: Node, products: Collection[Node] = ()) -> bool:

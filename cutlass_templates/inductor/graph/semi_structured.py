@@ -10,6 +10,7 @@ from cutlass_templates.inductor.graph.schemas import arguments
 _CUSPARSELT_MM = "aten::_cslt_sparse_mm"
 #: Later versions of torch hide that call, and the padding of A, in this operator.
 _WRAPPED_MM = "semi_structured::cusparselt_mm"
+OPERATORS = (_CUSPARSELT_MM, _WRAPPED_MM)
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def _untransposed(node: Node) -> Node | None:
 def _of_cusparselt(call: Node, out_layout: str) -> Linear | None:
     given = arguments(call)
     is_plain = given["alpha"] is None and given["out_dtype"] is None
-    is_tuned = given["alg_id"] != 0 or given["split_k"] != 1  # our race would not use that choice
+    is_tuned = given["alg_id"] != 0 or given["split_k"] != 1  # the user's own tuning
     a = _untransposed(given["dense_B"])
     if a is None or not is_plain or is_tuned or given["transpose_result"] != (out_layout == "r"):
         return None

@@ -1,8 +1,8 @@
-"""The graph pass: the first of a GEMM's sites to beat the baseline becomes a call of ours."""
+"""The policy of a compilation: a rewrite is taken if it beats the baseline."""
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -14,46 +14,15 @@ from cutlass_templates.inductor import report
 from cutlass_templates.inductor.autotune import selection
 from cutlass_templates.inductor.autotune.outcome import Route
 from cutlass_templates.inductor.autotune.selection import Selection
+from cutlass_templates.inductor.autotune.subgraph import Subgraph
 from cutlass_templates.inductor.fallback import falling_back, require_usable
-from cutlass_templates.inductor.graph import effects, nodes, products, rounding
+from cutlass_templates.inductor.graph import nodes, products, rounding
 from cutlass_templates.inductor.lowering import dispatch
-from cutlass_templates.inductor.passes import gated, gemv, matcher, rewrite, sites, unsupported
-from cutlass_templates.inductor.passes.sites import Site
+from cutlass_templates.inductor.passes import extraction, gemv, rewrite_driver, unsupported
+from cutlass_templates.inductor.passes.rewrite import Call, Rewrite
 from cutlass_templates.inductor.report import Decision
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.tune import loop
-
-
-def _likely_tasks(
-    graph: Graph, stacked: dict[Node, Site]
-) -> Iterator[tuple[Task, torch.device, bool]]:
-    """Each with its device, and whether the pass races it, rather than Inductor's table."""
-    covered: set[Node] = set()
-    for gemm in nodes.gemms_in(graph):
-        # The real attempt will meet the same error, and report it.
-        with contextlib.suppress(CutlassTemplatesError):
-            device = nodes.value(gemm).device
-            require_usable(device)
-            if gemm in covered:
-                continue
-            if site := stacked.get(gemm) or next(sites.around(gemm), None):
-                # A GEMM that feeds this epilogue will find its own gone.
-                members = (node for region in site.regions for node in region.members)
-                covered.update(site.gemms, matcher.feeding(members))
-                yield site.task, device, True
-            elif len(gemm.args) == 2 or nodes.value(gemm.all_input_nodes[0]).dim() == 1:
-                epilogue = None if len(gemm.args) == 2 else "acc + x0[n]"
-                yield Task(replace(products.plain_problem(gemm), epilogue=epilogue)), device, False
-
-
-def _prebuild(graph: Graph, stacked: dict[Node, Site]) -> None:
-    """Starts every GEMM's builds at once, so that nvcc works while the first ones are timed."""
-    likely = dict.fromkeys(_likely_tasks(graph, stacked))
-    for task, device, _ in likely:
-        with contextlib.suppress(CutlassTemplatesError):
-            loop.prebuild(task.template(device))
-    with contextlib.suppress(CutlassTemplatesError):
-        selection.prepare([(task, device) for task, device, is_raced in likely if is_raced])
 
 
 def _route_note(route: Route) -> str:
@@ -78,76 +47,80 @@ def _decision(task: Task, found: Selection, notes: list[str]) -> Decision:
     )
 
 
-def _judge(task: Task, symbolic: frozenset[str], device: torch.device) -> Selection | str:
-    """A verdict with a place for our kernel, or else the reason why there is none."""
+def _subgraph(rewrite: Rewrite) -> Subgraph | None:
+    """None for a rewrite that is taken with no timing."""
+    return None if rewrite.calls[0].task.is_forced else extraction.extract(rewrite)
+
+
+def _select(rewrite: Rewrite, subgraph: Subgraph | None) -> list[Selection] | str:
+    """The kernels of each call, or else the reason why the rewrite is not taken."""
+    first, *others = rewrite.calls
     reasons: list[str] = []
-    with falling_back(task, reasons):
-        require_usable(device)
-        if (found := selection.decide(task, symbolic, device)).routes:
-            return found
-        reasons.append(f"the baseline is faster at {task}: {found.outcome}")
+    with falling_back(first.task, reasons):
+        found = selection.decide(first.task, first.symbolic, first.device, subgraph)
+        if found.routes:
+            rest = (selection.decide(x.task, x.symbolic, x.device, against=None) for x in others)
+            return [found, *rest]
+        assert found.outcome
+        is_close = found.outcome.ours_us <= found.outcome.stock_us
+        why = "our gain is within the noise" if is_close else "the baseline is faster"
+        reasons.append(f"{why} at {first.task}: {found.outcome}")
         log.logger().info("%s", reasons[0])
     return reasons[0]
 
 
-class _Pass:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        #: A loss or a failure is met once, not once a layer. Each has its verdict or its reason.
-        self._verdicts: dict[tuple[Task, frozenset[str], torch.device], Selection | str] = {}
-        self._unjoinable: set[Node] = set()
-        #: For each GEMM, why the sites that it has tried were not taken.
-        self._notes: dict[Node, list[str]] = {}
+class _Compiling:
+    def __init__(self) -> None:
+        #: A loss or a failure is met once, not once a layer.
+        self._known: dict[object, list[Selection] | str] = {}
 
-    def run(self) -> None:
-        stacked = {}
-        with falling_back("the graph", []):
-            stacked = gated.trial_sites(self._graph)
-            _prebuild(self._graph, stacked)
-        for gemm, trial in stacked.items():
-            if self._winner(gemm, trial) and (found := gated.find(gemm)):
-                pair = gated.unstack(self._graph, found)
-                self._try(pair[0], sites.of_stacked(pair))
-        for gemm in nodes.gemms_in(self._graph):
-            self._place(gemm)
-        unsupported.record(self._graph)
+    def require(self, gemm: Node) -> None:
+        require_usable(nodes.value(gemm).device)
 
-    def _place(self, gemm: Node) -> None:
-        notes = self._notes.setdefault(gemm, [])
-        options: list[Site] = []
-        with falling_back(gemm, notes):
-            require_usable(nodes.value(gemm).device)
-            options = list(sites.around(gemm, self._unjoinable))
-        if not any(self._try(gemm, site) for site in options):
-            report.record([gemm], Decision(gemm=nodes.title(gemm), notes=tuple(notes)))
+    def take(self, rewrite: Rewrite, notes: list[str]) -> Mapping[Call, str] | None:
+        subgraph = _subgraph(rewrite)
+        key = (subgraph, *((x.task, x.symbolic, x.device) for x in rewrite.calls))
+        if key not in self._known:
+            self._known[key] = _select(rewrite, subgraph)
+        if isinstance(selections := self._known[key], str):
+            notes.append(selections)
+            return None
+        chosen = dict(zip(rewrite.calls, selections, strict=True))
+        specs = {call: dispatch.make_spec(call.task, x.routes) for call, x in chosen.items()}
+        for call, found in chosen.items():
+            decision = report.record(call.gemms, _decision(call.task, found, notes))
+            log.logger().info("%s: %s", call.task, "; ".join([decision.summary, *decision.notes]))
+        return specs
 
-    def _try(self, gemm: Node, site: Site | None) -> bool:
-        if site is None:
-            return False
-        if (found := self._winner(gemm, site)) is None:
-            self._unjoinable.update(site.gemms)
-            return False
-        decision = report.record(site.gemms, _decision(site.task, found, self._notes[gemm]))
-        log.logger().info("%s: %s", site.task, "; ".join([decision.summary, *decision.notes]))
-        rewrite.replace(self._graph, site, dispatch.make_spec(site.task, found.routes))
-        return True
+    def leave(self, gemm: Node, notes: list[str]) -> None:
+        report.record([gemm], Decision(gemm=nodes.title(gemm), notes=tuple(notes)))
 
-    def _winner(self, gemm: Node, site: Site) -> Selection | None:
-        notes = self._notes.setdefault(gemm, [])
-        key = (site.task, site.symbolic, nodes.value(gemm).device)
-        if key not in self._verdicts:
-            self._verdicts[key] = _judge(*key)
-        if isinstance(found := self._verdicts[key], Selection):
-            return found
-        notes.append(found)
-        return None
+
+def _prebuild(graph: Graph, policy: _Compiling) -> None:
+    """Starts every GEMM's builds at once, so that nvcc works while the first ones are timed."""
+    likely: dict[tuple[Task, torch.device], None] = {}
+    timed: dict[Task, Rewrite] = {}
+    for gemm, rewrite in rewrite_driver.preview(graph, policy):
+        tasks = [call.task for call in rewrite.calls] if rewrite else []
+        if rewrite:
+            timed.setdefault(tasks[0], rewrite)
+        elif len(gemm.args) == 2 or nodes.value(gemm.all_input_nodes[0]).dim() == 1:
+            bias = None if len(gemm.args) == 2 else "acc + x0[n]"
+            tasks = [Task(replace(products.plain_problem(gemm), epilogue=bias))]
+        likely |= {(task, nodes.value(gemm).device): None for task in tasks}
+    for task, device in likely:
+        with contextlib.suppress(CutlassTemplatesError):
+            loop.prebuild(task.template(device))
+    with contextlib.suppress(CutlassTemplatesError):
+        selection.prepare([(task, x.calls[0].device, _subgraph(x)) for task, x in timed.items()])
 
 
 def fuse(graph: Graph) -> None:
-    before = effects.in_order(graph)
+    policy = _Compiling()
     gemv.recompose(graph)
-    _Pass(graph).run()
+    with falling_back("the graph", []):
+        _prebuild(graph, policy)
+    rewrite_driver.run(graph, policy)
+    unsupported.record(graph)
     gemv.decompose(graph)
     rounding.keep_in_templates(graph)
-    if effects.in_order(graph) != before:
-        raise AssertionError("a rewrite has changed the order of the graph's effects")

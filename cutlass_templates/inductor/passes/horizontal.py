@@ -1,14 +1,18 @@
-"""Finds the GEMMs that can share a launch with a given one, as Q, K and V can."""
+"""Horizontal fusion: one launch for GEMMs that share an operand, as Q, K and V do."""
 
+import contextlib
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal
 
 from torch.fx import Node
 
+from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor.fallback import runs_hoppers_kernels
 from cutlass_templates.inductor.graph import effects, nodes
+from cutlass_templates.inductor.passes import epilogue
 from cutlass_templates.inductor.passes.region import Region
+from cutlass_templates.inductor.passes.rewrite import Rewrite
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES
 from cutlass_templates.spec.siblings import MAX_SIBLINGS, SIZE_MULTIPLE, Siblings
@@ -20,10 +24,17 @@ _SIDES: dict[Axis, tuple[int, int]] = {"n": (-1, 0), "m": (-2, 1)}
 _MAX_TRIED = 2 * MAX_SIBLINGS
 
 
-def find(
-    first: Region, region_of: Callable[[Node], Region | None]
-) -> tuple[Task, list[Region]] | None:
-    """`first` and the later regions that share an operand with it, and differ in one size."""
+def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:
+    """Joins later GEMMs that differ from it in one size. One that has lost is not tried again."""
+
+    def region_of(other: Node) -> Region | None:
+        with contextlib.suppress(CantImplementError):
+            return None if other in rejected else epilogue.region_of(other)
+        return None
+
+    has_siblings = any(x for side in (0, 1) for x in nodes.sharing_operand(gemm, side))
+    if not has_siblings or (first := region_of(gemm)) is None:
+        return
     for axis, (_, shared) in _SIDES.items():
         if (form := _form(first, axis)) is None:
             continue
@@ -40,8 +51,9 @@ def find(
                 group.append(region)
         if len(group) > 1:
             sizes = tuple(int(getattr(each.problem, axis)) for each in group)
-            return Task(first.problem.with_sizes({axis: sum(sizes)}), Siblings(axis, sizes)), group
-    return None
+            task = Task(first.problem.with_sizes({axis: sum(sizes)}), Siblings(axis, sizes))
+            yield epilogue.rewrite_of(task, group)
+            return
 
 
 def _can_join(region: Region) -> bool:

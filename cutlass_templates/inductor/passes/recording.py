@@ -1,18 +1,23 @@
-"""Under `ct.record`: notes every task that a graph could ask for, and rewrites nothing."""
+"""The policy of `ct.record`: every task that a graph could ask for is noted, and none is timed."""
 
-import contextlib
+from collections.abc import Mapping
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
-from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor.autotune import benchmark
 from cutlass_templates.inductor.graph import nodes, shapes
 from cutlass_templates.inductor.lowering import dispatch
-from cutlass_templates.inductor.passes import gated, gemv, rewrite, sites, unsupported
-from cutlass_templates.inductor.passes.sites import Site
+from cutlass_templates.inductor.passes import (
+    epilogue,
+    extraction,
+    gemv,
+    rewrite_driver,
+    unsupported,
+)
+from cutlass_templates.inductor.passes.rewrite import Call, Rewrite
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.workload import recorder
-from cutlass_templates.workload.row import Row
+from cutlass_templates.workload.row import MAX_SUBGRAPH_CHARS, Row
 
 
 def note_plain(task: Task) -> None:
@@ -20,40 +25,43 @@ def note_plain(task: Task) -> None:
     recorder.note(Row.of(task.problem, race="cublas", sum_order=task.order))
 
 
-def _note(site: Site) -> None:
-    task = site.task
-    row = Row.of(
-        task.problem,
-        race="inductor",
-        sum_order=task.order,
-        options=tuple(benchmark.baseline_options().items()),
-        dynamic=tuple(sorted(site.symbolic)),
-        siblings=task.siblings,
-        stacked=task.is_stacked,
-        packed=task.packed,
-    )
-    recorder.note(row)
+def _note(rewrite: Rewrite) -> None:
+    text = extraction.extract(rewrite).text
+    for call in rewrite.calls:
+        task = call.task
+        row = Row.of(
+            task.problem,
+            race="inductor",
+            sum_order=task.order,
+            options=tuple(benchmark.baseline_options().items()),
+            dynamic=tuple(sorted(call.symbolic)),
+            siblings=task.siblings,
+            stacked=task.is_stacked,
+            packed=task.packed,
+            subgraph=text if call is rewrite.calls[0] and len(text) <= MAX_SUBGRAPH_CHARS else "",
+        )
+        recorder.note(row)
 
 
-def _take(trial: Graph, site: Site) -> None:
-    """Goes on as if the site had won, having noted what would be tried if it lost."""
-    _note(site)
-    for gemm in site.gemms if len(site.regions) > 1 else ():
-        for alone in sites.around(gemm, site.gemms):
-            _note(alone)
-    rewrite.replace(trial, site, dispatch.make_spec(site.task, ()))
+class _Recording:
+    """Goes on as if each rewrite had won, having noted what would be tried if it lost."""
+
+    def require(self, gemm: Node) -> None:
+        """A graph may be recorded on any device."""
+
+    def take(self, rewrite: Rewrite, notes: list[str]) -> Mapping[Call, str]:
+        _note(rewrite)
+        for gemm in (x for call in rewrite.calls if call.task.siblings.sizes for x in call.gemms):
+            for alone in epilogue.propose(gemm):
+                _note(alone)
+        return {call: dispatch.make_spec(call.task, ()) for call in rewrite.calls}
+
+    def leave(self, gemm: Node, notes: list[str]) -> None:
+        """Inductor's lowering notes a plain GEMM."""
 
 
 def note_graph(original: Graph) -> None:
-    graph, _ = nodes.copy_of(original)
+    graph = nodes.copy_of(original)
     gemv.recompose(graph)
-    trial, twins = nodes.copy_of(graph)
-    for gemm in gated.trial_sites(graph):
-        with contextlib.suppress(CantImplementError):
-            if site := gated.site_in(trial, twins[gemm]):
-                _take(trial, site)
-    for gemm in nodes.gemms_in(trial):
-        with contextlib.suppress(CantImplementError):
-            if site := next(sites.around(gemm), None):
-                _take(trial, site)
     unsupported.record_all(graph, "left to the baseline, since it is being recorded")
+    rewrite_driver.run(graph, _Recording())

@@ -1,4 +1,4 @@
-"""What a race with the baseline makes of its timings."""
+"""What a comparison with the baseline makes of its timings."""
 
 import math
 from types import SimpleNamespace
@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import cutlass_templates as ct
+from cutlass_templates.bench.timer import Timing
 from cutlass_templates.inductor.autotune import baseline, benchmark
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime import driver
@@ -18,11 +19,11 @@ OURS = SimpleNamespace(name="cutlass_00000000", runtime_args={})
 
 @pytest.fixture
 def run(monkeypatch):
-    """Races our kernel, given the times of ours, of Inductor's search and of plain Inductor."""
+    """Times our kernel, given the times of ours, of Inductor's search and of plain Inductor."""
 
     def run(**times):
         monkeypatch.setattr(
-            benchmark, "measure", lambda each, _: {name: times[name] for name in each}
+            benchmark, "measure", lambda each, _: {name: Timing([times[name]]) for name in each}
         )
         return benchmark.run(TASK, OURS, benchmark.Against.INDUCTOR, torch.device("cpu"))
 
@@ -34,10 +35,10 @@ def run(monkeypatch):
 @pytest.mark.parametrize("us", [0.0, -1.0, math.nan])
 def test_an_impossible_time_is_refused_and_not_stored(run, us):
     with pytest.raises(ct.DeviceError, match="which no kernel takes"):
-        run(ours=us, stock=10.0, plain=10.0)
-    assert run(ours=9.0, stock=10.0) == benchmark.Outcome(9.0, 10.0)
+        run(ours=us, baseline=10.0, plain=10.0)
+    assert run(ours=9.0, baseline=10.0) == benchmark.Outcome(9.0, 10.0)
 
 
 def test_a_baseline_that_is_far_too_slow_is_not_believed(run):
-    assert run(ours=5.0, stock=30.0, plain=6.0) == benchmark.Outcome(5.0, 6.0)
+    assert run(ours=5.0, baseline=30.0, plain=6.0) == benchmark.Outcome(5.0, 6.0)
     assert run() == benchmark.Outcome(5.0, 6.0)

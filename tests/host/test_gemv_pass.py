@@ -163,7 +163,7 @@ def test_other_sums_are_not_touched(gpu, function, inputs):
     ("epilogue", "addmms"), [("bf16(acc) + x0[n]", 0), ("acc + x0[n]", 1), ("acc + x0[m,n]", 1)]
 )
 def test_the_baseline_is_an_addmm_only_where_the_graph_was(monkeypatch, epilogue, addmms):
-    monkeypatch.setattr(baseline, "_compile", lambda run, inputs: make_fx(run)(*inputs))
+    monkeypatch.setattr(baseline, "nested_compile", lambda run, inputs: make_fx(run)(*inputs))
     task = Task(ct.GemmProblem(1, 48, 32, epilogue=epilogue))
     rival = baseline.as_compiled(task, [X, W.T, ints(1, 48) if "m" in epilogue else ints(48)])
     assert count(rival, aten.addmm.default) == addmms

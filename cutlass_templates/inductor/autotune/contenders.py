@@ -1,0 +1,126 @@
+"""The two sides of a comparison, as functions, and inputs to time them on."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from cutlass_templates.bench.inputs import cut, make_inputs, timing_sets
+from cutlass_templates.bench.timer import set_count, tensor_bytes
+from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
+from cutlass_templates.inductor.autotune import baseline
+from cutlass_templates.inductor.autotune.outcome import Route
+from cutlass_templates.inductor.autotune.subgraph import (
+    Subgraph,
+    result_count,
+    structured_inputs,
+)
+from cutlass_templates.inductor.autotune.subgraph_text import Input
+from cutlass_templates.inductor.lowering import dispatch
+from cutlass_templates.inductor.task import Task
+from cutlass_templates.runtime import cusparselt, driver
+from cutlass_templates.tune import api
+from cutlass_templates.tune.gpu_benchmarker import contender
+
+#: Inductor's patterns have already run on a post-grad graph, and must not change a piece of it.
+_AS_IT_STANDS = {"pattern_matcher": False}
+
+
+@dataclass(frozen=True)
+class Contenders:
+    ours: Callable[..., Any]
+    #: Compiles the baseline, under any further options.
+    compile_baseline: Callable[..., baseline.Baseline]
+    sets: list[Sequence[Any]]
+
+
+def with_one_weight(inputs: Sequence[Any]) -> list[Any]:
+    """The inputs of a gated pair, with its weights moved into the two halves of one."""
+    a, gate, up, *rest = inputs
+    is_k_major = gate.stride(-2) == 1
+    whole = torch.cat([gate.mT, up.mT], -2).mT if is_k_major else torch.cat([gate, up], -1)
+    return [a, *whole.chunk(2, -1), *rest]
+
+
+def as_in_a_graph(task: Task, inputs: Sequence[Any]) -> Sequence[Any]:
+    if task.problem.sparse:
+        return [inputs[0], cusparselt.compress(inputs[1].to_dense()), *inputs[2:]]
+    return with_one_weight(inputs) if task.is_stacked else inputs
+
+
+def _task_inputs(task: Task, device: torch.device) -> Sequence[Any]:
+    whole = make_inputs(task.problem, device)
+    return as_in_a_graph(task, cut(task.problem.inputs, whole, task.siblings))
+
+
+def of_task(task: Task, ours: CUTLASSTemplateCaller, device: torch.device) -> Contenders:
+    """For a task with no graph, such as a row that a user wrote. Its baseline is rebuilt."""
+    sets = [as_in_a_graph(task, x) for x in timing_sets(task.problem, device, task.siblings)]
+    kernel = contender(ours)
+    own = (lambda *inputs: kernel(*cusparselt.around(inputs))) if task.problem.sparse else kernel
+    return Contenders(own, partial(baseline.as_compiled, task, sets[0]), sets)
+
+
+def _random(wanted: Input, device: torch.device, generator: torch.Generator) -> torch.Tensor:
+    """The bits that flip decide the power drawn, so floats are normal, and int8 has its range."""
+    span = 1 + sum((n - 1) * step for n, step in zip(wanted.shape, wanted.strides, strict=True))
+    draft = torch.empty(span if all(wanted.shape) else 0, dtype=torch.float16, device=device)
+    if wanted.dtype.is_floating_point:
+        draft.normal_(generator=generator)
+    else:
+        draft.random_(*((-127, 128) if wanted.dtype == torch.int8 else (0, 2)), generator=generator)
+    stored = draft.to(wanted.device_beside(device), wanted.dtype)
+    return stored.as_strided(wanted.shape, wanted.strides)
+
+
+def subgraph_inputs(subgraph: Subgraph, device: torch.device, seed: int = 0) -> list[torch.Tensor]:
+    generator = torch.Generator(device).manual_seed(seed)
+    values = {name: _random(each, device, generator) for name, each in subgraph.inputs.items()}
+    for task, names in subgraph.calls:
+        if structured := structured_inputs(task, names):
+            valid = _task_inputs(task, device)
+            for position, name in structured.items():
+                values[name].copy_(valid[position].view(values[name].shape))
+    return list(values.values())
+
+
+def _compiled_before(
+    subgraph: Subgraph, inputs: Sequence[Any], device: torch.device, **options: Any
+) -> baseline.Baseline:
+    before = subgraph.function("before", device)
+    return baseline.nested_compile(before, inputs, **_AS_IT_STANDS, **options)
+
+
+def of_subgraph(
+    subgraph: Subgraph, first: CUTLASSTemplateCaller, device: torch.device
+) -> Contenders:
+    """`first` is the kernel of its first call."""
+    tasks = [task for task, _ in subgraph.calls]
+    kernels = [first, *(api.tuned(each.template(device), device) for each in tasks[1:])]
+    specs = {
+        task: dispatch.make_spec(task, [Route(math.inf, kernel)])
+        for task, kernel in zip(tasks, kernels, strict=True)
+    }
+
+    def run(task: Task, inputs: Sequence[torch.Tensor]) -> Any:
+        operator = dispatch.FUSED_ONE_OP if result_count(task) == 1 else dispatch.FUSED_OP
+        return operator(specs[task], inputs)
+
+    inputs = subgraph_inputs(subgraph, device)
+    after: Callable[..., Any] = subgraph.function("after", device, run)
+    if subgraph.needs_inductor:
+        after = baseline.nested_compile(after, inputs, **_AS_IT_STANDS)
+    set_bytes = tensor_bytes([*inputs, *after(*inputs)])
+    count = set_count(set_bytes, driver.describe(device.index).l2_bytes)
+    sets: list[Sequence[Any]] = [inputs]
+    sets += [subgraph_inputs(subgraph, device, seed) for seed in range(1, count)]
+    return Contenders(after, partial(_compiled_before, subgraph, inputs, device), sets)
+
+
+def start_building(subgraph: Subgraph, device: torch.device) -> None:
+    """Hands Triton's candidates for a later comparison to Inductor's workers."""
+    inputs = subgraph_inputs(subgraph, device)
+    baseline.lower_only(partial(_compiled_before, subgraph, inputs, device))

@@ -1,0 +1,129 @@
+"""Epilogue fusion: one call for a GEMM, or a gated pair, and the region that follows it."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+from torch.fx import Node
+
+from cutlass_templates.compat import config
+from cutlass_templates.inductor.graph import effects, nodes, products, shapes
+from cutlass_templates.inductor.graph.nodes import aten
+from cutlass_templates.inductor.passes import matcher
+from cutlass_templates.inductor.passes.region import Region
+from cutlass_templates.inductor.passes.rewrite import Call, Op, Rewrite, Value
+from cutlass_templates.inductor.task import Task
+
+#: The operators whose autotune choices Inductor lets us add to.
+CHOICE_OPS = ("mm", "addmm", "bmm")
+
+
+def can_be_a_choice() -> bool:
+    """Inductor cannot call our kernel from C++, nor time it in another process or on a rank."""
+    elsewhere = config.pipeline_max_autotune_gemm or config.distributed_max_autotune_gemm
+    return not config.cpp_wrapper and not elsewhere
+
+
+def region_of(gemm: Node) -> Region:
+    """Raises CantImplementError for a GEMM that we cannot take at all."""
+    emulate_casts = config.emulate_precision_casts
+    return matcher.match(gemm, emulate_casts) or matcher.alone(gemm, emulate_casts)
+
+
+def packing_cat(region: Region) -> tuple[Node | None, tuple[int, ...]]:
+    """A `cat` that alone reads some outputs, and those outputs, which can be stored in place."""
+    index_of = {readers[0]: i for i, readers in enumerate(region.outputs) if len(readers) == 1}
+    width = nodes.value(region.gemms[0]).shape[-1]
+    for cat in (x for node in index_of for x in node.users if x.target is aten.cat.default):
+        parts, result = cat.all_input_nodes, nodes.value(cat)
+        if (
+            isinstance(width, int)
+            and region.problem.out_layout == "r"
+            and cat.args[0] == parts  # so none is there twice
+            and cat.args[1:] in ((-1,), (result.dim() - 1,))
+            and shapes.is_contiguous(result)
+            and effects.are_together([cat, *parts])
+            and all(
+                part in index_of
+                and set(part.users) - set(region.members) == {cat}
+                and nodes.value(part).dtype == result.dtype
+                and shapes.equal(nodes.value(part).shape[-1], width)
+                for part in parts
+            )
+        ):
+            return cat, tuple(index_of[part] for part in parts)
+    return None, ()
+
+
+def _shaped(value: Value, shape: Any) -> Value:
+    return value if shape is None else Op(aten.reshape.default, (value, list(shape)))
+
+
+def _shape_argument(node: Node, region: Region) -> Any:
+    """The node's shape as a reshape takes it, symbolic sizes included. None for the GEMM's own."""
+    while node not in region.gemms and not nodes.is_reshape(node):
+        node = next(each for each in node.all_input_nodes if each in region.members)
+    return None if node in region.gemms else node.args[1]
+
+
+def _inputs(region: Region, read: Callable[[Node], Value]) -> Iterator[Value]:
+    yield read(nodes.operands(region.gemms[0])[0])
+    yield from (read(nodes.operands(each)[1]) for each in region.gemms)
+    yield from (_shaped(read(source.node), source.shape) for source in region.sources)
+    for extra in products.product_of(region.gemms[0]).extras:
+        if extra.is_transposed:
+            yield Op(aten.permute.default, (extra.node, [1, 0]))
+        elif extra.rows is not None:
+            yield Op(aten.slice.Tensor, (extra.node, 0, 0, extra.rows))
+        else:
+            yield extra.node
+
+
+def rewrite_of(
+    task: Task,
+    regions: Sequence[Region],
+    cat: Node | None = None,
+    read: Callable[[Node], Value] = lambda node: node,
+    gemms: Sequence[Node] = (),
+) -> Rewrite:
+    """One call for these regions.
+
+    Args:
+        cat: The node that the task's packed outputs stand for.
+        read, gemms: For regions in a graph that is changed for the time being: how to get each
+            input from the user's own nodes, and the user's own GEMMs.
+    """
+    readers = [
+        {node: _shape_argument(node, region) for node in holders}
+        for region in regions
+        for holders in region.outputs
+    ]
+    if cat:
+        (shape,) = readers[task.packed[0]].values()
+        readers = [each for i, each in enumerate(readers) if i not in task.packed]
+        readers.append({cat: shape and [*shape[:-1], nodes.value(cat).shape[-1]]})
+    call = Call(
+        task,
+        tuple(value for region in regions for value in _inputs(region, read)),
+        tuple(gemms or (gemm for region in regions for gemm in region.gemms)),
+    )
+    results = {
+        node: _shaped(result, shape)
+        for result, own in zip(map(call.result, range(len(readers))), readers, strict=True)
+        for node, shape in own.items()
+    }
+    return Rewrite(tuple(node for each in regions for node in each.members), (call,), results)
+
+
+def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:
+    """Nothing for a plain GEMM, which becomes one of Inductor's own autotune choices.
+
+    But such a choice is for one M, exists only for CHOICE_OPS, and is closed to us under some
+    options. Nor would it meet the sum that Inductor makes of a GEMV.
+    """
+    region = region_of(gemm)
+    cat, packed = packing_cat(region)
+    rewrite = rewrite_of(Task(region.problem, packed=packed), [region], cat)
+    is_plain = region.members == (gemm,) and nodes.op_name(gemm) in CHOICE_OPS
+    is_fixed = "m" not in rewrite.calls[0].symbolic and nodes.WAS_A_SUM not in gemm.meta
+    if not (is_plain and is_fixed and can_be_a_choice()):
+        yield rewrite

@@ -1,0 +1,94 @@
+"""The one driver: it asks the passes for rewrites, checks each, and applies those that are taken.
+
+Compiling and recording differ only in their `Policy`.
+"""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Protocol
+
+from torch.fx import Graph, Node
+
+from cutlass_templates.errors import CantImplementError, CutlassTemplatesError
+from cutlass_templates.inductor.fallback import falling_back
+from cutlass_templates.inductor.graph import effects, nodes
+from cutlass_templates.inductor.passes import epilogue, gated, horizontal, matcher, splice
+from cutlass_templates.inductor.passes.rewrite import Call, Rewrite
+
+#: Yields the rewrites that start at a GEMM, the best first. It is also given the GEMMs of those
+#: that were rejected. It raises CantImplementError for a GEMM that we cannot take at all.
+Pass = Callable[[Node, Collection[Node]], Iterator[Rewrite]]
+
+#: Each stage goes over all the GEMMs that are left, and tries its passes on each in order.
+STAGES: Sequence[Sequence[Pass]] = ((gated.propose,), (horizontal.propose, epilogue.propose))
+
+
+class Policy(Protocol):
+    def require(self, gemm: Node) -> None:
+        """Raises CantImplementError for a GEMM that no pass should see."""
+
+    def take(self, rewrite: Rewrite, notes: list[str]) -> Mapping[Call, str] | None:
+        """Each call's spec. To reject the rewrite, it adds the reason to `notes` and gives None."""
+
+    def leave(self, gemm: Node, notes: list[str]) -> None:
+        """Hears of a GEMM for which no rewrite was taken."""
+
+
+def check(rewrite: Rewrite) -> None:
+    """Raises CantImplementError unless effects stay put, and the calls can run at one point."""
+    joined = [*rewrite.subgraph, *rewrite.results]
+    if any(map(effects.has_effect, joined)) or not effects.are_together(joined):
+        raise CantImplementError("the rewrite would cross an effect, a stream or a memory pool")
+    last = max(rewrite.subgraph)
+    later = set(nodes.reached(rewrite.subgraph, lambda user: user < last))
+    if any(source in later or source > last for source in rewrite.sources):
+        raise CantImplementError("the rewrite needs a value that is computed after it")
+
+
+def _proposals(gemm: Node, passes: Sequence[Pass], rejected: Collection[Node]) -> Iterator[Rewrite]:
+    return (rewrite for propose in passes for rewrite in propose(gemm, rejected))
+
+
+def preview(graph: Graph, policy: Policy) -> Iterator[tuple[Node, Rewrite | None]]:
+    """Each GEMM that `run` is likely to start from, with the first rewrite that it would try."""
+    covered: set[Node] = set()
+    for gemm in nodes.gemms_in(graph):
+        if gemm in covered:
+            continue
+        with contextlib.suppress(CutlassTemplatesError):  # `run` will meet it, and report it
+            policy.require(gemm)
+            rewrite = next(_proposals(gemm, [x for stage in STAGES for x in stage], ()), None)
+            if rewrite:  # a GEMM that feeds this epilogue will find its own gone
+                covered.update(rewrite.gemms, matcher.feeding(rewrite.subgraph))
+            yield gemm, rewrite
+
+
+def _try(rewrite: Rewrite, policy: Policy, notes: list[str]) -> bool:
+    specs = None
+    with falling_back(rewrite.calls[0].task, notes):
+        check(rewrite)
+        specs = policy.take(rewrite, notes)
+    if specs:
+        splice.apply(rewrite, specs)  # a failure here leaves the graph half rewritten
+    return bool(specs)
+
+
+def run(graph: Graph, policy: Policy) -> None:
+    before = effects.in_order(graph)
+    notes: dict[Node, list[str]] = {}
+    for passes in STAGES:
+        is_last, rejected = passes is STAGES[-1], set[Node]()
+        for gemm in nodes.gemms_in(graph):
+            own, rewrites = notes.setdefault(gemm, []), list[Rewrite]()
+            with falling_back(gemm, own if is_last else []):
+                policy.require(gemm)
+                rewrites = list(_proposals(gemm, passes, rejected))
+            for rewrite in rewrites:
+                if _try(rewrite, policy, own):
+                    break
+                rejected.update(rewrite.gemms)
+            else:
+                if is_last:
+                    policy.leave(gemm, own)
+    if effects.in_order(graph) != before:
+        raise AssertionError("a rewrite has changed the order of the graph's effects")

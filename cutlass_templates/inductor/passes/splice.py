@@ -1,0 +1,59 @@
+"""Applies a rewrite to its graph."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from cutlass_templates import compat
+from cutlass_templates.inductor.graph import nodes, rounding
+from cutlass_templates.inductor.lowering import dispatch
+from cutlass_templates.inductor.passes.rewrite import Call, Op, Rewrite
+
+
+def _move_after(call: Node, last: Node, results: Collection[Node]) -> None:
+    """An early output's readers stand before the call. They go after its last result, in order."""
+    early = set(nodes.reached(results, lambda user: user < call)).difference(results)
+    for node in early:
+        rounding.keep_stores(node, call)
+    for node in sorted(early, reverse=True):
+        last.append(node)
+
+
+def _erase_unused(replaced: Iterable[Node]) -> None:
+    """These nodes, and then the producers and views that only they read."""
+    known = set(replaced)
+    unused = sorted(known)
+    while unused:
+        node = unused.pop()
+        is_ours = node in known or nodes.is_pointwise(node) or nodes.is_view(node)
+        is_ours = is_ours or nodes.op_name(node) == "_cslt_sparse_mm"
+        if is_ours and not node.users and not compat.is_erased(node):
+            unused = [*node.all_input_nodes, *unused]
+            node.graph.erase_node(node)
+
+
+def apply(rewrite: Rewrite, specs: Mapping[Call, str]) -> None:
+    gemm = rewrite.gemms[0]
+    graph, added = gemm.graph, list[Node]()
+
+    def add_op(op: Op, args: tuple[Any, ...]) -> Node:
+        return nodes.add_node(graph, gemm, op.target, *args)
+
+    def add_call(call: Call, inputs: list[Node]) -> Node:
+        target = dispatch.FUSED_ONE_OP if call.has_one_result else dispatch.FUSED_OP
+        added.append(node := nodes.add_node(graph, call.gemms[0], target, specs[call], inputs))
+        fake_args = map_arg(node.args, lambda each: each.meta["val"])
+        node.meta["eager_input_vals"] = (fake_args, {})  # the strides that it was tuned for
+        return node
+
+    following = max(rewrite.subgraph).next
+    with graph.inserting_before(following):
+        replacements = rewrite.build(lambda node: node, add_op, add_call)
+    for node, replacement in replacements.items():
+        node.replace_all_uses_with(replacement)
+    for each in rewrite.gemms:
+        rounding.keep_stores(each, added[0])
+    _move_after(added[0], following.prev, set(replacements.values()))
+    _erase_unused([*rewrite.subgraph, *replacements])

@@ -1,0 +1,94 @@
+"""Compiles each case for a GPU that is not there, and writes what came of it as JSON."""
+
+import json
+import sys
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import cutlass_templates as ct
+from tests import narrow_models
+from tests.lowering.fake_gpu import FakeGpu
+
+WIDTH, HEADS = 256, 4
+SEARCH = {"mode": "max-autotune-no-cudagraphs"}
+
+
+def mlp(x, gain, stacked, down):
+    gate, up = F.linear(F.rms_norm(x, (WIDTH,), gain), stacked).chunk(2, -1)
+    return F.linear(F.silu(gate) * up, down)
+
+
+def block(x, gain, stacked, down, q, k, v, out):
+    normed = F.rms_norm(x, (WIDTH,), gain)
+    heads = (F.linear(normed, w).unflatten(-1, (HEADS, -1)).transpose(1, 2) for w in (q, k, v))
+    attended = torch.ops.aten._scaled_dot_product_flash_attention(*heads)[0]
+    return mlp(F.linear(attended.transpose(1, 2).flatten(2), out) * 0.5 + x, gain, stacked, down)
+
+
+def block_inputs(tokens):
+    shapes = [(1, tokens, WIDTH), (WIDTH,), (1024, WIDTH), (WIDTH, 512), *[(WIDTH, WIDTH)] * 4]
+    return [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+
+
+def training_step():
+    """Autograd's engine wants a real GPU, so the step is traced on the CPU."""
+
+    def step(gradient, *inputs):
+        inputs = [each.detach().requires_grad_() for each in inputs]
+        return torch.autograd.grad(mlp(*inputs), inputs, gradient)
+
+    x, *weights = block_inputs(128)[:4]
+    traced = make_fx(step, tracing_mode="fake")(x.clone(), x, *weights)
+    for node in traced.graph.nodes:
+        if "device" in node.kwargs:
+            node.update_kwarg("device", torch.device("cuda", 0))
+    traced.recompile()
+    return traced, [x, x, *weights]
+
+
+def only_gemms(x, _gain, first, second):
+    return F.linear(F.linear(x, first[:512]).relu(), second)
+
+
+#: A function, inputs on the CPU that show what it is given, and the arguments of torch.compile.
+CASES = {
+    "prefill": (block, block_inputs(128), SEARCH),
+    "no mode": (block, block_inputs(128), {}),
+    "dynamic": (block, block_inputs(130), {"dynamic": None}),
+    "decode": (block, block_inputs(1), SEARCH),
+    "training": (*training_step(), SEARCH),
+    "cpp_wrapper": (only_gemms, block_inputs(128)[:4], {"options": {"cpp_wrapper": True}}),
+    **{name: (model, inputs, {}) for name, (model, inputs, _) in narrow_models.MODELS.items()},
+}
+
+
+def compile_case(gpu, function, examples, options):
+    inputs = [gpu.empty(x.shape, x.stride(), x.dtype) for x in examples]
+    if "dynamic" in options:
+        torch._dynamo.mark_dynamic(inputs[0], 1)
+    torch.compiler.reset()
+    ct.report(clear=True)
+    gpu.code.clear()
+    gpu.nested_code.clear()
+    torch.compile(lambda *values: function(*values), backend="cutlass", **options)(*inputs)
+    report = [asdict(entry) for entry in ct.report()]
+    return {"report": report, "code": "\n".join(gpu.code), "nested": list(gpu.nested_code)}
+
+
+def main(path, *names):
+    gpu, results = FakeGpu(), {}
+    for name in names or CASES:
+        try:
+            results[name] = compile_case(gpu, *CASES[name])
+        except Exception:
+            results[name] = {"error": traceback.format_exc()}
+    Path(path).write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
