@@ -22,12 +22,22 @@ from turns import take_turns
 from zoo import JOBS
 
 import cutlass_templates as ct
+from cutlass_templates.inductor.report import saved_us
 
 #: Our error may be this many times the greatest of the other contenders'.
 MAX_ERROR_RATIO = 1.5
 #: Where random draws leave only torch.compile's results to compare with, we must be this near.
 MAX_DISTANCE = 0.05
-HEADINGS = ("job", "baseline µs", "ours µs", "speed", "memory", "error", "on our kernels")
+HEADINGS = (
+    "job",
+    "baseline µs",
+    "ours µs",
+    "speed",
+    "by the report",
+    "memory",
+    "error",
+    "on our kernels",
+)
 
 
 def error_ratio(runs: dict[str, dict[str, Any]]) -> float:
@@ -52,6 +62,7 @@ def run_job(name: str, layers: int, folder: Path, is_cold: bool) -> dict[str, An
     runs = {k: asdict(v) | {"spread_us": v.time_us.spread_us} for k, v in result.runs.items()}
     return {
         "speedup": result.speedup,
+        "reported_saving_us": saved_us(result.report),
         "baseline": result.baseline,
         "error_ratio": error_ratio(runs),
         "runs": runs,
@@ -68,6 +79,7 @@ def table_row(name: str, result: dict[str, Any]) -> tuple[str, ...]:
         f"`{name}`",
         *(f"{run['time_us']:.0f}" for run in (baseline, ours)),
         f"{result['speedup']:.2f}x",
+        f"{baseline['time_us'] / (baseline['time_us'] - result['reported_saving_us']):.2f}x",
         f"{ours['peak_bytes'] / baseline['peak_bytes']:.2f}",
         f"{result['error_ratio']:.2f}",
         f"{share:.0%}",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from cutlass_templates.bench.timer import Timing
-from cutlass_templates.inductor.report import Report
+from cutlass_templates.inductor.report import Report, saved_us
 
 EAGER, COMPILE, MAX_AUTOTUNE, OURS = "eager", "torch.compile", "max-autotune", "cutlass"
 
@@ -59,11 +59,14 @@ class Comparison:
         ]
         total_us = sum(self.breakdown_us.values())
         shares = (f"{kind} {us / (total_us or 1):.0%}" for kind, us in self.breakdown_us.items())
+        gain_us = self.runs[self.baseline].time_us - self.runs[OURS].time_us
+        claimed_us = saved_us(self.report)
         return "\n".join(
             [
                 f"{'A training step' if self.is_training else 'A forward pass'} on {self.device}",
                 *table,
                 f"{OURS} runs at {self.speedup:.2f}x the baseline, which is {self.baseline}.",
+                f"It saves {gain_us:.0f} us, and the report's timings add up to {claimed_us:.0f}.",
                 f"Its time on the GPU: {', '.join(shares)}.",
                 *self.notes,
             ]

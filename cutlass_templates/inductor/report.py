@@ -33,7 +33,7 @@ class Decision:
     #: None when the baseline runs.
     kernel: str | None = None
     config: str | None = None
-    #: None when there was no race.
+    #: None when nothing was timed. Both include the neighbouring kernels that differ.
     ours_us: float | None = None
     stock_us: float | None = None
     #: Why it was left alone or not fused, and who runs each range of a symbolic M.
@@ -59,6 +59,12 @@ class Decision:
             for line in (self.summary, *fused, *self.notes)
         )
         return "\n".join([title, *lines])
+
+
+def saved_us(entries: Iterable[Decision]) -> float:
+    """What one run of each compiled graph should gain, by these entries' own timings."""
+    timed = ((x.count, x.stock_us, x.ours_us) for x in entries if x.kernel)
+    return sum(count * (theirs - ours) for count, theirs, ours in timed if theirs and ours)
 
 
 class Report(tuple[Decision, ...]):

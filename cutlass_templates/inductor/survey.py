@@ -15,7 +15,10 @@ from cutlass_templates.inductor.passes.region import Region
 def trace(function: Callable[..., Any], *inputs: Any) -> GraphModule:
     """The function's graph, in the operations that Inductor decomposes it into."""
     tracer = make_fx(function, select_decomp_table(), "fake", _allow_non_fake_inputs=True)
-    return tracer(*inputs)
+    module: GraphModule = tracer(*inputs)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return module
 
 
 def regions(graph: Graph) -> Iterator[Region]:

@@ -1,6 +1,5 @@
 """Reads a workload file, be it CSV in any dialect or JSON Lines."""
 
-import codecs
 import csv
 import itertools
 import json
@@ -10,6 +9,8 @@ from dataclasses import dataclass
 from operator import eq
 from pathlib import Path
 from typing import Any
+
+import charset_normalizer
 
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.workload import cells
@@ -21,6 +22,8 @@ MAX_ROWS = 100_000
 MAX_TITLE_LINES = 50
 #: The csv module makes a list of a row's cells, which takes many times the row's size.
 MAX_ROW_CHARS = 2**20
+#: Sizes and epilogues read the same in any of these. Another code page only garbles names.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _DELIMITERS = ",;\t|"
 _MAX_RECORD = 2**15
 _COMMENT = re.compile(r"^(#|//).*", re.MULTILINE)
@@ -76,12 +79,12 @@ def parse_workload(data: bytes) -> Workload:
 def _decode(data: bytes) -> str:
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise InvalidInputError("it is a spreadsheet or an archive; save it as CSV")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeError:
-        text = data.decode("cp1252", "replace")  # it can only matter in a name or a title
-    if "\0" in text:
+    # A table is no prose to judge an encoding by. With no sample, the first that fits is taken.
+    found = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    text = str(found.best())
+    if not found or "\0" in text:
         raise InvalidInputError("it is not text; save it as CSV in UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
 

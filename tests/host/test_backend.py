@@ -94,7 +94,7 @@ def test_the_baseline_wins_when_it_is_faster(gpu, logged):
     gpu.ours_us = lambda *_: 11.0
     assert torch.equal(torch.compile(torch.mm, backend="cutlass")(A, B), A @ B)
     assert not epilogues(gpu)
-    assert "cuBLAS is faster" in logged.text
+    assert "no faster than cuBLAS" in logged.text
 
 
 def test_other_compilations_never_see_our_kernels(gpu):

@@ -1,4 +1,4 @@
-"""The time that our row gets in Inductor's table."""
+"""The time that our kernel gets among Inductor's choices."""
 
 import pytest
 import torch
@@ -26,13 +26,13 @@ def our_ms(cublas_ms, triton_ms):
 )
 def test_it_is_scaled_from_the_best_row(triton_ms, frozen, expected_ms, setting, monkeypatch):
     setting("FROZEN", frozen)
-    monkeypatch.setattr(calibration, "_rematch", lambda *_: AGAINST_TRITON)
+    monkeypatch.setattr(calibration, "_time_beside", lambda *_: AGAINST_TRITON)
     assert our_ms(2.0, triton_ms) == pytest.approx(expected_ms)
 
 
 def test_the_comparison_with_cublas_stands_in_for_one_that_fails(setting, monkeypatch, logged):
     setting("STRICT", 0)
-    monkeypatch.setattr(calibration, "_rematch", lambda *_: 1 / 0)
+    monkeypatch.setattr(calibration, "_time_beside", lambda *_: 1 / 0)
     assert our_ms(2.0, 1.0) == pytest.approx(1.8)
     assert "ZeroDivisionError" in logged.text
 

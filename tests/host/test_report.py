@@ -49,7 +49,7 @@ def test_a_loss_gives_both_times(gpu):
     up = compile_and_report(Model())["blocks.*.up"]
     assert (up.kernel, up.fused, up.ours_us, up.stock_us) == (None, None, 12.5, 10.0)
     assert "the baseline is faster at 24x32x16 bf16 rc -> max" in up.notes[0]
-    assert up.notes[1] == "cuBLAS is faster"
+    assert up.notes[1] == "we are no faster than cuBLAS"
 
 
 def test_a_graph_from_inductors_cache_has_the_same_report(gpu):

@@ -1,8 +1,8 @@
-"""Our time in Inductor's autotune table, on the scale of the rows that the baseline has there.
+"""Our time among Inductor's autotune choices, on the scale of its own.
 
-Inductor's timer counts the host's share of a short call, and times one row after another as the
-clock drifts. So we take the time of one of its rows, and scale it by the ratio that our own
-benchmarker finds between that row and our kernel.
+Inductor's timer counts the host's share of a short call, and times one choice after another as the
+clock drifts. So we take the time of its best choice, and scale it by the ratio that our own
+benchmarker finds between that choice and our kernel.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,13 +24,13 @@ Tensors = Sequence[torch.Tensor]
 
 class _Timed(NamedTuple):
     ms: float
-    row: Any
+    choice: Any
     inputs: Tensors
     out: torch.Tensor
 
 
-def cublas_among(rows: Sequence[Any]) -> list[Any]:
-    return [row for row in rows if isinstance(row, ExternKernelCaller)]
+def cublas_among(choices: Sequence[Any]) -> list[Any]:
+    return [choice for choice in choices if isinstance(choice, ExternKernelCaller)]
 
 
 def _cold_copies(tensors: Tensors) -> list[Tensors]:
@@ -51,54 +51,55 @@ def _cold_copies(tensors: Tensors) -> list[Tensors]:
     return result
 
 
-def _rematch(best: _Timed, ours: Callable[..., Any], inputs: Tensors) -> Outcome:
-    row, copies = best.row, _cold_copies([*inputs, *best.inputs])
+def _time_beside(best: _Timed, ours: Callable[..., Any], inputs: Tensors) -> Outcome:
+    choice, copies = best.choice, _cold_copies([*inputs, *best.inputs])
 
-    def stock(index: int, *_: torch.Tensor) -> Any:
+    def theirs(index: int, *_: torch.Tensor) -> Any:
         own = copies[index][len(inputs) :]
-        if isinstance(row, SubgraphChoiceCaller):
-            return compat.call_subgraph_choice(row, own)
-        return row.bmreq.make_run_fn(*own, out=best.out)()  # it is bound to the current stream
+        if isinstance(choice, SubgraphChoiceCaller):
+            return compat.call_subgraph_choice(choice, own)
+        return choice.bmreq.make_run_fn(*own, out=best.out)()  # it is bound to the current stream
 
     sets = [(index, *each[: len(inputs)]) for index, each in enumerate(copies)]
     try:
-        times = measure({"ours": lambda _, *own: ours(*own), "stock": stock}, sets)
+        times = measure({"ours": lambda _, *own: ours(*own), "theirs": theirs}, sets)
     finally:
-        if isinstance(row, TritonTemplateCaller):
-            row.bmreq.cleanup_run_fn()
-    return Outcome(float(times["ours"]), float(times["stock"]))
+        if isinstance(choice, TritonTemplateCaller):
+            choice.bmreq.cleanup_run_fn()
+    return Outcome.of(times["ours"], times["theirs"])
 
 
 class BaselineChoices:
-    """Notes what Inductor finds for the baseline's rows, which it times before ours."""
+    """Notes what Inductor finds for the baseline's choices, which it times before ours."""
 
     def __init__(self, against_cublas: Outcome | None) -> None:
-        self._against_cublas = against_cublas
+        #: Against the best choice once it is known, and until then against cuBLAS.
+        self.outcome = self._against_cublas = against_cublas
         self._cublas_ms: list[float] = []
         self._best: _Timed | None = None
 
-    def watch(self, rows: Sequence[Any]) -> None:
-        for row in rows:
-            if isinstance(row, ExternKernelCaller | TritonTemplateCaller | SubgraphChoiceCaller):
-                row.benchmark = partial(self._note, row, row.benchmark)
+    def watch(self, choices: Sequence[Any]) -> None:
+        for choice in choices:
+            if isinstance(choice, ExternKernelCaller | TritonTemplateCaller | SubgraphChoiceCaller):
+                choice.benchmark = partial(self._note, choice, choice.benchmark)
 
     def _note(
-        self, row: Any, benchmark: Callable[..., float], *inputs: torch.Tensor, out: torch.Tensor
+        self, choice: Any, benchmark: Callable[..., float], *inputs: torch.Tensor, out: torch.Tensor
     ) -> float:
         ms = benchmark(*inputs, out=out)
-        if cublas_among([row]):
+        if cublas_among([choice]):
             self._cublas_ms.append(ms)
         if self._best is None or ms < self._best.ms:
-            self._best = _Timed(ms, row, inputs, out)
+            self._best = _Timed(ms, choice, inputs, out)
         return ms
 
     def our_ms(self, name: str, ours: Callable[..., Any], inputs: Tensors) -> float | None:
-        """From a race with the best row, or else with cuBLAS. None if there can be neither."""
+        """From a comparison with the best choice, or else with cuBLAS. None with neither."""
         best, self._best = self._best, None  # it holds Inductor's tensors
-        if best and not cublas_among([best.row]) and not settings.frozen():
+        if best and not cublas_among([best.choice]) and not settings.frozen():
             with falling_back(name, []), returning_memory():
-                outcome = _rematch(best, ours, inputs)
-                log.logger().info("%s meets %s: %s", name, best.row.name, outcome)
+                self.outcome = outcome = _time_beside(best, ours, inputs)
+                log.logger().info("%s meets %s: %s", name, best.choice.name, outcome)
                 return best.ms * outcome.ours_us / outcome.stock_us
         if (stored := self._against_cublas) and self._cublas_ms:
             return min(self._cublas_ms) * stored.ours_us / stored.stock_us

@@ -1,4 +1,4 @@
-"""Enters our best kernel in Inductor's own autotune table for mm, addmm and bmm."""
+"""Adds our best kernel to Inductor's own autotune choices for mm, addmm and bmm."""
 
 import contextlib
 import math
@@ -20,7 +20,7 @@ from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import report
 from cutlass_templates.inductor.autotune import benchmark, selection
 from cutlass_templates.inductor.autotune.calibration import BaselineChoices, cublas_among
-from cutlass_templates.inductor.autotune.outcome import Route
+from cutlass_templates.inductor.autotune.outcome import Outcome, Route
 from cutlass_templates.inductor.fallback import (
     falling_back,
     require_usable,
@@ -86,7 +86,7 @@ def _problem(kernel_inputs: Any) -> tuple[GemmProblem, list[Any]]:
 
 
 class _Choice(ExternKernelCaller):  # type: ignore[misc]
-    """Our row of the table."""
+    """Our kernel among Inductor's choices."""
 
     def __init__(
         self,
@@ -134,22 +134,22 @@ class Choices:
     def get_template_configs(
         self, kernel_inputs: Any, templates: Any, op_name: str, *args: Any, **kwargs: Any
     ) -> list[Any]:
-        stock = list(
+        theirs = list(
             self._inner.get_template_configs(kernel_inputs, templates, op_name, *args, **kwargs)
         )
         # Inductor turns its search off while it lowers a choice of its own, such as decompose-K.
         searches = config.max_autotune or config.max_autotune_gemm
         if op_name not in CHOICE_OPS or not searches or not self._is_active():
-            return stock
+            return theirs
         with falling_back(op_name, []), returning_memory():
-            return self._with_ours(kernel_inputs, stock)
-        return stock
+            return self._with_ours(kernel_inputs, theirs)
+        return theirs
 
-    def _with_ours(self, kernel_inputs: Any, stock: list[Any]) -> list[Any]:
+    def _with_ours(self, kernel_inputs: Any, theirs: list[Any]) -> list[Any]:
         if recorder.targets():
-            return _record(kernel_inputs, stock)
+            return _record(kernel_inputs, theirs)
         if _is_for_the_pass(kernel_inputs):
-            return stock
+            return theirs
         # From torch 2.13 on, one addmm asks several times. The first time includes cuBLAS.
         asking = (
             id(V.graph),
@@ -157,16 +157,16 @@ class Choices:
             [id(x) for x in kernel_inputs.nodes()[-2:]],
         )
         if asking == self._last_node:
-            return [] if self._is_forced else stock
+            return [] if self._is_forced else theirs
         self._last_node, self._is_forced = asking, False
-        if ours := _offer(kernel_inputs, stock):
+        if ours := _offer(kernel_inputs, theirs):
             self._is_forced = ours.is_forced
-            return [ours] if self._is_forced else [*stock, ours]
-        return stock
+            return [ours] if self._is_forced else [*theirs, ours]
+        return theirs
 
 
 def _is_for_the_pass(kernel_inputs: Any) -> bool:
-    """Such a GEMM has had its race already."""
+    """Such a GEMM has been timed by the pass."""
     m = kernel_inputs.nodes()[-2].get_size()[-2]
     return not can_be_a_choice() or not sympy.sympify(m).is_Integer
 
@@ -177,15 +177,19 @@ def _title(kernel_inputs: Any) -> str:
     return f"{'x'.join(map(str, sizes))} {shapes.dtype_text(a.get_dtype())}"
 
 
-def _record(kernel_inputs: Any, stock: list[Any]) -> list[Any]:
+def _record(kernel_inputs: Any, theirs: list[Any]) -> list[Any]:
     """Notes the GEMM, and spares Inductor a search whose result would be thrown away."""
     with contextlib.suppress(CantImplementError):
         if not _is_for_the_pass(kernel_inputs):
             recording.note_plain(Task(_problem(kernel_inputs)[0]))
-    return cublas_among(stock) if "ATEN" in config.max_autotune_gemm_backends.upper() else stock
+    return cublas_among(theirs) if "ATEN" in config.max_autotune_gemm_backends.upper() else theirs
 
 
-def _offer(kernel_inputs: Any, stock: Sequence[Any]) -> _Choice | None:
+def _times(outcome: Outcome | None) -> dict[str, float]:
+    return {"ours_us": outcome.ours_us, "stock_us": outcome.stock_us} if outcome else {}
+
+
+def _offer(kernel_inputs: Any, theirs: Sequence[Any]) -> _Choice | None:
     node, device = V.graph.current_node, kernel_inputs.device()
     entry = report.take(node)
     # Other nodes become GEMMs only now, as a 1x1 convolution does.
@@ -203,37 +207,40 @@ def _offer(kernel_inputs: Any, stock: Sequence[Any]) -> _Choice | None:
         problem, inputs = _problem(kernel_inputs)
         task = Task(problem)
         found = selection.compare(
-            task, benchmark.Against.CUBLAS if cublas_among(stock) else None, device
+            task, benchmark.Against.CUBLAS if cublas_among(theirs) else None, device
         )
         ours, outcome = found.ours, found.outcome
-        times = {"ours_us": outcome.ours_us, "stock_us": outcome.stock_us} if outcome else {}
         if outcome and not outcome.is_won:
-            record("cuBLAS is faster", **times)
-            log.logger().info("%s: left to the baseline, as cuBLAS is faster; %s", task, outcome)
+            record("we are no faster than cuBLAS", **_times(outcome))
+            log.logger().info(
+                "%s: left to the baseline, as we are no faster than cuBLAS; %s", task, outcome
+            )
             return None
-        record("the baseline's best is faster in Inductor's own table", **times)
+        record("another of Inductor's choices is faster", **_times(outcome))
         log.logger().info(
-            "%s: %s joins Inductor's table; %s", task, ours, outcome or "not raced with cuBLAS"
+            "%s: %s joins Inductor's choices; %s", task, ours, outcome or "not compared with cuBLAS"
         )
+
+        others = BaselineChoices(outcome)
 
         def on_win() -> None:
             fused = None if problem.graph.is_identity else problem.epilogue
-            record(fused=fused, kernel=ours.name, config=str(ours.config), **times)
-            log.logger().info("%s: %s wins Inductor's table", task, ours)
+            record(fused=fused, kernel=ours.name, config=str(ours.config), **_times(others.outcome))
+            log.logger().info("%s: %s wins among Inductor's choices", task, ours)
 
         spec = dispatch.make_spec(task, [Route(math.inf, ours)])
         layout = kernel_inputs.output_layout(flexible=False)
-        return _Choice(ours, spec, inputs, layout, BaselineChoices(outcome), on_win, task.is_forced)
+        return _Choice(ours, spec, inputs, layout, others, on_win, task.is_forced)
     record(*reasons)
     return None
 
 
-def _with_ours_last(rows: list[Any]) -> list[Any]:
-    """Inductor times its rows in order, and ours is scaled from the best of the others."""
-    ours = [row for row in rows if isinstance(row, _Choice)]
-    others = [row for row in rows if not isinstance(row, _Choice)]
-    for row in ours:
-        row.others.watch(others)
+def _with_ours_last(choices: list[Any]) -> list[Any]:
+    """Inductor times its choices in order, and ours is scaled from the best of the others."""
+    ours = [choice for choice in choices if isinstance(choice, _Choice)]
+    others = [choice for choice in choices if not isinstance(choice, _Choice)]
+    for choice in ours:
+        choice.others.watch(others)
     return [*others, *ours]
 
 

@@ -1,0 +1,90 @@
+"""The passes, and Inductor's own lowering and code generation for CUDA, with no GPU.
+
+This reaches what only runs for CUDA tensors, on releases of torch that no GPU of ours has.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import narrow_models
+
+pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
+
+QKV, GATED, OUT, DOWN = "(256+256+256)x256", "512x256", "256x256", "256x512"
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lowering")
+    settings = {"CUTLASS_TEMPLATES_STRICT": "1", "CUTLASS_TEMPLATES_CACHE_DIR": str(folder)}
+    subprocess.run(
+        [sys.executable, "-m", "tests.lowering.cases", folder / "results.json"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | settings | {"CUDA_VISIBLE_DEVICES": ""},
+        check=True,
+    )
+    results = json.loads((folder / "results.json").read_text())
+
+    def result(name):
+        assert "error" not in results[name], results[name]["error"]
+        return results[name]
+
+    return result
+
+
+def library_calls(code):
+    return sorted(re.findall(r"extern_kernels\.(\w+)\(", code))
+
+
+@pytest.mark.parametrize(
+    ("name", "m", "choices"),
+    [("prefill", 128, 1), ("no mode", 128, 1), ("dynamic", 130, 0), ("decode", 1, 0)],
+)
+def test_a_block_is_four_launches_of_ours(compiled, name, m, choices):
+    found = compiled(name)
+    ours = {entry["gemm"] for entry in found["report"] if entry["kernel"]}
+    assert ours == {f"{m}x{sizes} bf16 rc" for sizes in (QKV, GATED, OUT, DOWN)}
+    fused = ["cutlass_fused", *["cutlass_fused_one"] * (3 - choices)]
+    assert library_calls(found["code"]) == fused + ["cutlass_gemm"] * choices
+    assert not re.search(r"triton_\w*(silu|_mm)\w*\.run", found["code"])
+
+
+def test_the_norm_after_a_residual_is_compiled_on_both_sides(compiled):
+    with_norm = [code for code in compiled("no mode")["nested"] if "rsqrt" in code]
+    assert [*map(library_calls, with_norm)] == [["cutlass_fused_one"], ["mm"]]
+
+
+def test_a_gemv_meets_the_sum_that_inductor_makes_of_it(compiled):
+    baselines = [code for code in compiled("decode")["nested"] if "cutlass_fused" not in code]
+    assert [(library_calls(x), "tl.sum" in x) for x in baselines] == [([], True)] * 4
+
+
+def test_a_training_step_keeps_no_gemm_of_the_baseline(compiled):
+    found = compiled("training")
+    assert [bool(entry["kernel"]) for entry in found["report"]] == [True] * 5
+    assert [x.startswith("cutlass_") for x in library_calls(found["code"])] == [True] * 5
+
+
+def test_cpp_wrapper_calls_the_operator(compiled):
+    found = compiled("cpp_wrapper")
+    assert [bool(entry["kernel"]) for entry in found["report"]] == [True] * 2
+    assert "cutlass_templates::fused_one" in found["code"] or "fused_one.default" in found["code"]
+    assert "aoti_torch_cuda_mm_out" not in found["code"]
+
+
+@pytest.mark.parametrize("name", narrow_models.MODELS)
+def test_each_format_is_one_launch(compiled, name):
+    found = compiled(name)
+    (entry,) = found["report"]
+    assert entry["gemm"].endswith(narrow_models.MODELS[name][2])
+    assert (library_calls(found["code"]), ".run(" in found["code"]) == (
+        ["cutlass_fused_one"],
+        False,
+    )
