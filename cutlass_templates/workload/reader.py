@@ -81,7 +81,7 @@ def _decode(data: bytes) -> str:
         raise InvalidInputError("it is a spreadsheet or an archive; save it as CSV")
     # A table is no prose to judge an encoding by. With no sample, the first that fits is taken.
     found = charset_normalizer.from_bytes(
-        data, steps=1, chunk_size=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     )
     text = str(found.best())
     if not found or "\0" in text:

@@ -24,7 +24,7 @@ def our_ms(cublas_ms, triton_ms):
 @pytest.mark.parametrize(
     ("triton_ms", "frozen", "expected_ms"), [(3.0, 0, 1.8), (1.0, 0, 0.8), (1.0, 1, 1.8)]
 )
-def test_it_is_scaled_from_the_best_row(triton_ms, frozen, expected_ms, setting, monkeypatch):
+def test_it_is_scaled_from_the_best_choice(triton_ms, frozen, expected_ms, setting, monkeypatch):
     setting("FROZEN", frozen)
     monkeypatch.setattr(calibration, "_time_beside", lambda *_: AGAINST_TRITON)
     assert our_ms(2.0, triton_ms) == pytest.approx(expected_ms)
@@ -47,9 +47,9 @@ def test_copies_keep_a_view_within_its_base(monkeypatch):
         assert view.data_ptr() == whole[1:].data_ptr()
 
 
-def test_our_row_is_timed_after_rows_that_were_added_later():
+def test_our_choice_is_timed_after_choices_that_were_added_later():
     ours, triton = object.__new__(choices._Choice), object.__new__(TritonTemplateCaller)
     ours.others, triton.benchmark = calibration.BaselineChoices(None), lambda out: 2.0
     assert choices._with_ours_last([ours, triton]) == [triton, ours]
     triton.benchmark(out=None)
-    assert ours.others._best.row is triton
+    assert ours.others._best.choice is triton

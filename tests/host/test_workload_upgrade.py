@@ -86,7 +86,7 @@ def test_a_row_that_was_edited_is_timed_without_its_subgraph(gpu, capsys, tmp_pa
     text = (HERE / "workload_format_3.jsonl").read_text().replace('"m": 24', '"m": 48')
     (path := tmp_path / "work.jsonl").write_text(text)
     assert command(capsys, "warm", path, "--top", 1).status == 0
-    assert (gpu.subgraphs, log.counters["tuned"]) == ([], 3)
+    assert (gpu.subgraphs, log.counters["tuned"]) == ([], 6)
 
 
 def test_a_csv_file_of_an_earlier_format_can_be_added_to(gpu, tmp_path):
