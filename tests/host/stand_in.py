@@ -68,6 +68,8 @@ class StandIn:
         monkeypatch.setattr(driver, "describe", lambda index: named_device("h100"))
         monkeypatch.setattr(tensors, "require_on_gpu", lambda *_: None)
         monkeypatch.setattr(program.Plan, "_launch", launch)
+        monkeypatch.setattr(driver, "is_capturing", lambda index: False)
+        monkeypatch.setattr(api, "GpuBenchmarker", Benchmarker)
         if real_stores:
             real_tensors = baseline.real_tensors
             monkeypatch.setattr(
@@ -75,8 +77,6 @@ class StandIn:
             )
             monkeypatch.setattr(driver, "has_gpu", lambda: True)
             monkeypatch.setattr(driver, "current_index", lambda: 0)
-            monkeypatch.setattr(driver, "is_capturing", lambda index: False)
-            monkeypatch.setattr(api, "GpuBenchmarker", Benchmarker)
             monkeypatch.setattr(benchmark, "_measure", run_comparison)
             call._plans.clear()
             call._programs.clear()
