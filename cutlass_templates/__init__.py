@@ -6,6 +6,8 @@ Names load on first use, so importing the package imports neither torch, CUDA no
 import importlib
 from typing import TYPE_CHECKING, Any
 
+__version__ = "0.1.0"
+
 if TYPE_CHECKING:
     from cutlass_templates import interop as interop
     from cutlass_templates import testing as testing
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from cutlass_templates.codegen.families.collective import CollectiveGemmTemplate
     from cutlass_templates.codegen.families.dsl import CuteDSLGemmTemplate
     from cutlass_templates.codegen.families.hopper import CuteGemmTemplate
+    from cutlass_templates.codegen.families.registered import register_template
     from cutlass_templates.codegen.template import CUTLASSTemplate
     from cutlass_templates.comparison.api import compare
     from cutlass_templates.direct.call import gemm
@@ -69,12 +72,14 @@ __all__ = [
     "inductor_options",
     "record",
     "register_ops",
+    "register_template",
     "report",
 ]
 
 _HOMES = {
     "bench.request": ["CUTLASSBenchmarkRequest"],
     "codegen.caller": ["CUTLASSTemplateCaller"],
+    "codegen.families.registered": ["register_template"],
     "comparison.api": ["compare"],
     "direct.call": ["gemm"],
     "direct.variants": ["fp8_gemm", "grouped_gemm"],
@@ -111,4 +116,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return [*__all__, "__version__"]

@@ -17,6 +17,14 @@ class TooFewSMsError(CantImplementError):
     """The stream's green context cannot hold at once the CTAs that wait for one another."""
 
 
+class OtherSizesError(CantImplementError):
+    """A user's kernel was tuned at other sizes, and is not known to be right at those of a call."""
+
+
+class CapturingError(CantImplementError):
+    """A kernel must be checked before it runs, which a CUDA graph capture does not allow."""
+
+
 class BuildError(CutlassTemplatesError):
     """There is no binary: the toolchain is missing, it failed, or the cache is frozen."""
 

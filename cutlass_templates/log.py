@@ -6,8 +6,8 @@ from collections import Counter
 
 from cutlass_templates import settings
 
-#: compiled (nvcc runs), tried (trials in the worker), benchmarked (contenders timed) and
-#: tuned (problems).
+#: compiled (nvcc runs), tried (trials in the worker), benchmarked (contenders timed), tuned
+#: (problems) and checked (past winners whose source had changed).
 counters: Counter[str] = Counter()
 
 _logger = logging.getLogger("cutlass_templates")

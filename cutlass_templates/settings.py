@@ -11,7 +11,6 @@ from cutlass_templates.errors import InvalidInputError
 
 PREFIX = "CUTLASS_TEMPLATES_"
 EFFORTS = ("none", "fast", "default", "max")
-FAMILIES = ("cute", "collective", "dsl", "gemv")
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 _YES = ("1", "true", "yes", "on")
 _NO = ("0", "false", "no", "off")
@@ -95,11 +94,8 @@ def effort() -> str:
 
 
 def families() -> tuple[str, ...]:
-    """The only families that may be used. Empty when any may."""
-    names = tuple(_text("FAMILY").lower().replace(",", " ").split())
-    if unknown := [name for name in names if name not in FAMILIES]:
-        raise InvalidInputError(f"unknown family {unknown[0]!r}; use one of {', '.join(FAMILIES)}")
-    return names
+    """The only families that may be used. Empty when any may. The registry checks the names."""
+    return tuple(_text("FAMILY").lower().replace(",", " ").split())
 
 
 def force() -> bool:
@@ -138,7 +134,7 @@ def check() -> None:
     """Raises InvalidInputError for the first bad value."""
     paths = (cache_dirs, record, cutlass_dir)
     flags = (force, frozen, strict, code_cache)
-    for read in (*paths, *flags, log_level, effort, families, jobs, trial_seconds):
+    for read in (*paths, *flags, log_level, effort, jobs, trial_seconds):
         read()
 
 

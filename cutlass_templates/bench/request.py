@@ -1,8 +1,8 @@
 """`CUTLASSBenchmarkRequest`: all it takes to build, run and time one kernel, in any process."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property
+from dataclasses import dataclass, field, fields
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from cutlass_templates.build.binaries import get_binary
 from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.runtime import driver
 from cutlass_templates.runtime.program import Program
+from cutlass_templates.runtime.sized_program import RequireSizes, SizedProgram
 from cutlass_templates.spec.launch import Launch
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import Siblings
@@ -28,6 +29,8 @@ class CUTLASSBenchmarkRequest:
     _launch: Launch
     _runtime_values: tuple[tuple[str, Any], ...]
     _siblings: Siblings
+    #: For a kernel that may be wrong at other sizes than the problem's. It is not pickled.
+    _require_sizes: RequireSizes | None = field(default=None, compare=False)
 
     @property
     def name(self) -> str:
@@ -57,11 +60,13 @@ class CUTLASSBenchmarkRequest:
 
     @cached_property
     def _program(self) -> Program:
+        require = self._require_sizes
+        kind = Program if require is None else partial(SizedProgram, require)
         values = dict(self._runtime_values)
-        return Program(self.problem, self._job, self._launch, values, self._siblings)
+        return kind(self.problem, self._job, self._launch, values, self._siblings)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
 
     def __repr__(self) -> str:
         return f"CUTLASSBenchmarkRequest({self.name}, {self.problem})"

@@ -5,6 +5,8 @@ import math
 from pathlib import PurePath
 from typing import Any
 
+from cutlass_templates.settings import EFFORTS
+
 #: Of every record, and of a bundle's manifest.
 FORMAT = 1
 
@@ -27,6 +29,12 @@ def _is_sample(value: Any) -> bool:
     return isinstance(value, float) or (type(value) is int and abs(value) < 2**53)
 
 
+def _is_states(value: Any) -> bool:
+    return isinstance(value, dict) and _fits(
+        [*value.values()], [{"signature": str, "configs": list}]
+    )
+
+
 _SUBJECT = {"problem": dict, "gpu": _is_word}
 _CANDIDATE = {
     "config": object,
@@ -41,6 +49,15 @@ _CANDIDATES = {**_SUBJECT, "names": [_is_word]}
 _BUCKET = {"tuned_at": {"batch": _is_size, "m": _is_size}}
 _RACE = {"kernel": _is_word, "ours_us": _is_time, "stock_us": _is_time}
 _GEMM_WINNER = {**_SUBJECT, "winner": _CANDIDATE, "others": [_CANDIDATE]}
+#: The first release wrote only the fields above. A winner may also have an `artifact`.
+_SEARCH = {
+    "effort": EFFORTS.__contains__,
+    "order": _is_word,
+    "families": [_is_word],
+    "templates": _is_states,
+}
+_TAGGED = {**_CANDIDATE, "family": _is_word}
+_SEARCHED_WINNER = {**_SUBJECT, "search": _SEARCH, "winner": _TAGGED, "others": [_TAGGED]}
 _FUNCTION_WINNER = {"function": object, "best": object, "tried": list}
 _BY_NAME: dict[str, Record] = {
     "entry.json": _BINARY,
@@ -71,6 +88,8 @@ def _shape(path: PurePath, record: Record) -> Record:
         return _BUCKET
     if path.name.startswith("race-"):
         return _RACE
+    if "search" in record:
+        return _SEARCHED_WINNER
     return _GEMM_WINNER if "winner" in record else _FUNCTION_WINNER
 
 

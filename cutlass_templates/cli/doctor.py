@@ -11,8 +11,13 @@ from cutlass_templates.build.dsl import find_dsl
 from cutlass_templates.build.nvcc import compile_cubin
 from cutlass_templates.build.pool import worker_count
 from cutlass_templates.build.toolchain import find_toolchain
+from cutlass_templates.codegen.families import registered
 from cutlass_templates.codegen.families.hopper import CuteGemmTemplate
-from cutlass_templates.codegen.families.registry import candidate_families, has_kernels_for
+from cutlass_templates.codegen.families.registry import (
+    candidate_families,
+    has_kernels_for,
+    named_families,
+)
 from cutlass_templates.errors import BuildError, CutlassTemplatesError, DeviceError
 from cutlass_templates.runtime import driver
 from cutlass_templates.spec.problem import GemmProblem
@@ -34,9 +39,11 @@ def _backend() -> str:
 
 def _settings() -> str:
     settings.check()
+    named_families()
     flags = (settings.force, settings.frozen, settings.strict)
     on = "".join(f", {flag.__name__}" for flag in flags if flag())
-    return f"effort {settings.effort()}, {worker_count()} parallel builds{on}"
+    users = "".join(f", template {each}" for each in registered.import_paths().values())
+    return f"effort {settings.effort()}, {worker_count()} parallel builds{on}{users}"
 
 
 def _cache() -> str:

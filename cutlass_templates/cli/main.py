@@ -21,7 +21,8 @@ from cutlass_templates.spec.device import NAMED_DEVICES, named_device
 from cutlass_templates.spec.problem import GemmProblem
 
 _Family = Annotated[
-    str | None, typer.Option(help=f"Use only this family: {', '.join(settings.FAMILIES)}.")
+    str | None,
+    typer.Option(help="Use only this family: cute, say, or a template's class."),
 ]
 
 #: With no file's name, these come from writing to a stream.
@@ -69,9 +70,9 @@ def render(
     m, n, k = map(int, sizes.groups())
     problem = GemmProblem(m, n, k, dtype, layout, epilogue).with_usual_types()
 
-    from cutlass_templates.codegen.families.registry import candidate_families
+    from cutlass_templates.codegen.families.registry import candidate_families, families
 
-    with settings.overridden(FAMILY=family or ",".join(settings.families() or settings.FAMILIES)):
+    with settings.overridden(FAMILY=family or ",".join(settings.families() or families())):
         print(candidate_families(problem, named_device(gpu)).generate().source, end="")
 
 
@@ -92,6 +93,10 @@ def warm(
     given = {"JOBS": jobs, "FAMILY": family}
     with settings.overridden(**{name: str(value) for name, value in given.items() if value}):
         settings.check()  # a bad value is one error, and not one for each row
+        if settings.families():
+            from cutlass_templates.codegen.families.registry import named_families
+
+            named_families()
         raise typer.Exit(run_warm(workload, gpu, top, ray, dry_run, as_json))
 
 

@@ -8,7 +8,10 @@ from typing import Any
 import sympy
 import torch
 
-from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.build.files import digest
+from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.runtime import artifact
+from cutlass_templates.spec.launch import Launch
 
 
 def canonical(value: Any) -> Any:
@@ -27,3 +30,33 @@ def canonical(value: Any) -> Any:
         f"a {type(value).__name__} cannot be part of a config or of a template's context; "
         "use numbers, strings, tuples, dicts and dataclasses"
     )
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    factory = field.default_factory
+    return field.default if factory is dataclasses.MISSING else factory()
+
+
+def matches(stored: Any, value: Any) -> bool:
+    """Whether `stored` is what `canonical` once made of this value.
+
+    A field that was added to a dataclass since then is ignored while it holds its default. Every
+    other field was stored, so a default that has changed cannot give one config for another.
+    """
+    if dataclasses.is_dataclass(value) and isinstance(stored, dict):
+        fields = {x.name: (x, getattr(value, x.name)) for x in dataclasses.fields(value)}
+        return stored.keys() <= fields.keys() and all(
+            matches(stored[name], held) if name in stored else held == _default(field)
+            for name, (field, held) in fields.items()
+        )
+    if isinstance(value, list | tuple) and isinstance(stored, list):
+        return len(stored) == len(value) and all(map(matches, stored, value))
+    return digest(stored) == digest(canonical(value))
+
+
+def launch_key(launch: Launch) -> str:
+    """A short hash, which a new field of a launch leaves as it is while it holds its default."""
+    try:
+        return digest(artifact.to_json(launch))[:8]
+    except CantImplementError:
+        return digest(canonical(launch))[:8]

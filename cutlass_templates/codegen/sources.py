@@ -1,5 +1,8 @@
 """The Jinja files and headers that templates are made of."""
 
+import fnmatch
+import posixpath
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -10,9 +13,11 @@ import jinja2.meta
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.errors import InvalidInputError
 
-#: Those under ct/ that are not the CuTe kernel's alone.
-SHARED_HEADERS = ("ct/barrier.cuh", "ct/math.cuh", "ct/tensor.cuh")
 _HEADER_SUFFIXES = (".h", ".hpp", ".cuh", ".inl")
+#: The group is empty where a macro gives the file's name.
+_INCLUDE = re.compile(r"""(?:\#\s*include(?:_next)?\b|__has_include\s*\()\s*(?:["<]([^">\n]*))?""")
+#: A user's header in one of these folders replaces CUTLASS's own, which CUTLASS may include.
+_CUTLASS_FOLDERS = ("cutlass/*", "cute/*")
 
 Files = tuple[tuple[str, str], ...]
 
@@ -27,6 +32,29 @@ def read_headers(folders: Sequence[Path]) -> Files:
             if path.suffix in _HEADER_SUFFIXES:
                 found.setdefault(path.relative_to(folder).as_posix(), path.read_text("utf-8"))
     return tuple(found.items())
+
+
+@lru_cache(maxsize=1024)
+def _dependencies(path: str, text: str) -> frozenset[str]:
+    """Patterns for each file that the text may read. `#if` is ignored, so there may be too many."""
+    names = {re.sub(r"\{\{.*\}\}|\[", "*", name) or "*" for name in _INCLUDE.findall(text)}
+    # The source is compiled beside the folder `include`, which holds the headers.
+    beside = posixpath.dirname(path)
+    paths = (posixpath.normpath(posixpath.join(x, y)) for x in ("include", beside) for y in names)
+    return frozenset(each.removeprefix("include/") for each in paths)
+
+
+def included(source: str, headers: Files) -> Files:
+    """The headers that a C++ source includes, directly or through another header."""
+    texts, found = dict(headers), set[str]()
+    waiting = [*_dependencies("", source), *_CUTLASS_FOLDERS]
+    while waiting:
+        pattern = waiting.pop()
+        for name in fnmatch.filter(texts, pattern) if "*" in pattern else [pattern]:
+            if name in texts and name not in found:
+                found.add(name)
+                waiting += _dependencies(f"include/{name}", texts[name])
+    return tuple((name, texts[name]) for name in sorted(found))
 
 
 @lru_cache(maxsize=256)

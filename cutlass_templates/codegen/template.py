@@ -19,7 +19,7 @@ from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.codegen import sources
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
-from cutlass_templates.codegen.canonical import canonical
+from cutlass_templates.codegen.canonical import canonical, launch_key
 from cutlass_templates.codegen.printers.cpp import print_epilogue
 from cutlass_templates.codegen.printers.params import print_params
 from cutlass_templates.errors import CantImplementError, InvalidInputError
@@ -34,6 +34,10 @@ from cutlass_templates.spec.siblings import ALONE, Siblings
 
 #: The kernel's name is a hash of its source, so this stands in for it until the source is known.
 _NAME_PLACEHOLDER = "CUTLASS_KERNEL_NAME"
+
+
+def is_ours(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] == __name__.partition(".")[0]
 
 
 class CUTLASSTemplate(ABC):
@@ -149,14 +153,14 @@ class CUTLASSTemplate(ABC):
             raise InvalidInputError(f"cannot render {self.template_file}: {error}") from error
 
     def make_key(self, config: Any) -> str:
-        """The sha256 of all that Jinja and nvcc see. No run-time value is among that."""
+        """The sha256 of all that Jinja and nvcc see, which leaves out every run-time value."""
         # Nothing says what an overriding `render` reads, so its result is the only safe key.
-        custom = None if type(self).render is CUTLASSTemplate.render else self.render(config)
+        custom = self.render(config) if self._has_own_render() else None
         return digest(self._fingerprint, canonical(self._variables(config)), custom)
 
     def generate_code_and_args(self, config: Any) -> tuple[str, tuple[KernelArg, ...]]:
         """The source, through `code_cache`, and the fields of the kernel's `Params`."""
-        return self._named_source(config)[1], self._full_launch(config).args
+        return self._job(config).source, self._full_launch(config).args
 
     def generate(self, config: Any = None, **runtime_args: Any) -> CUTLASSTemplateCaller:
         """A caller for this config, by default the first. Needs no GPU and no compiler."""
@@ -167,10 +171,9 @@ class CUTLASSTemplate(ABC):
                 f"`{unknown[0]}` is no run-time argument; there are: {', '.join(names) or 'none'}"
             )
         values = dict(zip(names, self.get_runtime_arg_values(**runtime_args), strict=True))
-        job = self._job_type(*self._named_source(config), self._headers, self.device.arch)
         request = CUTLASSBenchmarkRequest(
             self.problem,
-            job,
+            self._job(config),
             self._full_launch(config),
             tuple(values.items()),
             self._siblings,
@@ -192,10 +195,6 @@ class CUTLASSTemplate(ABC):
         """The C++ type in which a Python number reaches the epilogue."""
         return "float"
 
-    def _guest_places(self) -> Sequence[int]:
-        """Where its best configs stand among those of a family that leads."""
-        return ()
-
     def _sum_order(self, config: Any) -> object:
         """Configs with equal values give equal bits. 1 is a single pass along K."""
         return config
@@ -204,40 +203,68 @@ class CUTLASSTemplate(ABC):
     def _stored_name(self) -> str:
         return type(self).__qualname__
 
-    def _search_identity(self, configs: Sequence[Any]) -> Sequence[Any]:
-        """What names the record of a search: any flags, then these configs."""
-        return configs
+    def _shares_kernels_at(self, sizes: Mapping[str, int]) -> bool:
+        """Whether a winner that was tuned at these sizes could serve this problem."""
+        return True
 
-    def _loadable_configs(self) -> Sequence[Any]:
-        """Those that a stored winner may have."""
-        return self.configs()
+    def _signature(self, config: Any) -> str:
+        """A hash of what the subclass adds to this kernel, without our headers and printers."""
+        launch = launch_key(self._full_launch(config))
+        files = [self.render(config)] if self._has_own_render() else self._files
+        variables = canonical([self.header(), self.globals(), self.context(config)])
+        return digest(files, self._own_headers, variables, launch)
 
-    def _resolve(self, attribute: str, path: str | Path) -> Path:
+    @classmethod
+    def _has_own_render(cls) -> bool:
+        return cls.render is not CUTLASSTemplate.render
+
+    @classmethod
+    def _resolve(cls, attribute: str, path: str | Path) -> Path:
         if Path(path).is_absolute():
             return Path(path)
-        owner = next(base for base in type(self).__mro__ if attribute in vars(base))
+        owner = next(base for base in cls.__mro__ if attribute in vars(base))
         try:
             return Path(inspect.getfile(owner)).resolve().parent / path
         except (TypeError, OSError):  # defined in a notebook or at the prompt
             return Path(path).resolve()
 
+    @classmethod
+    def _source_files(cls) -> sources.Files:
+        """The Jinja files and the headers that the class names, as they are now."""
+        headers = sources.read_headers([cls._resolve("include_dirs", x) for x in cls.include_dirs])
+        return headers if cls._has_own_render() else (*cls._read_template(cls), *headers)
+
+    @classmethod
+    def _read_template(cls, holder: Any) -> sources.Files:
+        if not hasattr(holder, "template_file"):
+            raise InvalidInputError(f"{cls.__name__} must set `template_file`")
+        return sources.read_template(cls._resolve("template_file", holder.template_file))
+
     @cached_property
     def _files(self) -> sources.Files:
-        if not hasattr(self, "template_file"):
-            raise InvalidInputError(f"{type(self).__name__} must set `template_file`")
-        return sources.read_template(self._resolve("template_file", self.template_file))
+        return self._read_template(self)
+
+    @cached_property
+    def _own_headers(self) -> sources.Files:
+        return sources.read_headers([self._resolve("include_dirs", x) for x in self.include_dirs])
 
     @cached_property
     def _headers(self) -> sources.Files:
-        own = [self._resolve("include_dirs", folder) for folder in self.include_dirs]
-        return sources.read_headers([*own, TEMPLATES / "include"])
+        """All that a source could include. A kernel's job holds only those that it does."""
+        ours = sources.read_headers([TEMPLATES / "include"])
+        return tuple(dict((*ours, *self._own_headers)).items())
 
     @cached_property
     def _fingerprint(self) -> str:
-        files = self._files if type(self).render is CUTLASSTemplate.render else None
-        return digest(files, self._headers, self.device.arch)
+        if self._has_own_render():
+            return digest(self._headers, self.device.arch)
+        texts = "\n".join([*(text for _, text in self._files), self.header()])
+        return digest(self._files, self._included(texts), self.device.arch)
 
-    def _named_source(self, config: Any) -> tuple[str, str]:
+    def _included(self, source: str) -> sources.Files:
+        return sources.included(source, self._headers)
+
+    def _job(self, config: Any) -> CompileJob:
         if not settings.code_cache():
             source = self.render(config)
         elif (key := self.make_key(config)) in self.code_cache:
@@ -248,8 +275,9 @@ class CUTLASSTemplate(ABC):
             raise InvalidInputError(
                 f"{type(self).__name__} must name its kernel {{{{ kernel_name }}}}"
             )
-        name = f"cutlass_{digest(source, self._fingerprint)[:8]}"
-        return name, source.replace(_NAME_PLACEHOLDER, name)
+        headers, arch = self._included(source), self.device.arch
+        name = f"cutlass_{digest(source, headers, arch, self._job_type.flags)[:8]}"
+        return self._job_type(name, source.replace(_NAME_PLACEHOLDER, name), headers, arch)
 
     def _full_launch(self, config: Any) -> Launch:
         launch = self.launch(config)

@@ -13,13 +13,13 @@ import torch
 from cutlass_templates import log, settings
 from cutlass_templates.build import files
 from cutlass_templates.build.nvcc import InterruptedBuildError
-from cutlass_templates.codegen.families.registry import has_kernels_for
+from cutlass_templates.codegen.families.built_in import HOPPER
+from cutlass_templates.codegen.families.registry import has_kernels_for, has_registered_template
 from cutlass_templates.compat import inductor_cache_dir
 from cutlass_templates.errors import CantImplementError, CutlassTemplatesError, FrozenMissError
 from cutlass_templates.inductor.report import LEFT
 from cutlass_templates.runtime import driver
 from cutlass_templates.runtime.isolation import supervisor
-from cutlass_templates.space import sm90
 from cutlass_templates.spec.problem import GemmProblem
 
 MIN_MULTIPLY_ADDS = 2**24
@@ -42,14 +42,16 @@ def require_usable(device: torch.device) -> None:
 def runs_hoppers_kernels(problem: GemmProblem, device: torch.device) -> bool:
     """A graph that is surveyed with no GPU counts as one for Hopper."""
     is_known = device.type == "cuda" and driver.has_gpu()
-    is_hopper = not is_known or driver.describe(device.index).capability == 90
-    return is_hopper and problem.dtype in sm90.OPERAND_DTYPES and not problem.sparse
+    is_hopper = not is_known or driver.describe(device.index).capability in HOPPER.capabilities
+    return is_hopper and HOPPER.multiplies(problem)
 
 
 def require_worth_building(problem: GemmProblem, device: torch.device) -> None:
     """The other kernels take many times as long to build, which a trivial product never repays."""
     is_trivial = math.prod(problem.sizes().values()) < MIN_MULTIPLY_ADDS
-    if is_trivial and not runs_hoppers_kernels(problem, device) and not settings.force():
+    if not is_trivial or settings.force() or runs_hoppers_kernels(problem, device):
+        return
+    if not has_registered_template(problem):
         raise CantImplementError("it is too small to repay the building of collective kernels")
 
 

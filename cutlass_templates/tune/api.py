@@ -92,3 +92,9 @@ def tuned(
     else:
         log.logger().info("tuned %s", result)
     return result.winner
+
+
+def passes_check(caller: CUTLASSTemplateCaller, device: torch.device) -> bool:
+    benchmarker = GpuBenchmarker(caller.request.problem, device, caller.request._siblings)
+    with returning_memory():
+        return loop.passes_check(caller, benchmarker, device.index)

@@ -6,17 +6,20 @@ from typing import Any
 
 import torch
 
-from cutlass_templates.bench.inputs import cut, timing_sets
+from cutlass_templates.bench.inputs import cut, make_inputs, timing_sets
 from cutlass_templates.bench.neighbours import beside_captures, others_may_use_gpu
 from cutlass_templates.bench.reference import SLACK, WIDE_SLACK, Reference
 from cutlass_templates.bench.timer import Timing, gpu_lock, measure
+from cutlass_templates.build.library import LibraryJob
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import driver
 from cutlass_templates.runtime.isolation import trials
-from cutlass_templates.spec.collective import CollectiveConfig
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
+
+#: Added to 1, each gives a number that TF32 or fp32 would round.
+_BEYOND_NARROWER_TYPE = {"fp32": 2.0**-12, "fp64": 2.0**-30}
 
 
 def contender(caller: CUTLASSTemplateCaller) -> Callable[..., Any]:
@@ -33,17 +36,24 @@ class GpuBenchmarker:
         self._problem = problem
         self._siblings = siblings
         self._device = device
-        self._references: dict[float, Reference] = {}
+        self._references: dict[tuple[float, bool], Reference] = {}
 
-    def _reference(self, caller: CUTLASSTemplateCaller) -> Reference:
-        """The epilogue of a user's own template is in fp32, whatever the problem."""
-        is_wide = self._problem.graph.is_wide and isinstance(caller.config, CollectiveConfig)
-        slack = WIDE_SLACK if is_wide else SLACK
-        if slack not in self._references:
+    def _reference(self, caller: CUTLASSTemplateCaller, is_precise: bool = False) -> Reference:
+        """The printed epilogue is in fp32, whatever the problem, except in a collective kernel."""
+        is_wide = is_precise or isinstance(caller.request._job, LibraryJob)
+        key = (WIDE_SLACK if is_wide and self._problem.graph.is_wide else SLACK, is_precise)
+        if key not in self._references:
             if driver.is_capturing(self._device.index):
                 raise InvalidInputError("nothing can be tuned while a CUDA graph is being captured")
-            self._references[slack] = Reference(self._problem, self._device, slack=slack)
-        return self._references[slack]
+            inputs = self._precise_inputs() if is_precise else None
+            self._references[key] = Reference(self._problem, self._device, inputs, key[0])
+        return self._references[key]
+
+    def _precise_inputs(self) -> list[Any]:
+        """Values that the next narrower type cannot hold. One column of A keeps the sums exact."""
+        a, *others = make_inputs(self._problem, self._device, exact=True)
+        a[..., 1:] = 0
+        return [a.mul_(1 + _BEYOND_NARROWER_TYPE[self._problem.dtype]), *others]
 
     @cached_property
     def _sets(self) -> list[Sequence[Any]]:
@@ -54,7 +64,16 @@ class GpuBenchmarker:
             return self._mismatch(caller)
 
     def _mismatch(self, caller: CUTLASSTemplateCaller) -> str | None:
-        problem, siblings, reference = self._problem, self._siblings, self._reference(caller)
+        """The usual inputs are exact in bf16, so a user's kernel must also show its precision."""
+        reason = self._mismatch_with(self._reference(caller), caller)
+        is_users = caller.request._require_sizes is not None
+        if not reason and is_users and self._problem.dtype in _BEYOND_NARROWER_TYPE:
+            reason = self._mismatch_with(self._reference(caller, is_precise=True), caller)
+            return reason and f"less precise than {self._problem.dtype}: {reason}"
+        return reason
+
+    def _mismatch_with(self, reference: Reference, caller: CUTLASSTemplateCaller) -> str | None:
+        problem, siblings = self._problem, self._siblings
         outs = reference.poisoned_outputs()
         views = cut(problem.outputs, outs, siblings)
         # Siblings' outputs must not interleave. Copied as bytes, a poisoned bool stays poisoned.

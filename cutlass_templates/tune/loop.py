@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, as_completed
-from pathlib import Path
 from typing import Any, Protocol
 
 from cutlass_templates import log, settings
@@ -11,7 +10,9 @@ from cutlass_templates.build import files, pool
 from cutlass_templates.build.binaries import find_binary
 from cutlass_templates.build.nvcc import InterruptedBuildError
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
-from cutlass_templates.codegen.families.registry import CandidateFamilies
+from cutlass_templates.codegen.families.candidates import CandidateFamilies
+from cutlass_templates.codegen.families.family import CANDIDATES
+from cutlass_templates.codegen.families.user_template import TaggedConfig
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import (
     BuildError,
@@ -22,12 +23,9 @@ from cutlass_templates.errors import (
     TooFewSMsError,
 )
 from cutlass_templates.runtime.isolation import trials
-from cutlass_templates.tune import winners
+from cutlass_templates.tune import kernels, searches, winners
 from cutlass_templates.tune.ranking import rank
 from cutlass_templates.tune.result import AutotuneResult, Candidate, progress
-
-#: How many of the best-ranked configs each effort tries. `none` takes the first that is right.
-CANDIDATES = {"none": 4, "fast": 6, "default": 16, "max": 96}
 
 Caller = CUTLASSTemplateCaller
 
@@ -56,56 +54,84 @@ def is_built(template: CUTLASSTemplate, config: Any) -> bool:
 
 
 def _shortlist(template: CUTLASSTemplate, effort: str, top: int | None = None) -> list[Any]:
-    count = top if top and effort != "none" else CANDIDATES[effort]
-    configs = list(template.configs())[: max(count, CANDIDATES[effort])]
+    usual = searches.count(template, effort)
+    count = top if top and effort != "none" else usual
+    configs = list(template.configs())[: max(count, usual)]
     if isinstance(template, CandidateFamilies) and template.is_prebuilt:
         configs = [each for each in configs if is_built(template, each)] or configs
     return configs[:count]
 
 
-def _record_path(template: CUTLASSTemplate, effort: str) -> Path:
-    configs = list(template.configs())[: CANDIDATES[effort]]
-    return winners.winner_path(template, [effort == "none", *configs])
+def _past(template: CUTLASSTemplate, effort: str, top: int | None) -> list[searches.Stored]:
+    """The searches at this effort or above that tried at least `top` configs, the best first."""
+    found = searches.find(template, effort)
+    if not found or not top or effort == "none" or settings.frozen():
+        return found
+    least = len(_shortlist(template, effort, top))
+    return [each for each in found if each.tried >= least]
 
 
-def _tried(result: AutotuneResult) -> int:
-    return len({str(each.config) for each in result.candidates})
+def _first_checked(past: Sequence[searches.Stored]) -> AutotuneResult | None:
+    for each in past:
+        if each.checked:
+            trials.vouch(each.checked.request._job)
+            return each.result(each.checked)
+    for each in past if settings.frozen() else ():
+        if each.today and each.is_same_problem:
+            return each.result(kernels.without_binary(each.entries[0], each.today))
+    return None
+
+
+def _due_for_check(past: Sequence[searches.Stored]) -> Caller | None:
+    """The best past winner, if its source has changed and this process can build it."""
+    if past and not past[0].is_checked and (today := past[0].today) and kernels.can_build(today):
+        return today
+    return None
 
 
 def stored(
     template: CUTLASSTemplate, effort: str | None = None, top: int | None = None
 ) -> AutotuneResult | None:
-    """The widest search at this effort or above, if it tried at least `top` configs."""
-    efforts = settings.EFFORTS[settings.EFFORTS.index(effort := _effort(effort)) :]
-    paths = dict.fromkeys(_record_path(template, each) for each in reversed(efforts))
-    found = filter(None, (winners.load(path, template) for path in paths))
-    result = max(found, key=_tried, default=None)
-    if (
-        result
-        and top
-        and effort != "none"
-        and _tried(result) < len(_shortlist(template, effort, top))
-    ):
-        return None
-    if result:
-        trials.vouch(result.winner.request._job)
-    return result or (winners.load_any(template) if settings.frozen() else None)
+    """A past winner that can run with no check. If its source has changed, as it was built then."""
+    return _first_checked(_past(template, _effort(effort), top))
 
 
 def to_build(template: CUTLASSTemplate, effort: str | None, top: int | None) -> list[Any]:
     """The configs whose binaries a search of `top` would need: just the winner, once it is done."""
     effort = _effort(effort)
     configs = _shortlist(template, effort, top)[: 1 if effort == "none" else None]
-    is_known = winners.listed(winners.folder(template))
-    result = stored(template, effort, len(configs)) if is_known else None
-    return [result.winner.config] if result else configs
+    past = _past(template, effort, len(configs))
+    if past and past[0].today and (past[0].is_checked or _due_for_check(past)):
+        return [past[0].today.config]
+    return [] if _first_checked(past) else configs
 
 
 def prebuild(template: CUTLASSTemplate, effort: str | None = None) -> None:
     """Starts to build what `tune` will need, in the background."""
-    if not settings.frozen() and not stored(template, effort):
+    if settings.frozen():
+        return
+    past = _past(template, _effort(effort), None)
+    if due := _due_for_check(past):
+        pool.submit(due.request._job)
+    elif not _first_checked(past):
         for config in to_build(template, effort, None):
             pool.submit(template.generate(config).request._job)
+
+
+def passes_check(caller: Caller, benchmarker: Benchmarker, gpu_index: int | None) -> bool:
+    """Builds and checks a past winner whose source has changed."""
+    log.counters["checked"] += 1
+    with trials.expecting(gpu_index):
+        try:
+            pool.submit(caller.request._job).result()
+            reason = benchmarker.check(caller)
+        except (InterruptedBuildError, TooFewSMsError):
+            raise  # they say nothing about the kernel
+        except (BuildError, CantImplementError, DeviceError) as error:
+            reason = str(error)
+    if reason:
+        log.logger().warning("%s is rejected for %s: %s", caller, caller.request.problem, reason)
+    return not reason
 
 
 def tune(
@@ -117,29 +143,35 @@ def tune(
 ) -> AutotuneResult:
     """The stored result, or else a new one. Processes that share a cache tune a problem once.
 
-    With `top`, that many configs are tried, and the winner stands for this effort all the same.
-    Given the judge's `gpu_index`, its trial worker starts while the candidates are built.
+    A stored winner whose source has changed is checked again, and only if it fails is there a new
+    search. With `top`, that many configs are tried, and the winner stands for this effort all the
+    same. Given the benchmarker's `gpu_index`, its trial worker starts while the kernels are built.
     """
-    if result := stored(template, effort, top):
+    effort = _effort(effort)
+    past = _past(template, effort, top)
+    if not _due_for_check(past) and (result := _first_checked(past)):
         return result
     if settings.frozen():
         raise FrozenMissError(
             f"the cache has no winner for {template.problem} on {template.device.name}, "
             f"and {settings.PREFIX}FROZEN forbids tuning"
         )
-    effort = _effort(effort)
-    path, configs = _record_path(template, effort), _shortlist(template, effort, top)
-    with files.locked(path.parent.name):
-        if result := stored(template, effort, top):
+    with files.locked(winners.folder(template).name):
+        past = _past(template, effort, top)
+        if due := _due_for_check(past):
+            if passes_check(due, benchmarker, gpu_index):
+                past[0].save_as_checked(due)
+                return past[0].result(due)
+        elif result := _first_checked(past):
             return result
-        search = _Search(template, benchmarker)
+        search, configs = _Search(template, benchmarker), _shortlist(template, effort, top)
         with trials.expecting(gpu_index):
             result = search.first_right(configs) if effort == "none" else search.fastest(configs)
         log.counters["tuned"] += 1
         # A candidate whose build was cut short, or that lacked SMs, deserves its chance next time.
         if not any(isinstance(x, InterruptedBuildError | TooFewSMsError) for x in search.errors):
-            winners.save(path, template, result)
-        search.errors.clear()  # they refer to the search, which holds the judge's tensors
+            searches.save(template, effort, result)
+        search.errors.clear()  # they refer to the search, which holds the benchmarker's tensors
     return result
 
 
@@ -164,12 +196,12 @@ class _Search:
             raise self._failure()
         return self._result(ranking)
 
-    def _variants(self, leader: Caller) -> list[Caller]:
+    def _variants(self, finalist: Caller) -> list[Caller]:
         return [
             variant
-            for knobs in self.template.runtime_variants(leader.config)
-            if (variant := self.template.generate(leader.config, **knobs)).runtime_args
-            != leader.runtime_args
+            for knobs in self.template.runtime_variants(finalist.config)
+            if (variant := self.template.generate(finalist.config, **knobs)).runtime_args
+            != finalist.runtime_args
             and self._is_right(variant)
         ]
 
@@ -200,7 +232,10 @@ class _Search:
             reason = self.benchmarker.check(caller)
         except (BuildError, CantImplementError, DeviceError) as error:
             self.errors.append(error)
-            reason, is_faulty = str(error), isinstance(error, trials.TrialError)
+            reason = str(error)
+            # A user who has registered a template wants to hear why it does not build.
+            is_users = isinstance(caller.config, TaggedConfig) and isinstance(error, BuildError)
+            is_faulty = is_users or isinstance(error, trials.TrialError)
         else:
             is_faulty = bool(reason)
         if is_faulty:

@@ -18,10 +18,10 @@ def rank(
     candidates: Sequence[_T],
     time: Callable[[Sequence[_T], int], Mapping[_T, Timing]],
     reject: Callable[[_T, str], None],
-    variants: Callable[[_T], Sequence[_T]] = lambda leader: (),
+    variants: Callable[[_T], Sequence[_T]] = lambda finalist: (),
     after_screening: Callable[[], None] = lambda: None,
 ) -> list[tuple[_T, Timing]]:
-    """Times all briefly, then the leaders and their variants for longer, which decides.
+    """Times all briefly, then the finalists and their variants for longer, which decides.
 
     The ranking has the winner first, and is empty if there is none.
     """
@@ -37,6 +37,6 @@ def rank(
 
     screened = ranked(candidates, SCREENING_ROUNDS)
     after_screening()
-    leaders = [x for x, us in screened[:FINALISTS] if us <= FINALIST_MARGIN * screened[0][1]]
-    final = ranked([*leaders, *(x for each in leaders for x in variants(each))], FINAL_ROUNDS)
-    return final and [*final, *screened[len(leaders) :]]
+    finalists = [x for x, us in screened[:FINALISTS] if us <= FINALIST_MARGIN * screened[0][1]]
+    final = ranked([*finalists, *(x for each in finalists for x in variants(each))], FINAL_ROUNDS)
+    return final and [*final, *screened[len(finalists) :]]

@@ -19,7 +19,7 @@ from cutlass_templates.build import pool
 from cutlass_templates.build.binaries import Binary, find_binary, get_binary
 from cutlass_templates.build.nvcc import CompileJob, InterruptedBuildError
 from cutlass_templates.build.toolchain import find_toolchain
-from cutlass_templates.codegen.families.registry import FAMILIES
+from cutlass_templates.codegen.families import registered, registry
 from cutlass_templates.errors import BuildError, CutlassTemplatesError, DeviceError
 from cutlass_templates.spec.device import is_model, named_device
 from cutlass_templates.tune import winners
@@ -72,9 +72,8 @@ def _is_for_nvcc(job: CompileJob) -> bool:
 
 def _families() -> str:
     """This machine and the tuners must agree on them, whichever compilers each has."""
-    usable = (
-        k for k, x in FAMILIES.items() if x.find_compiler is find_toolchain or x.fingerprint()
-    )
+    every = registry.families().values()
+    usable = (x.name for x in every if x.find_compiler is find_toolchain or x.fingerprint())
     return ",".join(settings.families() or usable)
 
 
@@ -173,13 +172,15 @@ class Cluster:
     def tune(self, row: Row, top: int | None) -> int:
         parcel = self._parcel(row, top)
         chosen = {"EFFORT": settings.effort(), "FAMILY": _families()}
+        paths, hashes = registered.import_paths(), registered.fingerprints()
+        users = {paths[name]: hashes[name] for name in chosen["FAMILY"].split(",") if name in paths}
         for _ in range(1 + RETRIES):
             if (tuner := self._idle.get()) is None:
                 self._idle.put(None)
                 break
             try:
                 with _own_errors():
-                    count, records = ray.get(tuner.tune.remote(row, top, chosen, parcel))
+                    count, records = ray.get(tuner.tune.remote(row, top, chosen, parcel, users))
                 bundle.unpack(io.BytesIO(records))
                 return int(count)
             except ray.exceptions.RayActorError:

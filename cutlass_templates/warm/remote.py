@@ -1,6 +1,7 @@
 """What runs on the nodes of a cluster. A node that only builds never imports torch."""
 
 import io
+import pkgutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from cutlass_templates import settings
 from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.build.package import source_hash
 from cutlass_templates.build.toolchain import Toolchain, find_toolchain
-from cutlass_templates.errors import BuildError
+from cutlass_templates.errors import BuildError, CutlassTemplatesError
 from cutlass_templates.spec.device import Device
 from cutlass_templates.warm import bundle, inventory
 from cutlass_templates.workload.row import Row
@@ -33,6 +34,19 @@ def build(job: CompileJob) -> tuple[bytes, str]:
     return job.build(job.find_compiler())
 
 
+def _register(path: str, fingerprint: str) -> None:
+    from cutlass_templates.codegen.families import registered
+
+    try:
+        kind = registered.register_template(pkgutil.resolve_name(path))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise CutlassTemplatesError(
+            f"a GPU node cannot import the template {path} ({error}); install it on each node"
+        ) from error
+    if registered.fingerprints()[kind.__name__.lower()] != fingerprint:
+        raise CutlassTemplatesError(f"a GPU node has another version of the template {path}")
+
+
 class Tuner:
     """Owns one GPU. It keeps nothing between rows, so any tuner can take over from a lost one."""
 
@@ -45,9 +59,17 @@ class Tuner:
         return self._machine.device if self._machine.tuners else None
 
     def tune(
-        self, row: Row, top: int | None, chosen: dict[str, str], given: bytes
+        self, row: Row, top: int | None, chosen: dict[str, str], given: bytes, users: dict[str, str]
     ) -> tuple[int, bytes]:
-        """Takes settings, and a bundle of binaries and records. Returns a count and a bundle."""
+        """Returns how many problems had to be tuned, and a bundle of their records.
+
+        Args:
+            chosen: Settings.
+            given: A bundle of binaries and records.
+            users: The fingerprint of each registered template, by its import path.
+        """
+        for path, fingerprint in users.items():
+            _register(path, fingerprint)
         with (
             tempfile.TemporaryDirectory(prefix="cutlass-templates-") as root,
             settings.overridden(CACHE_DIR=root, BASE_CACHE_DIRS="", **chosen),

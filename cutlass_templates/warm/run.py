@@ -15,6 +15,7 @@ from typing import Any
 from cutlass_templates import settings
 from cutlass_templates.build.binaries import Binary
 from cutlass_templates.build.files import digest
+from cutlass_templates.codegen.families.user_template import TaggedConfig
 from cutlass_templates.errors import CutlassTemplatesError
 from cutlass_templates.tune import winners
 from cutlass_templates.tune.result import progress
@@ -42,10 +43,11 @@ class Summary:
 class _Build:
     name: str
     future: Future[Binary]
+    is_users: bool
 
 
 class _Builds:
-    """Starts each kernel once. Problems that differ only in size share theirs."""
+    """Starts each kernel once. Problems that differ only in size share those of our families."""
 
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
@@ -58,10 +60,11 @@ class _Builds:
         siblings = (template._siblings.axis, template._siblings.count)
         known = self._by_form.setdefault(digest(form, siblings), {})
         for config in (configs := tuning.configs):
-            if config not in known:
+            is_users = isinstance(config, TaggedConfig)  # its source may hold the sizes
+            if is_users or config not in known:
                 job = template.generate(config).request._job
                 if job.key not in self.by_key:
-                    self.by_key[job.key] = _Build(job.name, self._workers.build(job))
+                    self.by_key[job.key] = _Build(job.name, self._workers.build(job), is_users)
                 known[config] = self.by_key[job.key]
         return [known[config] for config in configs]
 
@@ -126,6 +129,8 @@ def _start(row: Row, workers: Workers, top: int | None, builds: _Builds) -> list
 
 def _finish(row: Row, needs: list[_Build], workers: Workers, top: int | None) -> int:
     for build in needs:
+        if build.is_users and workers.tuners and build.future.exception():
+            continue  # the tuner rejects it, with a warning
         if build.future.result().path is None:
             raise CutlassTemplatesError(f"the cache in {settings.cache_dir()} cannot be written")
     return workers.tune(row, top) if workers.tuners else 0

@@ -9,6 +9,7 @@ from torch._inductor.utils import fresh_cache
 import cutlass_templates as ct
 from cutlass_templates.build import dsl, pool
 from tests.host.stand_in import StandIn
+from tests.host.upgrades import Machine, forget
 
 FAKE_NVCC = """#!/bin/sh
 if [ "$1" = --version ]; then echo "Cuda compilation tools, release 13.0, V{version}"; exit; fi
@@ -65,6 +66,12 @@ def fake_dsl(fake_nvcc, tmp_path, monkeypatch):
     """The same compiler, in place of the Python that would run the DSL."""
     python = SimpleNamespace(executable=tmp_path / "nvcc-13.0.88", path=sys.path)
     monkeypatch.setattr(dsl, "sys", python)
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path, setting, capsys, fake_dsl):
+    yield Machine(monkeypatch, tmp_path, setting, capsys)
+    forget()
 
 
 @pytest.fixture

@@ -5,11 +5,10 @@ import os
 from pathlib import Path
 
 import cutlass_templates as ct
-from cutlass_templates import settings
 from cutlass_templates.build import package
-from cutlass_templates.codegen.families.registry import FAMILIES, candidate_families
+from cutlass_templates.codegen.families.registry import FAMILIES
 from cutlass_templates.spec.device import named_device
-from cutlass_templates.tune import loop
+from cutlass_templates.spec.siblings import ALONE
 
 
 def edit_keeping_the_time(path):
@@ -19,12 +18,12 @@ def edit_keeping_the_time(path):
 
 
 def keys():
-    """Those of a binary and a winner, then what Inductor's cache of our decisions goes by."""
+    """Those of a kernel and of its binary, then what Inductor's cache of our decisions goes by."""
     problem, result = ct.GemmProblem(500, 512, 512, epilogue="acc * s[m] + bias[n]"), []
-    for family in FAMILIES:
-        with settings.overridden(FAMILY=family):
-            template = candidate_families(problem, named_device("h100"))
-        result += [template.generate().request._job.key, str(loop._record_path(template, "fast"))]
+    for family in FAMILIES.values():
+        template = family.template(problem, named_device("h100"), ALONE)
+        job = template.generate().request._job
+        result += [template.make_key(template.configs()[0]), job.name, job.key]
     return [*result, package.source_hash.__wrapped__()]
 
 

@@ -29,7 +29,7 @@ def names(problem, gpu="h100", effort="default"):
     configs = registry.candidate_families(problem, NAMED_DEVICES[gpu]).configs()[
         : loop.CANDIDATES[effort]
     ]
-    return {registry.family_of(each).name for each in configs} - {"dsl"}
+    return {registry.family_name(each) for each in configs} - {"dsl"}
 
 
 def test_hoppers_builders_are_tried_only_at_the_most_effort():
@@ -85,13 +85,13 @@ def test_an_unknown_gpu_is_left_to_the_baseline_with_one_warning(monkeypatch, lo
     assert logged.text.count("left to the baseline") == 1
 
 
-def test_a_guest_that_wins_is_shipped_and_served(monkeypatch, setting, capsys, tmp_path):
+def test_a_secondary_family_that_wins_is_shipped_and_served(monkeypatch, setting, capsys, tmp_path):
     gpu = StandIn(monkeypatch, real_stores=True)
     monkeypatch.setitem(loop.CANDIDATES, "max", 18)
-    is_guest = lambda caller: isinstance(caller.config, CollectiveConfig)  # noqa: E731
-    monkeypatch.setattr(Benchmarker, "time_us", staticmethod(lambda x: 1.0 if is_guest(x) else 2.0))
+    is_other = lambda caller: isinstance(caller.config, CollectiveConfig)  # noqa: E731
+    monkeypatch.setattr(Benchmarker, "time_us", staticmethod(lambda x: 1.0 if is_other(x) else 2.0))
     winner = ct.autotune(PROBLEM, effort="max").winner
-    assert is_guest(winner)
+    assert is_other(winner)
     assert command(capsys, "cache", "export", tmp_path / "bundle.zip").status == 0
 
     setting("CACHE_DIR", tmp_path / "server")

@@ -48,7 +48,7 @@ def test_a_binary(kind, headers, monkeypatch):
         (128, "CUTLASS pingpong 64x128x64", "cutlass_4a7dbdad", {"swizzle": 8}),
     ],
 )
-def test_a_guests_winner_and_its_comparison(m, config, name, knobs, monkeypatch):
+def test_another_familys_winner_and_its_comparison(m, config, name, knobs, monkeypatch):
     monkeypatch.setattr(driver, "describe", lambda index: H100)
     problem = ct.GemmProblem(m, 32, 16, epilogue="relu(acc)")
     winner = loop.stored(candidate_families(problem, H100)).winner

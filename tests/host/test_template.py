@@ -159,7 +159,7 @@ def test_a_subclass_shares_the_cache_and_sees_its_edited_files(tmp_path, renders
         return Mine(ct.GemmProblem(8, 8, 8), "h100").generate(SimpleConfig(8)).name
 
     header.write_text("// one")
-    jinja.write_text("{{ kernel_name }} {{ config.tile }}")
+    jinja.write_text('#include "mine.cuh"\n{{ kernel_name }} {{ config.tile }}')
     names = [name(), name()]
     assert len(renders) == 1
     times = header.stat()

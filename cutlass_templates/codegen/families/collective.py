@@ -1,12 +1,11 @@
 """`CollectiveGemmTemplate`: CUTLASS's own main loops, each in a library with one C interface."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from cutlass_templates.build.library import LibraryJob
 from cutlass_templates.build.package import TEMPLATES
-from cutlass_templates.codegen import sources
+from cutlass_templates.codegen.families.family import Quotas
 from cutlass_templates.codegen.families.scalar_epilogue import describe_fusion
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import CantImplementError, InvalidInputError
@@ -31,11 +30,7 @@ from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, Argument, GemmPr
 from cutlass_templates.spec.siblings import Siblings
 
 SWIZZLES = (1, 2, 4, 8)
-#: Past the 16 candidates of the default effort.
-_PLACES_AT_MAX_EFFORT = (16, 17, 18, 19)
-#: The leading family copies an unaligned operand. Where a large one is otherwise read only once,
-#: that triples the traffic, so kernels that read it in place compete early.
-_PLACES_AGAINST_COPIES = (2, 7)
+_CANDIDATES_AT_MAX_EFFORT = 4
 _MAX_THIN_SIDE, _MIN_COPIED_VALUES = 128, 2**20
 _LAYOUTS = {"r": "cutlass::layout::RowMajor", "c": "cutlass::layout::ColumnMajor"}
 
@@ -135,22 +130,6 @@ class CollectiveGemmTemplate(CUTLASSTemplate):
     def _number_type(self) -> str:
         return "double" if self.problem.graph.is_wide else "float"
 
-    @cached_property
-    def _headers(self) -> sources.Files:
-        """Without those of the CuTe kernel, so that a change there builds nothing here again."""
-        every = super()._headers
-        shared = sources.SHARED_HEADERS
-        return tuple(x for x in every if x[0] in shared or not x[0].startswith("ct/"))
-
-    def _guest_places(self) -> Sequence[int]:
-        if self.problem.operand_alignment < TMA_ALIGNMENT_BYTES:
-            sizes = self.problem.sizes()
-            thin, wide = sorted((sizes["m"], sizes["n"]))
-            is_read_once = thin <= _MAX_THIN_SIDE and wide * sizes["k"] >= _MIN_COPIED_VALUES
-            return _PLACES_AGAINST_COPIES if is_read_once else _PLACES_AT_MAX_EFFORT
-        builders = sum(not each.is_multistage for each in self.configs())
-        return _PLACES_AT_MAX_EFFORT[:builders]
-
     def _sum_order(self, config: CollectiveConfig) -> object:
         """No kernel splits K, but the matrix instructions of the kinds differ."""
         return 1 if config.is_multistage or self.problem.sparse else config.kernel
@@ -214,5 +193,20 @@ def collective_template(
     problem: GemmProblem, gpu: Device, siblings: Siblings
 ) -> CollectiveGemmTemplate:
     if siblings.sizes:
-        raise CantImplementError("the collective kernels cannot join siblings in one launch")
+        raise CantImplementError("the collective kernels cannot run several GEMMs in one launch")
     return CollectiveGemmTemplate(problem, gpu)
+
+
+def quotas(template: CollectiveGemmTemplate) -> Quotas:
+    """These kernels are slow to build, so most are tried only at effort `max`.
+
+    The Hopper kernel copies an unaligned operand. Where a large one is otherwise read only once,
+    that triples the traffic, so kernels that read it in place compete at every effort.
+    """
+    if template.problem.operand_alignment == TMA_ALIGNMENT_BYTES:
+        builders = sum(not each.is_multistage for each in template.configs())
+        return {"max": min(builders, _CANDIDATES_AT_MAX_EFFORT)}
+    sizes = template.problem.sizes()
+    thin, wide = sorted((sizes["m"], sizes["n"]))
+    is_read_once = thin <= _MAX_THIN_SIDE and wide * sizes["k"] >= _MIN_COPIED_VALUES
+    return {"none": 1, "default": 1} if is_read_once else {"max": _CANDIDATES_AT_MAX_EFFORT}

@@ -8,6 +8,7 @@ from cutlass_templates.build.dsl import DSLJob
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.codegen import sources
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
+from cutlass_templates.codegen.families.family import Quotas
 from cutlass_templates.codegen.families.hopper import (
     CuteGemmTemplate,
     cute_template,
@@ -33,8 +34,6 @@ _TYPES = {
     "input": (*_OUTPUT_TYPES, "e4m3", "e5m2", "int32", "int16", "int8", "uint8"),
     "output": _OUTPUT_TYPES,
 }
-#: Beside the C++ kernel, whose design it shares, its best configs are tried at effort `max`.
-_GUEST_PLACES = (20, 21, 22, 23)
 
 
 def _check_types(problem: GemmProblem) -> None:
@@ -169,14 +168,20 @@ class CuteDSLGemmTemplate(CUTLASSTemplate):
         paths = sorted(_FOLDER.rglob("*.py"))
         return tuple((x.relative_to(_FOLDER).as_posix(), x.read_text("utf-8")) for x in paths)
 
+    def _included(self, source: str) -> sources.Files:
+        """Every kernel imports the whole of ct_dsl."""
+        return self._headers
+
     def _sum_order(self, config: CuteDSLGemmConfig) -> int:
         return 1
-
-    def _guest_places(self) -> Sequence[int]:
-        return _GUEST_PLACES
 
 
 def dsl_template(problem: GemmProblem, gpu: Device, siblings: Siblings) -> CuteDSLGemmTemplate:
     template = CuteDSLGemmTemplate(problem, gpu)
     template._siblings = siblings
     return template
+
+
+def quotas(template: CuteDSLGemmTemplate) -> Quotas:
+    """It shares the C++ kernel's design, so it seldom wins where that one can be built."""
+    return {"max": 4}

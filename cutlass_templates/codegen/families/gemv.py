@@ -1,13 +1,12 @@
 """`GemvTemplate`: the kernel for one row of A, as in decoding with a batch of one."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Mapping
 from typing import Any
 
 import sympy
 
 from cutlass_templates.build.package import TEMPLATES
-from cutlass_templates.codegen import sources
+from cutlass_templates.codegen.families.family import Quotas
 from cutlass_templates.codegen.families.scalar_epilogue import describe_fusion
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import CantImplementError, InvalidInputError
@@ -29,9 +28,6 @@ from cutlass_templates.spec.launch import (
 )
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, Argument, GemmProblem
 from cutlass_templates.spec.siblings import Siblings
-
-_PLACES_FOR_ONE_ROW = (0, 1, 3, 5, 8, 11)
-_HEADERS = ("gemv/gemv.cuh", "collective/values.cuh", *sources.SHARED_HEADERS)
 
 
 class GemvTemplate(CUTLASSTemplate):
@@ -84,18 +80,17 @@ class GemvTemplate(CUTLASSTemplate):
             **describe_fusion(self.problem),
         }
 
-    @cached_property
-    def _headers(self) -> sources.Files:
-        return tuple(each for each in super()._headers if each[0] in _HEADERS)
-
     def _sum_order(self, config: GemvConfig) -> object:
         return config.warps, config.unroll
 
-    def _guest_places(self) -> Sequence[int]:
-        problem = self.problem
-        is_aligned = problem.operand_alignment == TMA_ALIGNMENT_BYTES
-        has_whole_rows = 2 * problem.sizes()["k"] % TMA_ALIGNMENT_BYTES == 0
-        return _PLACES_FOR_ONE_ROW if problem.m == 1 and is_aligned and has_whole_rows else ()
+
+def quotas(template: GemvTemplate) -> Quotas:
+    """It is the likely winner where M is 1 and it can read the rows in place."""
+    problem = template.problem
+    is_aligned = problem.operand_alignment == TMA_ALIGNMENT_BYTES
+    has_whole_rows = 2 * problem.sizes()["k"] % TMA_ALIGNMENT_BYTES == 0
+    is_gemv = problem.m == 1 and is_aligned and has_whole_rows
+    return {"none": 3, "fast": 1, "default": 2} if is_gemv else {}
 
 
 def _arg(argument: Argument) -> KernelArg:

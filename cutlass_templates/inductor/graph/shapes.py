@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from cutlass_templates.codegen.families import registry
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.runtime.tensors import allows_tf32, layout_of, operand_alignments
-from cutlass_templates.space import collective, sm90
 from cutlass_templates.spec.dtypes import FP8, find_dtype
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 
@@ -74,8 +74,7 @@ Operand = tuple[Sequence[int], Sequence[int], int]
 
 def check_types(problem: GemmProblem) -> None:
     """Raises CantImplementError for types that no family takes."""
-    is_hoppers = (problem.dtype in sm90.OPERAND_DTYPES or problem.grouped) and not problem.sparse
-    (sm90 if is_hoppers else collective).check_types(problem)
+    registry.check_types(problem)
 
 
 def plain_problem(
@@ -107,8 +106,10 @@ def plain_problem(
     starts = (offset * dtype.itemsize for _, _, offset in (a, b))
     alignment = math.gcd(*filter(None, found), *starts)
     needs_tma = dtype.itemsize not in (2, 8) or problem.grouped or problem.sparse
-    if alignment < TMA_ALIGNMENT_BYTES and needs_tma:
+    problem = replace(problem, operand_alignment=alignment)
+    is_refused = alignment < TMA_ALIGNMENT_BYTES and needs_tma
+    if is_refused and not registry.has_registered_template(problem.with_usual_types()):
         raise CantImplementError(
             f"TMA cannot address operands whose rows start on {alignment} bytes"
         )
-    return replace(problem, operand_alignment=alignment)
+    return problem

@@ -1,0 +1,33 @@
+"""Defines an operator that Inductor lowers to a plain Python call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from cutlass_templates import compat
+from cutlass_templates.compat import config, extern_kernels, pytree, register_lowering
+
+_library = torch.library.Library("cutlass_templates", "DEF")
+
+
+def define(name: str, returns: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """An operator for a task's node in an FX graph, which is also what exported code calls."""
+    schema = f"{name}(str spec, Tensor[] inputs) -> {returns}"
+    _library.define(schema, tags=[torch.Tag.needs_exact_strides])
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"cutlass_templates::{name}", fake)
+    setattr(extern_kernels, run.__name__, run)
+    op = getattr(torch.ops.cutlass_templates, name).default
+
+    def lower(spec: str, inputs: Sequence[Any]) -> Any:
+        outputs = compat.FallbackKernel.create(op, spec, inputs)
+        if not config.cpp_wrapper:
+            # torch's dispatcher would cost the host several times what the launch does.
+            first = pytree.tree_leaves(outputs)[0]  # from torch 2.14 on, a lone one is the call
+            call = first if isinstance(first, compat.FallbackKernel) else first.inputs[0]
+            call.set_python_kernel_name(f"extern_kernels.{run.__name__}")
+        return pytree.tree_map(compat.TensorBox.create, outputs)
+
+    register_lowering(op, type_promotion_kind=None)(lower)
+    return op
