@@ -47,7 +47,7 @@ _BINARY = {"name": _is_word, "sha256": str}
 _MANIFEST = {"sha256": dict}
 _CANDIDATES = {**_SUBJECT, "names": [_is_word]}
 _BUCKET = {"tuned_at": {"batch": _is_size, "m": _is_size}}
-_RACE = {"kernel": _is_word, "ours_us": _is_time, "stock_us": _is_time}
+_COMPARISON = {"kernel": _is_word, "ours_us": _is_time, "stock_us": _is_time}
 _GEMM_WINNER = {**_SUBJECT, "winner": _CANDIDATE, "others": [_CANDIDATE]}
 #: The first release wrote only the fields above. A winner may also have an `artifact`.
 _SEARCH = {
@@ -87,7 +87,7 @@ def _shape(path: PurePath, record: Record) -> Record:
     if path.parent.name == "buckets":
         return _BUCKET
     if path.name.startswith("race-"):
-        return _RACE
+        return _COMPARISON
     if "search" in record:
         return _SEARCHED_WINNER
     return _GEMM_WINNER if "winner" in record else _FUNCTION_WINNER

@@ -61,7 +61,7 @@ class _Entrant:
 
 
 class Tuner:
-    """A function, the configs to try it with, and how to judge them."""
+    """A function, the configs to try it with, and how to check and time them."""
 
     def __init__(
         self,

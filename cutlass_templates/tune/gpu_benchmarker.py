@@ -53,7 +53,8 @@ class GpuBenchmarker:
         """Values that the next narrower type cannot hold. One column of A keeps the sums exact."""
         a, *others = make_inputs(self._problem, self._device, exact=True)
         a[..., 1:] = 0
-        return [a.mul_(1 + _BEYOND_NARROWER_TYPE[self._problem.dtype]), *others]
+        scale = 2.0 ** (int(self._problem.k).bit_length() // 2)  # the products stay near 1
+        return [a.mul_(scale * (1 + _BEYOND_NARROWER_TYPE[self._problem.dtype])), *others]
 
     @cached_property
     def _sets(self) -> list[Sequence[Any]]:

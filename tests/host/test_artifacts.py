@@ -18,8 +18,9 @@ from cutlass_templates.codegen.canonical import canonical, matches
 from cutlass_templates.codegen.families import hopper
 from cutlass_templates.codegen.families.registry import FAMILIES
 from cutlass_templates.inductor.lowering import dispatch
-from cutlass_templates.runtime import driver, packing, tensors
+from cutlass_templates.runtime import driver, packing
 from cutlass_templates.runtime.artifact import Artifact
+from cutlass_templates.runtime.binding import bind
 from cutlass_templates.spec.siblings import ALONE
 from tests.host.stand_in import ints
 from tests.host.stores import H100
@@ -262,7 +263,7 @@ def test_a_capture_runs_the_old_binary_or_eager_torch(gpu, spec, has_binary, mon
 def test_an_artifact_packs_the_same_bytes_and_grid(family, shape, gpu):
     m, n, k = shape
     problem = ct.GemmProblem(m, n, k, epilogue="s * acc + bias[n]")
-    binding = tensors.bind(problem, [ints(m, k), ints(n, k).T, 2.0, ints(n)], None)
+    binding = bind(problem, [ints(m, k), ints(n, k).T, 2.0, ints(n)], None)
     template = FAMILIES[family].template(problem, H100, ALONE)
     for request in (template.generate(each).request for each in template.configs()[:8]):
         artifact = Artifact.of(request._job, request._launch)
@@ -312,7 +313,7 @@ def test_a_bundle_and_a_spec_with_artifacts_of_format_1_still_run(gpu, setting):
 
 
 def described(program):
-    launch, binding = program.launch, tensors.bind(PROBLEM, [A, W.T], None)
+    launch, binding = program.launch, bind(PROBLEM, [A, W.T], None)
     geometry = packing.geometry(launch, [binding], 132) if launch.grid else None
     layout = packing.layout(PROBLEM, launch, program.runtime_values, [binding])
     parts = [layout.constants.hex(), layout.maps, layout.pointers]

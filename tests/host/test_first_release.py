@@ -90,6 +90,14 @@ def test_a_winner_is_checked_once_and_not_searched_for(gpu, case, setting, cache
     assert before.items() <= snapshot(cache_dir).items()
 
 
+def test_warm_renews_a_winner_for_the_next_bundle(gpu, capsys, tmp_path):
+    (path := tmp_path / "work.csv").write_text("m,n,k,epilogue\n512,256,128,relu(acc + bias[n])")
+    done = json.loads(command(capsys, "warm", path, "--json").out)
+    assert (done["compiled"], done["tuned"], len(checked := list(gpu.checked))) == (1, 0, 1)
+    gpu.ship()
+    assert [tune("cute").winner.name] == checked
+
+
 def test_a_winner_of_a_low_effort_does_not_stand_for_a_higher_one(gpu):
     assert not ct.autotune(PROBLEMS["cute"], effort="default").cached
 

@@ -112,8 +112,11 @@ def test_a_wrong_kernel_is_rejected(gpu, logged):
     assert f"{WINNER}) is rejected" in logged.text
 
 
-@pytest.mark.parametrize(("dtype", "narrower"), [("fp32", torch.half), ("fp64", torch.float)])
-def test_a_kernel_that_drops_precision_is_rejected(gpu, monkeypatch, dtype, narrower):
+@pytest.mark.parametrize(
+    ("dtype", "narrower", "epilogue"),
+    [("fp32", torch.half, None), ("fp32", torch.half, "relu(acc)"), ("fp64", torch.float, None)],
+)
+def test_a_kernel_that_drops_precision_is_rejected(gpu, monkeypatch, dtype, narrower, epilogue):
     class AnyType(SimpleGemmTemplate):
         def launch(self, config):
             return SimpleGemmTemplate(replace(self.problem, dtype="fp32"), H100).launch(config)
@@ -122,7 +125,7 @@ def test_a_kernel_that_drops_precision_is_rejected(gpu, monkeypatch, dtype, narr
         compute(plan, [values[0].to(narrower).to(values[0].dtype), *values[1:]])
 
     ct.register_template(AnyType)
-    problem = ct.GemmProblem(40, 24, 64, dtype)
+    problem = ct.GemmProblem(40, 24, 4096, dtype, epilogue=epilogue)
     caller = registry.candidate_families(problem, H100).members["anytype"].generate()
     benchmarker = GpuBenchmarker(problem, torch.device("cpu"))
     assert benchmarker._mismatch(caller) is None
