@@ -37,7 +37,7 @@ PRIMITIVES = [
 
 #: (arguments of the problem, config)
 CASES = [
-    *((options, twin) for options, each in cute_cases.CASES if (twin := from_cute(each))),
+    *((options, twin) for options, each in cute_cases.POINTWISE_CASES if (twin := from_cute(each))),
     (EVERY_TYPE, SMALL),
     *((options, SMALL) for options in PRIMITIVES),
     # An odd count of chunks, whose buffers and barriers change places from one tile to the next.

@@ -33,9 +33,14 @@ SEVERAL_OUTPUTS = {
     "input_dtypes": {"wide": "fp32", "mask": "bool"},
     "out_dtype": ("fp32", "bool", "fp16"),
 }
+NORM_STATISTIC = "y = acc * g[m // 256, n] + whole[m,n]; y, sum(y * y, n)"
+EVERY_DOMAIN = {
+    "epilogue": "y = acc * g[m // 200, n] + whole[m,n] + s[m // 7]; "
+    "y, sum(y, n), sum(y, m), amax(y, n), amax(y, m)",
+}
 
 #: (arguments of the problem, config)
-CASES = [
+POINTWISE_CASES = [
     *(
         ({"layout": layout, "dtype": dtype}, each)
         for layout, dtype in (("rc", "fp16"), ("rr", "bf16"), ("cr", "bf16"), ("cc", "fp16"))
@@ -55,6 +60,11 @@ CASES = [
     ({"epilogue": "silu(gate) * up"}, config(128, 128, "cooperative", split_k=16)),
     ({"epilogue": "gelu_tanh(acc + bias[n])"}, PINGPONG),
     ({"epilogue": "sin(acc) + log1p(abs(acc)) / (2 + cos(acc))"}, PINGPONG),
+]
+CASES = [
+    *POINTWISE_CASES,
+    *((EVERY_DOMAIN, each) for each in SCHEDULES),
+    ({**EVERY_DOMAIN, "aligned": False}, config(128, 80)),
 ]
 
 #: (the side that they are joined along, layout, config)

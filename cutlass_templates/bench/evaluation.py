@@ -10,7 +10,7 @@ import torch
 
 from cutlass_templates.spec.epilogue.analysis import CHEAP_CORE_ERROR
 from cutlass_templates.spec.epilogue.ir import Epilogue, Node, to_fp32
-from cutlass_templates.spec.epilogue.ops import OPS
+from cutlass_templates.spec.epilogue.ops import OPS, REDUCTIONS
 
 _T = TypeVar("_T")
 
@@ -41,12 +41,27 @@ def _apply(node: Node, args: Sequence[torch.Tensor], dtype: torch.dtype) -> torc
     return result.to(dtype) if node.op == "fp32" else result
 
 
+def spread_runs(
+    epilogue: Epilogue, leaves: Mapping[str, Any], first_row: int = 0
+) -> dict[str, Any]:
+    """The leaves, with each input by runs repeated for the products' rows, from `first_row` on."""
+    result, product = dict(leaves), leaves[epilogue.products[0]]
+    for each in epilogue.inputs:
+        if (run := each.domain.run) > 1:
+            rows = torch.arange(first_row, first_row + product.shape[-2], device=product.device)
+            result[each.name] = torch.atleast_2d(leaves[each.name])[..., rows // run, :]
+    return result
+
+
 def evaluate(
     epilogue: Epilogue, leaves: Mapping[str, Any], dtype: torch.dtype
 ) -> list[torch.Tensor]:
     """The epilogue in torch, computed in `dtype`. `leaves` holds the products and the inputs."""
+    leaves = spread_runs(epilogue, leaves)
 
     def visit(_: int, node: Node, args: list[torch.Tensor]) -> Any:
+        if node.op in REDUCTIONS:
+            return getattr(args[0], node.op)(-1 if node.text == "n" else -2)
         return _apply(node, args, dtype) if args else _leaf(epilogue, node, leaves, dtype)
 
     return _walk(epilogue, visit)
@@ -93,7 +108,7 @@ def _hull(node: Node, args: Sequence[Interval]) -> Interval:
     return Interval(exact, low.masked_fill(unknown, -math.inf), high.masked_fill(unknown, math.inf))
 
 
-def _widened(value: Interval, relative: float, absolute: float = 0.0) -> Interval:
+def _with_error(value: Interval, relative: float, absolute: float = 0.0) -> Interval:
     low = value.low * (1 - relative * value.low.sign()) - absolute
     return Interval(value.exact, low, value.high * (1 + relative * value.high.sign()) + absolute)
 
@@ -105,18 +120,23 @@ def bound(
     cheap_cores: Collection[int],
     is_fp32: bool,
 ) -> list[Interval]:
-    """Interval arithmetic, from products that may be out by `slack` of their size."""
+    """Interval arithmetic, from products that may be out by `slack` of their size.
+
+    `leaves` are as `spread_runs` gives them. For a reduction, the interval is that of each term.
+    """
 
     def visit(index: int, node: Node, args: list[Interval]) -> Interval:
+        if node.op in REDUCTIONS:
+            return args[0]
         if not args:
             exact = _leaf(epilogue, node, leaves, torch.float64)
             point = Interval(exact, exact, exact)
-            return _widened(point, slack) if node.op == "product" and slack else point
+            return _with_error(point, slack) if node.op == "product" and slack else point
         result = _hull(node, args)
         if not (error := OPS[node.op].error):
             return result
         absolute = CHEAP_CORE_ERROR if index in cheap_cores else 0.0
-        exact, low, high = _widened(result, slack * error, absolute)
+        exact, low, high = _with_error(result, slack * error, absolute)
         if is_fp32:  # it overflows and underflows sooner
             low, high = torch.minimum(low, low.float()), torch.maximum(high, high.float())
         return Interval(exact, low, high)

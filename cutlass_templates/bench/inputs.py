@@ -114,7 +114,7 @@ def _copy(value: Any) -> Any:
 def cold_sets(problem: GemmProblem, inputs: Sequence[Any]) -> list[Sequence[Any]]:
     """These inputs, and enough copies that a call never finds its own in L2."""
     sizes = tensors.product_sizes(*inputs[:2])
-    value_bytes = sum(x.dtype.size_bytes for x in problem.outputs if x.dtype)
+    value_bytes = sum(dtype.size_bytes for x, dtype in problem.matrices if x.role == "output")
     rows = sizes["m"] * (1 if problem.format.has_row_groups else sizes["batch"])
     stored = [x._packed if isinstance(x, PackedWeight) else x for x in inputs]
     set_bytes = tensor_bytes(stored) + rows * sizes["n"] * value_bytes

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from cutlass_templates.bench.evaluation import bound
+from cutlass_templates.bench.evaluation import Interval, bound, spread_runs
 from cutlass_templates.bench.inputs import make_inputs
+from cutlass_templates.bench.reduction_bounds import ReductionBounds
 from cutlass_templates.runtime import tensors
 from cutlass_templates.runtime.binding import product_shape
 from cutlass_templates.runtime.formats import operands_of
 from cutlass_templates.runtime.formats.dense import Block
 from cutlass_templates.runtime.packed_weight import PackedWeight
+from cutlass_templates.spec.arguments import result_shape
 from cutlass_templates.spec.epilogue.analysis import gelu_cores
 from cutlass_templates.spec.problem import GemmProblem
 
@@ -41,6 +43,7 @@ class Reference:
     may be out by SLACK, and each operation by its own error. Interval arithmetic carries that to
     the outputs, through any comparison or rounding that fp32 decides the other way, and the result
     is widened by SLACK. An epilogue in fp64 gets WIDE_SLACK, unless `slack` is given.
+    `ReductionBounds` carries the ranges through a reduction.
     """
 
     def __init__(
@@ -51,7 +54,9 @@ class Reference:
         slack: float | None = None,
     ) -> None:
         self.problem = problem
-        self._slack = slack or (WIDE_SLACK if problem.graph.is_wide else SLACK)
+        slack = slack or (WIDE_SLACK if problem.graph.is_wide else SLACK)
+        self._slack = 0.0 if problem.graph.is_identity else slack
+        self._is_fp32 = slack > WIDE_SLACK
         self.inputs = make_inputs(problem, device, exact=True) if inputs is None else inputs
         sizes = tensors.product_sizes(*self.inputs[:2])
         self._operands = operands_of(problem)
@@ -59,7 +64,13 @@ class Reference:
         shape = (1, *self._shape)[-3:]
         self._dtypes = [tensors.torch_dtype(x.dtype) for x in problem.outputs if x.dtype]
         # Rows that belong to no group must keep their poison.
-        self._low = [self._as_kept(each).view(shape) for each in self._poisoned(device)]
+        self._low = [
+            self._as_kept(out).view(shape[0], *each.extents(sizes))
+            for each, out in zip(problem.outputs, self._poisoned(device), strict=True)
+        ]
+        self._reductions = {
+            each.output: ReductionBounds(each, shape, device) for each in problem.graph.reductions
+        }
         self._high = [low.clone() for low in self._low]
         self._may_be_nan = [low.isnan() for low in self._low]
 
@@ -74,6 +85,8 @@ class Reference:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             for block in self._operands.blocks(sizes, self.inputs, rows):
                 self._fill(views, block)
+            for i, bounds in self._reductions.items():
+                self._keep(i, ..., bounds.result())
 
     def _fill(self, views: dict[str, Any], block: Block) -> None:
         graph, (batches, rows) = self.problem.graph, block
@@ -81,7 +94,7 @@ class Reference:
         for each in self.problem.inputs:
             if each.role == "input":
                 value = views[each.field]
-                own_rows = rows if each.dims[0] else slice(None)
+                own_rows = rows if each.dims[0] == "m" else slice(None)
                 leaves[each.name] = value[batches, own_rows] if each.dtype else value
         a = self._operands.values("a", views, block).double()
         products = {}
@@ -90,21 +103,29 @@ class Reference:
             columns = max(1, _BLOCK_VALUES // max(1, b.shape[0] * b.shape[1]))
             products[name] = torch.cat([a @ part.double() for part in b.split(columns, -1)], -1)
 
-        slack = 0.0 if graph.is_identity else self._slack
         cheap_cores = gelu_cores(graph) if self.problem.allows_cheap_forms else ()
-        ranges = bound(graph, leaves | products, slack, cheap_cores, self._slack > WIDE_SLACK)
+        leaves = spread_runs(graph, leaves | products, rows.start)
+        ranges = bound(graph, leaves, self._slack, cheap_cores, self._is_fp32)
         place = (slice(None) if self.problem.format.has_row_groups else batches, rows)
-        for i, (dtype, found) in enumerate(zip(self._dtypes, ranges, strict=True)):
-            low, high = found.low.double(), found.high.double()
-            if dtype == torch.bool:
-                may_be_zero, must_be_zero = (low <= 0) & (high >= 0), (low == 0) & (high == 0)
-                low, high = (~may_be_zero).double(), (~must_be_zero).double()
-            self._may_be_nan[i][place] = low.isnan() | (low == -math.inf) & (high == math.inf)
-            if slack and dtype.is_floating_point:
-                low = low - (slack * (1 + low.abs())).nan_to_num(posinf=0)
-                high = high + (slack * (1 + high.abs())).nan_to_num(posinf=0)
-            self._low[i][place] = _stored(low, dtype)
-            self._high[i][place] = _stored(high, dtype)
+        for i, found in enumerate(ranges):
+            if i in self._reductions:
+                self._reductions[i].add(found, batches, rows)
+            else:
+                self._keep(i, place, found)
+
+    def _keep(self, i: int, place: Any, found: Interval) -> None:
+        """Notes the range of a part of output `i`, as its type stores it."""
+        dtype, slack = self._dtypes[i], self._slack
+        low, high = found.low.double(), found.high.double()
+        if dtype == torch.bool:
+            may_be_zero, must_be_zero = (low <= 0) & (high >= 0), (low == 0) & (high == 0)
+            low, high = (~may_be_zero).double(), (~must_be_zero).double()
+        self._may_be_nan[i][place] = low.isnan() | (low == -math.inf) & (high == math.inf)
+        if slack and dtype.is_floating_point:
+            low = low - (slack * (1 + low.abs())).nan_to_num(posinf=0)
+            high = high + (slack * (1 + high.abs())).nan_to_num(posinf=0)
+        self._low[i][place] = _stored(low, dtype)
+        self._high[i][place] = _stored(high, dtype)
 
     @staticmethod
     def _as_kept(out: torch.Tensor) -> torch.Tensor:
@@ -116,7 +137,10 @@ class Reference:
         return self._poisoned(self._low[0].device)
 
     def _poisoned(self, device: torch.device) -> list[torch.Tensor]:
-        outs = [torch.empty(self._shape, dtype=dtype, device=device) for dtype in self._dtypes]
+        outs = [
+            torch.empty(result_shape(each.dims, self._shape), dtype=dtype, device=device)
+            for each, dtype in zip(self.problem.outputs, self._dtypes, strict=True)
+        ]
         for out in outs:
             out.view(torch.uint8).fill_(0xFF)
         return outs
@@ -131,10 +155,11 @@ class Reference:
             if not right.all() and not right.logical_or_(found.isnan() & may_be_nan).all():
                 wrong = ~right
                 first = int(wrong.flatten().byte().argmax())
-                where = tuple(map(int, torch.unravel_index(torch.tensor(first), low.shape)))
+                shape = result_shape(argument.dims, self._shape)
+                where = list(map(int, torch.unravel_index(torch.tensor(first), shape)))
                 return (
                     f"wrong result in {int(wrong.sum())} of {wrong.numel()} values: "
-                    f"{argument.name}{list(where[-len(self._shape) :])} is "
-                    f"{found[where].item():g}, not {low[where].item():g}"
+                    f"{argument.name}{where} is {found.flatten()[first].item():g}, "
+                    f"not {low.flatten()[first].item():g}"
                 )
         return None

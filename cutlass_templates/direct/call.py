@@ -18,6 +18,7 @@ from cutlass_templates.runtime.binding import bind
 from cutlass_templates.runtime.cusparselt import from_semi_structured
 from cutlass_templates.runtime.program import Outputs, Plan, Program, remember
 from cutlass_templates.runtime.switches import sum_order
+from cutlass_templates.spec.arguments import result_shape
 from cutlass_templates.spec.config import Order
 from cutlass_templates.spec.epilogue.ir import GATED, PLAIN
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
@@ -54,10 +55,11 @@ def gemm(
         b: (..., k, n), or a pair of weights whose products the epilogue calls `gate` and `up`.
             A `SparseWeight`, or one of torch's semi-structured tensors, takes the 2:4 kernel.
         epilogue: An expression such as "gelu(acc + bias[n])", or a function of the product and
-            the named inputs that uses torch's pointwise operations.
+            the named inputs that uses torch's pointwise operations. A result may also be a
+            reduction, as in "sum(acc * acc, n)" or `acc.amax(-2)`.
         out: Where to write the result, or a tuple for several.
         out_dtype: The result's type, or a tuple for several. The default is that of `a`; with
-            8-bit operands it is bf16, or int32 for int8 with no epilogue.
+            8-bit operands it is bf16, or int32 for int8 with no epilogue. A reduction is fp32.
         stream: A stream of torch or of another library, or a raw handle. The default is the
             current stream of `a`'s library.
         inputs: The epilogue's tensors and numbers.
@@ -97,7 +99,9 @@ def run_call(
     weights = b if isinstance(b, _SEQUENCES) else (b,)
     if callable(epilogue):
         products = PLAIN if len(weights) == 1 else GATED
-        epilogue, inputs = tracing.trace(epilogue, products, inputs, a.dtype == torch.float64)
+        epilogue, inputs = tracing.trace(
+            epilogue, products, inputs, a.dtype == torch.float64, (a, *weights)
+        )
     elif epilogue is not None and not isinstance(epilogue, str):
         raise InvalidInputError(f"the epilogue must be a string or a function, not {epilogue!r}")
     if isinstance(out_dtype, list):
@@ -174,18 +178,22 @@ def _run_folded(
     out_dtype: Any,
     variant: Variant,
 ) -> Sequence[torch.Tensor]:
-    a, weights, inputs, shape = folding.fold(
-        a, weights, problem_inference.graph_of(epilogue), inputs
-    )
-    for out in outs or ():
-        tensors.check_output("out", tensors.require_tensor("out", out), shape)
-    flat = outs and [out.detach().reshape(*a.shape[:-1], shape[-1]) for out in outs]
-    results = _run(a, weights, epilogue, inputs, flat, out_dtype, variant)
+    graph = problem_inference.graph_of(epilogue)
+    a, weights, inputs, product_shape = folding.fold(a, weights, graph, inputs)
+    dims = [graph.stored_domain(i).dims for i in range(len(graph.outputs))]
+    shapes = [result_shape(each, product_shape) for each in dims]
     if outs is None:
-        return [result.view(shape) for result in results]
+        results = _run(a, weights, epilogue, inputs, None, out_dtype, variant)
+        return [result.view(shape) for result, shape in zip(results, shapes, strict=True)]
+    problem_inference.check_output_count(outs, graph)
+    flat = []
+    for out, own, shape in zip(outs, dims, shapes, strict=True):
+        tensors.check_output("out", tensors.require_tensor("out", out), shape)
+        flat.append(out.detach().reshape(result_shape(own, (*a.shape[:-1], product_shape[-1]))))
+    results = _run(a, weights, epilogue, inputs, flat, out_dtype, variant)
     for out, result in zip(outs, results, strict=True):
         if out.data_ptr() != result.data_ptr():  # its strides allowed no view
-            out.detach().copy_(result.view(shape))
+            out.detach().copy_(result.view(out.shape))
     return outs
 
 

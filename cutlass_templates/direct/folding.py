@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from cutlass_templates.errors import InvalidInputError
+from cutlass_templates.spec.epilogue.domains import WHOLE
 from cutlass_templates.spec.epilogue.ir import Epilogue
 
 
@@ -17,7 +18,7 @@ def needs_folding(a: torch.Tensor, b: torch.Tensor) -> bool:
 def fold(
     a: torch.Tensor, weights: Sequence[torch.Tensor], epilogue: Epilogue, inputs: Mapping[str, Any]
 ) -> tuple[torch.Tensor, list[torch.Tensor], dict[str, Any], tuple[int, ...]]:
-    """The same call on tensors that need no folding, and the shape to give its result."""
+    """The same call on tensors that need no folding, and the shape of its unfolded product."""
     b = weights[0]
     try:
         lead = tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
@@ -26,13 +27,17 @@ def fold(
         raise InvalidInputError(
             f"the shapes cannot be multiplied: a is {tuple(a.shape)} and b is {tuple(b.shape)}"
         ) from error
-    kinds = {each.name: each.kind for each in epilogue.inputs}
+    domains = {each.name: each.domain for each in epilogue.inputs}
     tensors = {name: x for name, x in inputs.items() if isinstance(x, torch.Tensor)}
-    tensors |= {k: x[:, None] for k, x in tensors.items() if kinds.get(k) == "m" and x.dim() == 1}
+    upright = {name for name, each in domains.items() if each.run and not each.by_column}
+    tensors |= {k: x[:, None] for k, x in tensors.items() if k in upright and x.dim() == 1}
     shared = {name for name, x in tensors.items() if math.prod(x.shape[:-2]) == 1}
-    by_row = {name for name in tensors if "m" in kinds.get(name, "")}
+    by_row = {name for name in tensors if domains.get(name, WHOLE).run == 1}
     # One tall product fills its tiles better than a batch, but only rows can tell batches apart.
     into_rows = b.dim() == 2 and shared | by_row == tensors.keys()
+    # A run, and a reduction along m, end with their own matrix.
+    into_rows &= all(each.run <= 1 for each in domains.values())
+    into_rows &= all(each.axis == "n" for each in epilogue.reductions)
 
     def folded(name: str, x: torch.Tensor, rows: int | None = None) -> torch.Tensor:
         last = tuple((1, 1, *x.shape)[-2:])

@@ -1,4 +1,4 @@
-"""From the arguments of a call to the problem that it poses."""
+"""Infers a `GemmProblem` from the arguments of a call."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -40,6 +40,11 @@ def check_operands(a: torch.Tensor, weights: Sequence[Any], epilogue: str | None
             )
 
 
+def check_output_count(outs: Sequence[torch.Tensor], graph: Epilogue) -> None:
+    if len(outs) != len(graph.outputs):
+        raise InvalidInputError(f"out has {len(outs)} tensor(s), not one for each result")
+
+
 def _operand_form(a: torch.Tensor, b: Any, dtype: str) -> dict[str, Any]:
     """Whatever does not lie as the problem says is copied."""
     if isinstance(b, SparseWeight):
@@ -73,8 +78,7 @@ def describe(
     if unused := [name for name in inputs if name not in (*names, *extras)]:
         raise InvalidInputError(f"`{unused[0]}` is given, but the epilogue does not use it")
     if outs is not None and out_dtype is None:
-        if len(outs) != len(graph_of(epilogue).outputs):
-            raise InvalidInputError(f"out has {len(outs)} tensor(s), not one for each result")
+        check_output_count(outs, graph_of(epilogue))
         out_dtype = [tensors.dtype_of("out", tensors.require_tensor("out", x)).name for x in outs]
     sizes = tensors.product_sizes(a, weights[0])
     fields: dict[str, Any] = {"dtype": tensors.dtype_of("a", a).name, **dict(variant)}

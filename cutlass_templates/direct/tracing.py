@@ -4,7 +4,7 @@ That is done on every call, since a function's closure and globals can change be
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ import torch
 from cutlass_templates.codegen import torch_ops
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.spec.epilogue.expression import check_input_name, unparse
-from cutlass_templates.spec.epilogue.ir import Builder, Kind, Value
+from cutlass_templates.spec.epilogue.ir import Builder, Value
+from cutlass_templates.spec.epilogue.ops import REDUCTIONS
 
 _OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "pow", "neg", "abs", *torch_ops.COMPARISONS)},
@@ -20,9 +21,10 @@ _OPERATORS = {
     "truediv": "div",
     "invert": "bitwise_not",
 }
+_REPEAT = "repeat_interleave"
 
 
-def _kind(value: Any) -> Kind:
+def _kind(value: Any) -> str:
     """What a value varies with, by torch's rules of broadcasting."""
     rows, cols = (1, 1, *getattr(value, "shape", ()))[-2:]
     if rows != 1:
@@ -31,12 +33,13 @@ def _kind(value: Any) -> Kind:
 
 
 class _Trace:
-    def __init__(self, inputs: Mapping[str, Any], is_wide: bool) -> None:
-        self.builder = Builder(is_wide)
+    def __init__(self, inputs: Mapping[str, Any], is_fp64: bool, operands: Sequence[Any]) -> None:
+        self.builder = Builder(is_fp64)
         self.inputs = dict(inputs)
+        self._operands = operands
 
-    def input(self, name: str) -> Value:
-        value = self.builder.input(check_input_name(name), _kind(self.inputs[name]))
+    def input(self, name: str, kind: str | None = None) -> Value:
+        value = self.builder.input(check_input_name(name), kind or _kind(self.inputs[name]))
         is_bool = getattr(self.inputs[name], "dtype", None) == torch.bool
         return self.builder.to_bool(value) if is_bool else value
 
@@ -50,14 +53,44 @@ class _Trace:
             return self.input(name)
         return value
 
+    def _reduce(self, name: str, x: Any, dim: Any = None, keepdim: bool = False) -> Value:
+        every = (*self._operands, *self.inputs.values())
+        is_flat = all(len(getattr(each, "shape", ())) <= 2 for each in every)
+        axes = {-1: "n", -2: "m"} | ({1: "n", 0: "m"} if is_flat else {})
+        dims = list(dim) if isinstance(dim, list | tuple) else [dim]
+        if keepdim or len(dims) != 1 or dims[0] not in axes:
+            raise InvalidInputError(f"{name}() in an epilogue takes dim=-1 or -2, and no keepdim")
+        return self.builder.reduce(name, self.lower(x), axes[dims[0]])
+
+    def _repeat_rows(self, x: Any, repeats: Any, dim: Any = None) -> Value:
+        """`repeat_interleave` of an input gives it one row for each run of rows."""
+        tensor = self.inputs.get(name := getattr(x, "_input_name", ""))
+        rank = len(getattr(tensor, "shape", ()))
+        if rank < 2 or dim not in (-2, rank - 2) or type(repeats) is not int or repeats < 1:
+            raise InvalidInputError(
+                "repeat_interleave() in an epilogue takes an input as it is given, "
+                "a whole number above 0, and dim=-2"
+            )
+        if "m" not in (kind := _kind(tensor)):
+            return self.input(name)  # its one row is broadcast
+        name = f"{name[:48]}_by_{repeats}"
+        while self.inputs.setdefault(name, tensor) is not tensor:
+            name += "_"
+        return self.input(name, kind.replace("m", f"m//{repeats}"))
+
     def apply(self, name: str, *args: Any, **kwargs: Any) -> "_Symbol":
+        if name in REDUCTIONS:
+            return _Symbol(self, self._reduce(name, *args, **kwargs))
+        if name == _REPEAT:
+            return _Symbol(self, self._repeat_rows(*args, **kwargs))
         lowered = {key: self.lower(value) for key, value in kwargs.items()}
         return _Symbol(self, torch_ops.apply(self.builder, name, [*map(self.lower, args)], lowered))
 
 
 class _Symbol:
-    def __init__(self, trace: _Trace, value: Value) -> None:
+    def __init__(self, trace: _Trace, value: Value, input_name: str = "") -> None:
         self._trace = trace
+        self._input_name = input_name
         self._value = value
 
     @classmethod
@@ -73,7 +106,7 @@ class _Symbol:
         return self._trace.apply("where", condition, self, other)
 
     def __getattr__(self, name: str) -> Callable[..., "_Symbol"]:
-        if name not in torch_ops.TORCH_OPS:
+        if name not in torch_ops.TORCH_OPS and name not in (*REDUCTIONS, _REPEAT):
             raise AttributeError(f"an epilogue cannot use `.{name}`")
         return lambda *args, **kwargs: self._trace.apply(name, self, *args, **kwargs)
 
@@ -97,12 +130,13 @@ def trace(
     function: Callable[..., Any],
     products: tuple[str, ...],
     inputs: Mapping[str, Any],
-    is_wide: bool = False,
+    is_fp64: bool = False,
+    operands: Sequence[Any] = (),
 ) -> tuple[str, dict[str, Any]]:
     """The expression of `function(*products, **inputs)`, and the inputs that it uses."""
-    state = _Trace(inputs, is_wide)
+    state = _Trace(inputs, is_fp64, operands)
     args = [_Symbol(state, state.builder.product(name)) for name in products]
-    kwargs = {name: _Symbol(state, state.input(name)) for name in inputs}
+    kwargs = {name: _Symbol(state, state.input(name), name) for name in inputs}
     try:
         result = function(*args, **kwargs)
     except (TypeError, AttributeError) as error:

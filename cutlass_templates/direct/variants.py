@@ -1,4 +1,4 @@
-"""The siblings of `ct.gemm` whose products take more than A and B."""
+"""The variants of `ct.gemm` whose products take more than A and B."""
 
 from collections.abc import Callable
 from typing import Any

@@ -14,6 +14,7 @@ from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime.formats import Operands, operands_of
 from cutlass_templates.runtime.switches import sum_order
 from cutlass_templates.runtime.tensors import torch_dtype
+from cutlass_templates.spec.arguments import result_shape
 from cutlass_templates.spec.config import Order
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.problem import GemmProblem
@@ -42,6 +43,10 @@ class Task:
     #: In place of the order that the switches ask for, as when a workload is warmed.
     given_order: Order | None = None
 
+    def __post_init__(self) -> None:
+        if any(i == each.output for each in self.problem.graph.reductions for i in self.packed):
+            raise InvalidInputError("a reduction cannot be packed with other outputs")
+
     @property
     def order(self) -> Order:
         return self.given_order or sum_order_for(torch_dtype(DTYPES[self.problem.dtype]))
@@ -66,19 +71,19 @@ class Task:
         return api.template_for(self.problem, device, self.siblings, self.order)
 
     def empty_results(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        forms = [(1, dtype) for i, dtype in enumerate(self.dtypes) if i not in self.packed]
-        forms += [(len(self.packed), self.dtypes[i]) for i in self.packed[:1]]
+        forms = [(i, 1) for i in range(len(self.dtypes)) if i not in self.packed]
+        forms += [(i, len(self.packed)) for i in self.packed[:1]]
         return [
-            self._empty(a, count * self.operands.columns(b), dtype)
+            self._empty(i, a, count * self.operands.columns(b))
             for a, b, *_ in self.siblings.shares(inputs)
-            for count, dtype in forms
+            for i, count in forms
         ]
 
-    def _empty(self, a: torch.Tensor, width: int, dtype: torch.dtype) -> torch.Tensor:
-        shape = (*a.shape[:-1], width)
+    def _empty(self, output: int, a: torch.Tensor, width: int) -> torch.Tensor:
+        shape = result_shape(self.problem.outputs[output].dims, (*a.shape[:-1], width))
         if self.problem.out_layout == "c":
-            return a.new_empty_strided(shape, (1, shape[0]), dtype=dtype)
-        return a.new_empty(shape, dtype=dtype)
+            return a.new_empty_strided(shape, (1, shape[0]), dtype=self.dtypes[output])
+        return a.new_empty(shape, dtype=self.dtypes[output])
 
     def outputs_in(self, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The problem's outputs, as views of the results of a task that packs some."""

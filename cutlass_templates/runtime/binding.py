@@ -9,6 +9,8 @@ import torch
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import tensors
 from cutlass_templates.runtime.formats import operands_of
+from cutlass_templates.spec.arguments import Argument, result_shape
+from cutlass_templates.spec.epilogue.ops import REDUCTIONS
 from cutlass_templates.spec.problem import SIZE_NAMES, GemmProblem
 
 
@@ -30,6 +32,13 @@ def product_shape(problem: GemmProblem, a: Any, b: Any) -> tuple[int, ...]:
     return (*[sizes["batch"]] * has_batch, sizes["m"], sizes["n"])
 
 
+def _new_output(problem: GemmProblem, output: Argument, sizes: dict[str, int]) -> tensors.View:
+    rows, cols = output.extents(sizes)
+    down, along = (1, rows) if problem.out_layout == "c" else (cols, 1)
+    across = 0 if problem.format.has_row_groups else rows * cols
+    return tensors.View((sizes["batch"], rows, cols), (across, down, along))
+
+
 def bind(
     problem: GemmProblem, inputs: Sequence[Any], outs: Sequence[torch.Tensor] | None
 ) -> tensors.Binding:
@@ -46,15 +55,17 @@ def bind(
     a, b = inputs[:2]
     sizes = tensors.product_sizes(a, b)
     _check_declared_sizes(problem, sizes)
-    batch, m, n = sizes["batch"], sizes["m"], sizes["n"]
     out_shape = product_shape(problem, a, b)
-    down, along = (1, m) if problem.out_layout == "c" else (n, 1)
-    out_strides = (0 if problem.format.has_row_groups else m * n, down, along)
-    views = {each.field: tensors.View((batch, m, n), out_strides) for each in problem.outputs}
+    for _, name, axis in problem.graph.reductions:
+        if not sizes[axis] and not REDUCTIONS[name].allows_empty:
+            raise InvalidInputError(f"{name}() along {axis} has no value, since {axis} is 0")
+    views = {each.field: _new_output(problem, each, sizes) for each in problem.outputs}
     pairs = [(argument, value) for argument, value in pairs if argument.dtype]
     for argument, value in pairs:
         if argument.role == "output":
-            tensors.check_output(argument.name, value, out_shape)
+            tensors.check_output(argument.name, value, result_shape(argument.dims, out_shape))
+            if axis := argument.reduced_axis:
+                value = value.unsqueeze(-1 if axis == "n" else -2)
         views[argument.field] = operands.view(argument, value, sizes)
     for argument, value in pairs:
         operands.check_device(argument, value, a.device)

@@ -25,13 +25,22 @@ class Slot(NamedTuple):
     argument: Argument
 
 
-def slots(problem: GemmProblem, members: int) -> list[Slot]:
+def call_slots(problem: GemmProblem, members: int) -> list[Slot]:
     sides = (problem.inputs, problem.outputs)
     return [Slot(member, each) for side in sides for member in range(members) for each in side]
 
 
+def slots(problem: GemmProblem, members: int) -> list[Slot]:
+    """Those of a launch, which also takes the partials of any reductions."""
+    return [*call_slots(problem, members), *(Slot(0, each) for each in problem.partials)]
+
+
+def _field(arg: spec.TensorMapArg | spec.TensorArg) -> str:
+    return arg.name if isinstance(arg, spec.PartialsArg) else arg.source
+
+
 def tma_view(arg: spec.TensorMapArg | spec.TensorArg, binding: Binding) -> View:
-    view = binding.views[arg.source]
+    view = binding.views[_field(arg)]
     return view.transposed() if arg.transposed else view
 
 
@@ -110,7 +119,7 @@ def layout(
         for arg, offset in zip(launch.args, offsets, strict=True):
             at = member * size + offset
             if isinstance(arg, spec.TensorMapArg | spec.TensorArg):
-                position, argument = places[member, arg.source]
+                position, argument = places[member, _field(arg)]
                 assert argument.dtype
                 view, size_bytes = tma_view(arg, binding), argument.dtype.size_bytes
                 if isinstance(arg, spec.TensorMapArg):

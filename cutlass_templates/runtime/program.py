@@ -11,8 +11,11 @@ from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.runtime import tensors
 from cutlass_templates.runtime.binding import bind
 from cutlass_templates.runtime.launcher import Launcher
-from cutlass_templates.runtime.packing import slots, tma_view
+from cutlass_templates.runtime.packing import call_slots, tma_view
+from cutlass_templates.runtime.reductions import ReducingLauncher
+from cutlass_templates.spec.arguments import result_shape
 from cutlass_templates.spec.collective import AlignedArg
+from cutlass_templates.spec.epilogue.ops import REDUCTIONS
 from cutlass_templates.spec.launch import Launch, TensorMapArg, round_up
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 from cutlass_templates.spec.siblings import Siblings
@@ -69,10 +72,10 @@ class Program:
 
 
 def _allocator(
-    binding: tensors.Binding, dtype: torch.dtype, layout: str
+    binding: tensors.Binding, dims: tuple[str, str], dtype: torch.dtype, layout: str
 ) -> Callable[[], torch.Tensor]:
     """The allocator of Inductor's generated code costs the host less than `empty_strided`."""
-    shape, device = binding.out_shape, binding.device
+    shape, device = result_shape(dims, binding.out_shape), binding.device
     strides = tensors.dense_strides(shape, layout)
     anywhere = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     if device.type != "cuda":
@@ -89,8 +92,8 @@ class Plan:
         self._program = program
         self._bindings = bindings
         self._device = bindings[0].device
-        self._launcher: Launcher | None = None
-        self._slots = slots(program.problem, len(bindings))
+        self._launcher: Launcher | ReducingLauncher | None = None
+        self._slots = call_slots(program.problem, len(bindings))
         maps = {
             x.source: x for x in program.launch.args if isinstance(x, TensorMapArg | AlignedArg)
         }
@@ -109,7 +112,8 @@ class Plan:
             self._spans_bytes.append((position, binding.views[each.field].span * size))
             if is_stored := each.role == "output":
                 dtype = tensors.torch_dtype(each.dtype)
-                self._allocators.append(_allocator(binding, dtype, program.problem.out_layout))
+                layout = program.problem.out_layout
+                self._allocators.append(_allocator(binding, each.dims, dtype, layout))
             if arg := maps.get(each.field):
                 view = tma_view(arg, binding)
                 alignment, needs_whole_rows = TMA_ALIGNMENT_BYTES, is_stored
@@ -140,15 +144,18 @@ class Plan:
                 direct = False
         if direct:
             (self._launcher or self._launch)(values)
-        elif results[0].numel():
+        elif all(self._bindings[0].out_shape):
             with torch.no_grad():
                 self._through_copies(values, len(inputs))
+        else:
+            for index, name, _ in self._program.problem.graph.reductions:
+                results[index].detach().fill_(REDUCTIONS[name].identity)
         return results
 
     def _launch(self, values: Sequence[Any]) -> None:
         if (launcher := self._launcher) is None:
             p = self._program
-            launcher = Launcher(
+            launcher = (ReducingLauncher if p.launch.finish else Launcher)(
                 p.problem, p.job, p.launch, p.runtime_values, self._bindings, values
             )
             if not launcher.is_untried:
@@ -186,6 +193,7 @@ class Plan:
             if not suits or (aliased and position >= first_output):
                 log.logger().debug("%s: copying argument %d", self._program.job.name, position)
                 copy = tensors.empty_aligned(tensor.shape, tensor.dtype, self._device, transposed)
+                copy = copy[0] if tensor.dim() == 1 else copy
                 # Rows past a grouped problem's last offset keep what they hold.
                 is_read = position < first_output or self._program.problem.format.has_row_groups
                 staged[position] = copy.copy_(tensor) if is_read else copy

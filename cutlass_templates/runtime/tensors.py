@@ -58,6 +58,7 @@ class Binding:
     sizes: dict[str, int]
     #: By field. Numbers have none.
     views: dict[str, View]
+    #: That of an m x n output.
     out_shape: tuple[int, ...]
     device: torch.device
 
@@ -150,7 +151,7 @@ def operand_alignments(
 
 def view_of(argument: Argument, tensor: torch.Tensor, sizes: Mapping[str, int]) -> View:
     shape, strides = list(tensor.shape), list(tensor.stride())
-    if argument.dims == ("m", "") and len(shape) == 1:
+    if argument.dims[0] and not argument.dims[1] and len(shape) == 1:
         shape, strides = [*shape, 1], [*strides, 0]
     shape, strides = [1] * (3 - len(shape)) + shape, [0] * (3 - len(strides)) + strides
     rows, cols = argument.extents(sizes)

@@ -1,5 +1,6 @@
 """The Hopper kernel's constraints, and all that is derived from a config."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -8,7 +9,8 @@ from cutlass_templates.space.sm90_configs import SEARCH_SPACE
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.dtypes import DTYPES
-from cutlass_templates.spec.launch import round_up
+from cutlass_templates.spec.features import Feature
+from cutlass_templates.spec.launch import ceil_div, round_up
 from cutlass_templates.spec.problem import MAX_SIZE, GemmProblem
 
 #: What a stage holds of each row of an operand, along K.
@@ -22,7 +24,13 @@ MAX_SPLITS = 16
 OPERAND_DTYPES = ("bf16", "fp16", "e4m3", "e5m2", "int8", "tf32")
 OUTPUT_DTYPES = ("bf16", "fp16", "fp32", "e4m3", "e5m2", "bool")
 
+REDUCED_DTYPES = ("bf16", "fp16", "fp32")
+#: The columns in one partial of a row's reduction, for each tile that is a whole number of them.
+#: Such kernels all add up a row in the same order.
+ROW_SPAN = 64
+
 _MIN_STAGES = 3
+_MAX_STAGED_RUNS = 2  # each takes registers all through the main loop
 _MAX_STAGES = 16
 _AMPLE_STAGES = 5  # beyond this, shared memory is better spent on wider stores
 _BARRIER_BYTES = 512
@@ -124,6 +132,18 @@ class Kernel:
         """Registers move between whole warpgroups. Where none move, warps can produce."""
         return 128 * self.consumers + (128 if self.registers[0] else 32 + 32 * self.is_scaled)
 
+    def reduces_within_rows(self, axis: str) -> bool:
+        """Whether a reduction along this axis of the problem runs along the kernel's rows."""
+        return (axis == "n") != self.config.swap_ab
+
+    def span(self, axis: str) -> int:
+        """How many values of such a reduction meet in one partial."""
+        if not self.reduces_within_rows(axis):
+            return CHUNK_ROWS
+        if self.config.split_k > 1:
+            return self.chunk_cols  # the splits deal a tile's chunks out among themselves
+        return self.config.tile_n if self.config.tile_n % ROW_SPAN else ROW_SPAN
+
     @property
     def registers(self) -> tuple[int, int]:
         usual = _REGISTERS[self.consumers][:2]
@@ -168,11 +188,15 @@ def check_types(problem: GemmProblem) -> None:
     if problem.block_scales:
         _require(len(problem.graph.products) == 1, "a gated pair cannot have block scales")
         _require(not problem.grouped, "a grouped GEMM cannot have block scales")
+    for feature in (Feature.REDUCTIONS, Feature.RUN_INPUTS) if problem.grouped else ():
+        _require(feature not in problem.features, f"a grouped GEMM cannot {feature.value}")
     for output in problem.outputs:
+        what, names = (
+            ("reduces to", REDUCED_DTYPES) if output.reduced_axis else ("stores", OUTPUT_DTYPES)
+        )
         _require(
-            stores_sums(problem) or (output.dtype and output.dtype.name in OUTPUT_DTYPES),
-            f"the CuTe kernel stores {', '.join(OUTPUT_DTYPES)}, "
-            f"not {output.dtype and output.dtype.name}",
+            stores_sums(problem) or (output.dtype and output.dtype.name in names),
+            f"the CuTe kernel {what} {', '.join(names)}, not {output.dtype and output.dtype.name}",
         )
     for each in problem.inputs:
         _require(
@@ -199,6 +223,12 @@ def _check_config(config: GemmConfig) -> None:
         _require(config.schedule == "cooperative", "split-K needs the cooperative schedule")
 
 
+def runs_in_tile(config: GemmConfig, run: int) -> int:
+    """The most runs of this many rows that one tile meets."""
+    latest_start = run - math.gcd(run, config.tile_m)
+    return ceil_div(latest_start + config.tile_m, run)
+
+
 def _scratch(
     problem: GemmProblem, config: GemmConfig, consumers: int, staging: _Staging, tma_inputs: bool
 ) -> tuple[dict[str, int], int]:
@@ -212,9 +242,12 @@ def _scratch(
             pitch = cols * dtype.size_bytes + (0 if problem.is_aligned else _ROW_MARGIN_BYTES)
             end += round_up(chunks * CHUNK_ROWS * pitch, 1024)
     for each in problem.inputs:
-        if each.dims == (("m", "") if config.swap_ab else ("", "n")):
+        vectors = int(each.dims == (("m", "") if config.swap_ab else ("", "n")))
+        if each.run and not config.swap_ab:
+            vectors = runs_in_tile(config, each.run)
+        if 0 < vectors <= _MAX_STAGED_RUNS:
             offsets[each.field] = end
-            end += consumers * config.tile_n * 4
+            end += consumers * vectors * config.tile_n * 4
     return offsets, end
 
 
@@ -226,11 +259,11 @@ def _stagings(problem: GemmProblem, config: GemmConfig) -> list[_Staging]:
     """
     if config.swap_ab:
         return [_Staging(8 if config.tile_n % 16 else 16, 1)]
-    value_bytes = max(dtype.size_bytes for _, dtype in problem.matrices)
+    value_bytes = max((dtype.size_bytes for _, dtype in problem.matrices), default=2)
     widest = 32 if value_bytes > 2 else 64
     if not problem.is_aligned and len(problem.matrices) > 1:
         widest = 32  # their addresses take registers
-    is_only_stored = len(problem.matrices) == len(problem.outputs)
+    is_only_stored = all(each.role == "output" for each, _ in problem.matrices)
     if problem.is_aligned and config.schedule == "pingpong" and is_only_stored and value_bytes == 2:
         widest = 32
     widths = [cols for cols in (64, 32) if cols <= widest and config.tile_n % cols == 0] or [16]

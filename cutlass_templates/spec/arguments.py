@@ -1,8 +1,8 @@
 """The values that a call passes and returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from cutlass_templates.spec.dtypes import DType
 from cutlass_templates.spec.launch import ceil_div
@@ -13,8 +13,14 @@ SCALE_BLOCK = 128
 
 def extent(dim: str, sizes: Mapping[str, int]) -> int:
     """The length of one of an argument's `dims`."""
-    name, _, blocks = dim.partition("_")
-    return ceil_div(sizes[name], SCALE_BLOCK if blocks else 1) if dim else 1
+    name, _, run = dim.replace("_blocks", f"//{SCALE_BLOCK}").partition("//")
+    return ceil_div(sizes[name], int(run or 1)) if dim else 1
+
+
+def result_shape(dims: tuple[str, str], product_shape: Sequence[Any]) -> tuple[Any, ...]:
+    """That of an output with these `dims`. As in torch, a reduction drops its axis."""
+    *batch, m, n = product_shape
+    return (*batch, *(size for size, dim in zip((m, n), dims, strict=True) if dim))
 
 
 @dataclass(frozen=True)
@@ -27,8 +33,19 @@ class Argument:
     #: None for a Python number.
     dtype: DType | None
     #: The sizes that it spans, as (rows, columns). It is broadcast along a "". Scales span
-    #: "k_blocks" and "n_blocks". The offsets have one value for each of the batch.
+    #: "k_blocks" and "n_blocks", and runs of 8 rows are "m//8". The offsets have one value for each
+    #: of the batch.
     dims: tuple[str, str]
+
+    @property
+    def run(self) -> int:
+        """How many rows of the result share one of its rows, if it is indexed by runs. Else 0."""
+        return int(self.dims[0].partition("//")[2] or 0)
+
+    @property
+    def reduced_axis(self) -> str:
+        """The "m" or "n" that an output has been reduced along. Else ""."""
+        return {("m", ""): "n", ("", "n"): "m"}.get(self.dims, "") if self.role == "output" else ""
 
     def extents(self, sizes: Mapping[str, int]) -> tuple[int, int]:
         return extent(self.dims[0], sizes), extent(self.dims[1], sizes)

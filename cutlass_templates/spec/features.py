@@ -9,3 +9,5 @@ class Feature(enum.Enum):
     SPARSE = "multiply a sparse B"
     BLOCK_SCALES = "take block scales"
     GROUPS = "take groups"
+    REDUCTIONS = "reduce in its epilogue"
+    RUN_INPUTS = "take an input by runs of rows"

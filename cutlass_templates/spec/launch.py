@@ -71,6 +71,17 @@ class TensorArg:
 
 
 @dataclass(frozen=True)
+class PartialsArg(TensorArg):
+    """A `ct::Tensor<float>` of (batch, parts, values) for the reduced output `source`.
+
+    Each part covers `span` of the rows or columns that are reduced. The memory is new in each call,
+    and not cleared.
+    """
+
+    span: int = 1
+
+
+@dataclass(frozen=True)
 class TensorMapArg:
     """A three-dimensional TMA descriptor of `source`, swizzled over the box's inner extent."""
 
@@ -96,7 +107,10 @@ class Launch:
         smem_bytes: Dynamic shared memory.
         cluster: The CTAs of one cluster, along x.
         dependent: The kernel may start early, and runs `griddepcontrol.wait` before it touches
-            global memory.
+            global memory (programmatic dependent launch).
+        entry: What follows the kernel's name in the name of its function.
+        finish: A second function of the same binary, launched next, that combines the partials of
+            reductions. It has parameters of its own.
     """
 
     args: tuple[KernelArg, ...]
@@ -105,6 +119,8 @@ class Launch:
     smem_bytes: int = 0
     cluster: int = 1
     dependent: bool = False
+    entry: str = ""
+    finish: "Launch | None" = None
 
 
 def field_offsets(args: Sequence[KernelArg]) -> tuple[list[int], int]:

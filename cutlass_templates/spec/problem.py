@@ -13,6 +13,7 @@ from cutlass_templates.spec.arguments import Argument as Argument  # pickles nam
 from cutlass_templates.spec.dtypes import DTYPES, FP8, DType, stored_dtype, to_dtype
 from cutlass_templates.spec.epilogue.expression import parse, unparse
 from cutlass_templates.spec.epilogue.ir import GATED, Epilogue
+from cutlass_templates.spec.epilogue.ops import REDUCTIONS
 from cutlass_templates.spec.features import Feature
 from cutlass_templates.spec.formats import BlockScaled, Dense, Format, Grouped, TwoFour
 
@@ -55,8 +56,8 @@ class GemmProblem:
             tensors that may be rounded to TF32.
         layout: A then B, `r` for row-major and `c` for column-major. "rc" is `F.linear`.
         epilogue: An expression such as "gelu(acc + bias[n])".
-        out_dtype: The output's type, or one type for each output. The default is `dtype`, or
-            bool for a comparison.
+        out_dtype: The output's type, or one type for each output. The default is `dtype`, but
+            bool for a comparison and fp32 for a reduction.
         input_dtypes: The types of the epilogue's inputs, by name. A vector or matrix defaults
             to `dtype`. A scalar is a Python number, unless it is named here: then it is a tensor.
         aligned: Whether the outputs and the [m,n] inputs are row-major with rows that start and
@@ -172,7 +173,10 @@ class GemmProblem:
     @property
     def features(self) -> tuple[Feature, ...]:
         """What a kernel must support to serve it."""
-        return tuple(each.feature for each in self.formats if each.feature)
+        found = [each.feature for each in self.formats if each.feature]
+        found += [Feature.REDUCTIONS] * bool(self.reduced_outputs)
+        found += [Feature.RUN_INPUTS] * any(each.run for each in self.inputs)
+        return tuple(found)
 
     @cached_property
     def inputs(self) -> tuple[Argument, ...]:
@@ -188,8 +192,7 @@ class GemmProblem:
                 if each.kind or each.name in given
                 else None
             )
-            dims = ("m" * ("m" in each.kind), "n" * ("n" in each.kind))
-            result.append(Argument(f"in_{each.name}", each.name, "input", own, dims))
+            result.append(Argument(f"in_{each.name}", each.name, "input", own, each.domain.dims))
         return (*result, *self.extras)
 
     @cached_property
@@ -197,17 +200,32 @@ class GemmProblem:
         """What the product needs beside its operands: block scales, or the groups' offsets."""
         return tuple(x for each in self.formats for x in each.extras)
 
+    def _usual_types(self, floats: str) -> list[str]:
+        """Those of the outputs, where `out_dtype` gives none."""
+        results = (self.graph.nodes[index] for index in self.graph.outputs)
+        return ["bool" if x.is_bool else "fp32" if x.op in REDUCTIONS else floats for x in results]
+
     @cached_property
     def outputs(self) -> tuple[Argument, ...]:
         result = []
-        for i, index in enumerate(self.graph.outputs):
+        for i, usual in enumerate(self._usual_types(self.dtype)):
             given = self.out_dtype[i] if isinstance(self.out_dtype, tuple) else self.out_dtype
-            dtype = stored_dtype(
-                given or ("bool" if self.graph.nodes[index].is_bool else self.dtype)
-            )
             name = "out" if len(self.graph.outputs) == 1 else f"out[{i}]"
-            result.append(Argument(f"out{i}", name, "output", dtype, ("m", "n")))
+            dims = self.graph.stored_domain(i).dims
+            result.append(Argument(f"out{i}", name, "output", stored_dtype(given or usual), dims))
         return tuple(result)
+
+    @property
+    def reduced_outputs(self) -> tuple[Argument, ...]:
+        return tuple(each for each in self.outputs if each.reduced_axis)
+
+    @property
+    def partials(self) -> tuple[Argument, ...]:
+        """For each reduced output, the scratch tensor that holds its fp32 partials."""
+        fp32 = DTYPES["fp32"]
+        return tuple(
+            replace(x, field=f"{x.field}_partials", dtype=fp32) for x in self.reduced_outputs
+        )
 
     @cached_property
     def matrices(self) -> tuple[tuple[Argument, DType], ...]:
@@ -225,8 +243,15 @@ class GemmProblem:
 
     @property
     def allows_cheap_forms(self) -> bool:
-        """Whether no output is wider than 16 bits, so activations may take their cheap forms."""
-        return all(x.dtype and x.dtype.size_bytes <= 2 for x in self.outputs)
+        """Whether every result is rounded to 16 bits or fewer, which hides the error of a cheap
+        activation. In a reduction such errors may add up, so there each term must be rounded."""
+        nodes = self.graph.nodes
+        return all(
+            nodes[nodes[index].args[0]].op in ("bf16", "fp16")
+            if output.reduced_axis
+            else output.dtype and output.dtype.size_bytes <= 2
+            for index, output in zip(self.graph.outputs, self.outputs, strict=True)
+        )
 
     @property
     def is_plain_product(self) -> bool:
@@ -257,7 +282,7 @@ class GemmProblem:
         if self.dtype not in (*FP8, "int8"):
             return self
         usual = "int32" if self.dtype == "int8" and self.graph.is_identity else "bf16"
-        outputs = ["bool" if self.graph.nodes[i].is_bool else usual for i in self.graph.outputs]
+        outputs = self._usual_types(usual)
         vectors = (each.name for each in self.graph.inputs if each.kind)
         inputs = {name: "fp32" if name.endswith("scale") else "bf16" for name in vectors}
         return replace(

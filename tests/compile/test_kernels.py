@@ -36,6 +36,8 @@ SAMPLE = [
     ({"layout": "cc", "dtype": "fp16"}, cases.SWAPPED),
     *((cases.EVERY_INPUT, x) for x in (cases.PINGPONG, cases.MULTICAST_SPLIT, cases.SWAPPED_SPLIT)),
     (cases.SEVERAL_OUTPUTS, cases.config(128, 64)),
+    *((cases.EVERY_DOMAIN, x) for x in (cases.COOPERATIVE, cases.WORKSPACE, cases.SWAPPED)),
+    ({"epilogue": cases.NORM_STATISTIC}, cases.PINGPONG),
     ({**cases.EVERY_INPUT, "aligned": False}, cases.config(128, 80)),
     ({"aligned": False}, cases.WORKSPACE),
     ({"epilogue": "silu(gate) * up", "layout": "rc"}, cases.config(128, 96, cluster_m=2)),
@@ -61,11 +63,12 @@ def test_a_kernel_uses_hoppers_instructions(case):
     assert ("MULTICAST" in code) == (config.cluster_m * config.cluster_n > 1)
     assert ("UTMASTG" in code) == (options.get("aligned", True) and not config.swap_ab)
     assert ("USETMAXREG" in code) == (config.tile_m > 64)
+    assert not re.search(r"\b(RED|ATOM)[GS]?\.", code)  # no atomics, so that results repeat
     assert "Performance Loss" not in binary.report  # as when ptxas has to serialise the WGMMAs
-    usual = ("acc", "silu(gate) * up", "gelu_tanh(acc + bias[n])")
+    usual = ("acc", "silu(gate) * up", "gelu_tanh(acc + bias[n])", cases.NORM_STATISTIC)
     # Adding up more than eight splits may spill, once, after the main loop.
     if options.get("epilogue", "acc") in usual and config.split_k <= 8:
-        assert " 0 bytes spill stores" in binary.report
+        assert set(re.findall(r"(\d+) bytes spill stores", binary.report)) == {"0"}
 
 
 @pytest.mark.parametrize(("axis", "layout", "config"), cases.SIBLING_CASES[::3], ids=str)

@@ -5,6 +5,7 @@ Two calls in a row differ only in their addresses and values, so the second meet
 
 import math
 import random
+import re
 
 import torch
 
@@ -86,6 +87,8 @@ class Call:
             sizes["batch"] = None
         if not self.is_tidy and rng.random() < 0.15:
             sizes[rng.choice("m" if problem.sparse else "k" if self.siblings.sizes else "mnk")] = 0
+        for axis in re.findall(r"amax\(.*?,([mn])\)", problem.epilogue or ""):
+            sizes[axis] = sizes[axis] or 1
         return sizes
 
     def _strides(self, shape, size_bytes, order):
@@ -152,6 +155,8 @@ class Call:
     def _shape(self, argument, sizes):
         rng, batch = self.shapes, sizes["batch"]
         sizes = sizes | {f"{x}_blocks": math.ceil(sizes[x] / 128) for x in "nk"}
+        if argument.run:
+            sizes[argument.dims[0]] = math.ceil(sizes["m"] / argument.run)
         shape = tuple(sizes.get(dim, 1) for dim in argument.dims)
         if argument.role == "offsets":
             return (batch,)
@@ -162,6 +167,8 @@ class Call:
         else:
             is_needed = argument.role == "output" or argument.field == sizes["batched"]
             has_batch = batch and (is_needed or rng.random() < 0.6)
+        if argument.reduced_axis:
+            return (batch,) * bool(has_batch) + (sizes["".join(argument.dims)],)
         if has_batch:
             return (batch, *shape)
         return shape if rng.random() < 0.5 else tuple(sizes[dim] for dim in argument.dims if dim)
@@ -229,6 +236,9 @@ class Call:
         for each in self.problem.inputs:
             value = torch.as_tensor(inputs[each.name], device=self.device).double().clone()
             values[each.name] = value[:, None] if each.dims[0] and value.dim() == 1 else value
+            if each.run:
+                spread = values[each.name].repeat_interleave(each.run, -2)
+                values[each.name] = spread[..., : inputs["a"].shape[-2], :]
         return values
 
     def _launch(self, inputs, outs):

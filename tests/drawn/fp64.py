@@ -5,8 +5,10 @@ import re
 
 import torch
 
-#: An activation may be this far out, relative to 1 + its size. All else is exact.
+#: An activation may be this far out, relative to 1 + its size.
 ACTIVATION_SLACK = 2.0**-13
+#: So may a sum, relative to the sum of its terms' magnitudes.
+SUM_SLACK = 2.0**-18
 _ACTIVATIONS = {
     "gelu": lambda x: x * (1 + torch.erf(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
@@ -35,6 +37,12 @@ def _product(problem, values, b):
     return a @ b
 
 
+def _reduced(name, terms, axis):
+    dim = -1 if axis == "n" else -2
+    result = getattr(terms, name)(dim)
+    return result, (name == "sum") * SUM_SLACK * terms.abs().sum(dim) / (1 + result.abs())
+
+
 def results(problem, values, ends=None):
     """Pairs of each output and its slack. `values` are fp64, and broadcast against the output."""
     names = dict(values)
@@ -47,6 +55,10 @@ def results(problem, values, ends=None):
     exec("\n".join(steps), names)
     found = []
     for text in last.split(", "):
+        if reduction := re.fullmatch(r"(sum|amax)\((.*),([mn])\)", text):
+            name, terms, axis = reduction.groups()
+            found.append(_reduced(name, eval(terms, names).double().expand(shape), axis))
+            continue
         result = eval(text, names).double().expand(shape)
         if ends is not None:  # so far, every row has met every group
             parts = zip(result, [0, *ends], ends, strict=False)

@@ -43,6 +43,16 @@ _FORMS = {
     "grouped_gated": ({**_HALF, "grouped": (True,), "product": _GATED}, WHOLE_K),
     "grouped_narrow": ({"dtype": (*FP8, "int8", "tf32"), "grouped": (True,)}, WHOLE_K),
 }
+#: With inputs by runs of rows, and with reductions.
+DOMAIN_FORMS = {
+    "runs": ({**_HALF, "domains": ("runs",)}, EVERY_SCHEDULE),
+    "reduced": ({**_HALF, "domains": ("reductions",), "aligned": (True,)}, EVERY_SCHEDULE),
+    "reduced_unaligned": ({**_HALF, "domains": ("both",), "aligned": (False,)}, EVERY_SCHEDULE),
+    "reduced_gated": ({**_HALF, "domains": ("both",), "product": _GATED}, EVERY_SCHEDULE),
+    "reduced_8_bit": ({"dtype": (*FP8, "int8"), "domains": ("both",)}, EVERY_SCHEDULE),
+    "reduced_blocks": ({**_FP8, "domains": ("both",), "block_scales": ("128x128",)}, PROMOTED),
+}
+_FORMS |= DOMAIN_FORMS
 _DSL_FORMS = ("fused", "unaligned", "gated", "siblings")
 _GEMV_FORMS = ("plain", "fused", "gated", "siblings")
 NAMES = [
@@ -63,17 +73,34 @@ _FLOATS = ("bf16", "fp16", "fp32")
 _INPUT_TYPES = (*_FLOATS * 3, *FP8, "int32", "int16", "int8", "uint8", "bool")
 
 
-def _epilogue(rng, product, output_types):
+_RUNS = (2, 7, 64, 77, 128, 200, 256)
+_REDUCTIONS = ("sum(y,n)", "sum(y,m)", "amax(y,n)", "amax(y,m)", "sum(y > 1,m)", "amax(abs(y),n)")
+
+
+def _epilogue(rng, product, output_types, domains=None):
     """The text, and the types of its inputs and outputs."""
     used = rng.choices(_INPUTS, k=rng.randint(1, 4))
+    if domains in ("runs", "both"):
+        used[0] = f"runs[m//{rng.choice(_RUNS)}{rng.choice([',n', ',n', ''])}]"
     steps = [product, *(rng.choice(_STEPS).format(each) for each in used)]
     results = ["y", "y * 0.5", f"{rng.choice(_ACTIVATIONS)}(y * 0.125)", "y > 1"]
     results = rng.sample(results, rng.choice([2, 3])) if rng.random() < 0.4 else results[:1]
+    reduced = []
+    if domains in ("reductions", "both"):
+        reduced = rng.sample(_REDUCTIONS, rng.randint(1, 3))
+        results = [*results[: rng.choice([0, 1, 2])], *reduced]
+        rng.shuffle(results)
+
+    def out_dtype(result):
+        if result in reduced:
+            return rng.choice(_FLOATS)
+        return "bool" if ">" in result else rng.choice(output_types)
+
     names = [each.split("[")[0] for each in used if each != "number"]
     return {
         "epilogue": "".join(f"y = {step}; " for step in steps) + ", ".join(results),
         "input_dtypes": {name: rng.choice(_INPUT_TYPES) for name in names},
-        "out_dtype": ["bool" if ">" in each else rng.choice(output_types) for each in results],
+        "out_dtype": [out_dtype(each) for each in results],
     }
 
 
@@ -81,8 +108,9 @@ def _problem(rng, family, choices):
     choices = {"aligned": (True, True, False), "product": ("acc",), "members": (1,), **choices}
     fields = {name: rng.choice(values) for name, values in choices.items()}
     product, members = fields.pop("product"), fields.pop("members")
+    domains = fields.pop("domains", None)
     if "epilogue" not in fields:
-        fields |= _epilogue(rng, product, _FLOATS * 2 + FP8 * (family != "dsl"))
+        fields |= _epilogue(rng, product, _FLOATS * 2 + FP8 * (family != "dsl"), domains)
     siblings = Siblings(rng.choice("mn"), (16,) * members) if members > 1 else ALONE
     return ct.GemmProblem(1, 1, 1, **fields).with_free_sizes(), siblings
 

@@ -43,7 +43,7 @@ A, B = zeros(8, 16), zeros(16, 24)
         (lambda: ct.gemm(A, B, out=zeros(1, 24).expand(8, 24)), "out overlaps itself"),
         (lambda: ct.gemm(A, B, out=zeros(8, 24), out_dtype="fp32"), r"must be torch\.float32"),
         (lambda: ct.gemm(A, B, lambda acc: acc if acc > 0 else -acc), "cannot branch"),
-        (lambda: ct.gemm(A, B, lambda acc: acc.sum()), r"cannot use `\.sum`"),
+        (lambda: ct.gemm(A, B, lambda acc: acc.cumsum(0)), r"cannot use `\.cumsum`"),
         (lambda: ct.gemm(A, B, lambda acc, bias: acc), "missing 1 required"),
         (lambda: ct.gemm(A, B, lambda acc: 1.0), "must return values"),
     ],

@@ -15,33 +15,43 @@ def _view(value, view):
     return value.as_strided(*view) if view else value
 
 
+def viewed(arguments, values, binding):
+    """By name, each as the kernel addresses it."""
+    pairs = zip(arguments, values, strict=False)
+    return {x.name: _view(value, binding.views.get(x.field)) for x, value in pairs}
+
+
 def _spread(scales, like, rows, cols):
     spread = scales.repeat_interleave(rows, -2).repeat_interleave(cols, -1)
     return spread[..., : like.shape[-2], : like.shape[-1]]
 
 
+def products_of(problem, inputs):
+    results = []
+    for weight in (each for each in problem.inputs if each.dims == ("k", "n")):
+        a, b = inputs["a"].double(), inputs[weight.name].double()
+        if problem.block_scales:
+            a = a * _spread(inputs["a_blocks"], a, 1, 128)
+            b = b * _spread(inputs["b_blocks"], b, 128, int(problem.block_scales[:-4]))
+        results.append(a @ b)
+    return results
+
+
 def compute(plan, values):
     problem = plan._program.problem
     for member, binding in enumerate(plan._bindings):
-        own = {
-            slot.argument: _view(value, binding.views.get(slot.argument.field))
-            for slot, value in zip(plan._slots, values, strict=True)
-            if slot.member == member
-        }
-        leaves = {argument.name: value for argument, value in own.items()}
-        weights = [value for argument, value in own.items() if argument.dims == ("k", "n")]
-        for name, weight in zip(problem.graph.products, weights, strict=True):
-            a, b = leaves["a"].double(), weight.double()
-            if problem.block_scales:
-                a = a * _spread(leaves["a_blocks"], a, 1, 128)
-                b = b * _spread(leaves["b_blocks"], b, 128, int(problem.block_scales[:-4]))
-            leaves[name] = a @ b
+        own = [x for slot, x in zip(plan._slots, values, strict=True) if slot.member == member]
+        leaves = viewed((*problem.inputs, *problem.outputs), own, binding)
+        leaves |= zip(problem.graph.products, products_of(problem, leaves), strict=True)
         parts = [...]
         if problem.grouped:
             ends = leaves["offsets"].flatten().tolist()
             parts = [(i, slice(*rows)) for i, rows in enumerate(itertools.pairwise([0, *ends]))]
-        outs = [value for argument, value in own.items() if argument.role == "output"]
-        for out, result in zip(outs, evaluate(problem.graph, leaves, torch.float64), strict=True):
+        results = evaluate(problem.graph, leaves, torch.float64)
+        for argument, result in zip(problem.outputs, results, strict=True):
+            out = leaves[argument.name]
+            if argument.reduced_axis:
+                result = result.unsqueeze(-1 if argument.reduced_axis == "n" else -2)
             if tensors.is_fp8(out):
                 result = result.clamp(torch.finfo(out.dtype).min, torch.finfo(out.dtype).max)
             for part in parts:

@@ -8,6 +8,7 @@ import sympy
 
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
+from cutlass_templates.codegen.families import hopper_reductions
 from cutlass_templates.codegen.families.wgmma import describe_wgmma
 from cutlass_templates.codegen.printers.cpp import instruction_count
 from cutlass_templates.codegen.template import CUTLASSTemplate
@@ -59,23 +60,28 @@ def _ranked(problem: GemmProblem, siblings: Siblings, device: Device) -> list[Ge
 def unrolls_chunks(problem: GemmProblem, kernel: sm90.Kernel) -> bool:
     values = kernel.accumulators // len(problem.graph.products)
     count = values * (1 + instruction_count(problem))
+    strided = sum(x.run > 0 and x.field not in kernel.scratch for x in problem.inputs)
+    count += values * strided * _STRIDED_ACCESS_INSTRUCTIONS
     if not kernel.tma_outputs:
         count += values * len(problem.matrices) * _STRIDED_ACCESS_INSTRUCTIONS
         if not kernel.config.swap_ab:
+            stored = len(problem.outputs) - len(problem.reduced_outputs)
             chunks = 2 * values // kernel.chunk_cols
-            count += chunks * len(problem.outputs) * _STRIDED_CHUNK_INSTRUCTIONS
+            count += chunks * stored * _STRIDED_CHUNK_INSTRUCTIONS
     return count <= _MAX_UNROLLED_INSTRUCTIONS
 
 
 class CuteGemmTemplate(CUTLASSTemplate):
-    """GEMMs of any size with any pointwise epilogue: 16-bit in any layout, 8-bit and TF32 in rc.
+    """GEMMs of any size with any epilogue: 16-bit in any layout, 8-bit and TF32 in rc.
 
     Its configs are `GemmConfig`s. Its run-time knobs set the order of the tiles: they are walked
     in bands `swizzle` tiles wide, of rows or, with `band_cols`, of columns.
     """
 
     template_file = TEMPLATES / "cute" / "gemm.cu.jinja"
-    _features = frozenset({Feature.BLOCK_SCALES, Feature.GROUPS})
+    _features = frozenset(
+        {Feature.BLOCK_SCALES, Feature.GROUPS, Feature.REDUCTIONS, Feature.RUN_INPUTS}
+    )
 
     def __init__(
         self,
@@ -138,6 +144,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
                 args.append(TensorMapArg(f"{name}{part}", field, transposed, side.box))
         fused = [self._fused(kernel, each)[1] for each in self._epilogue_arguments]
         args += sorted(fused, key=lambda arg: not isinstance(arg, TensorMapArg))
+        args += hopper_reductions.partials_args(self.problem, kernel)
         if kernel.is_scaled:
             lhs, rhs = ("b_blocks", "a_blocks") if config.swap_ab else ("a_blocks", "b_blocks")
             args += [TensorArg("lhs_scales", lhs, config.swap_ab)]
@@ -166,6 +173,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
             smem_bytes=kernel.smem_bytes,
             cluster=kernel.cluster,
             dependent=True,
+            finish=hopper_reductions.finish_launch(self.problem, kernel),
         )
 
     def context(self, config: GemmConfig) -> Mapping[str, Any]:
@@ -177,6 +185,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
             role: [
                 {
                     "field": each.field,
+                    "index": problem.outputs.index(each) if role == "output" else None,
                     "type": self._fused(kernel, each)[0],
                     "members": f"params.{each.field}_rows" if self._clips(kernel) else "",
                 }
@@ -186,6 +195,8 @@ class CuteGemmTemplate(CUTLASSTemplate):
             for role in ("input", "output")
         }
         return {
+            **hopper_reductions.describe_reductions(problem, kernel),
+            "has_run_inputs": Feature.RUN_INPUTS in problem.features,
             "summary": [
                 f"GEMM:     {problem.dtype}, layout {problem.layout}, {self.device.arch}",
                 f"Epilogue: {unparse(problem.graph)}",
@@ -224,7 +235,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
                 "kWorkspaceBytes": kernel.workspace_bytes,
                 "kChunkCols": kernel.chunk_cols,
                 "kUnrollChunks": unrolls_chunks(problem, kernel),
-                "kTmaStores": kernel.tma_outputs,
+                "kTmaStores": kernel.tma_outputs and bool(fused["output"]),
                 "kInputSlots": sm90.INPUT_SLOTS,
                 "kOutputSlots": kernel.output_slots,
                 "kScratchBytes": kernel.scratch_bytes,
@@ -237,7 +248,13 @@ class CuteGemmTemplate(CUTLASSTemplate):
             "ctas_per_sm": kernel.ctas_per_sm,
         }
 
-    def _sum_order(self, config: GemmConfig) -> int:
+    def _sum_order(self, config: GemmConfig) -> object:
+        """A `sum` in the epilogue has an order too, which the usual spans and no swap give a 1."""
+        axes = [each.axis for each in self.problem.graph.reductions if each.name == "sum"]
+        spans = tuple(self._kernel(config).span(axis) for axis in axes)
+        usual = tuple(sm90.ROW_SPAN if axis == "n" else sm90.CHUNK_ROWS for axis in axes)
+        if axes and (config.swap_ab or spans != usual):
+            return config.split_k, config.swap_ab, spans
         return config.split_k
 
     def _kernel(self, config: GemmConfig) -> sm90.Kernel:
@@ -247,8 +264,9 @@ class CuteGemmTemplate(CUTLASSTemplate):
 
     @property
     def _epilogue_arguments(self) -> list[Argument]:
-        roles = ("input", "output")
-        return [x for x in (*self.problem.inputs, *self.problem.outputs) if x.role in roles]
+        """Its inputs, and its m x n outputs."""
+        inputs = [each for each in self.problem.inputs if each.role == "input"]
+        return inputs + [each for each in self.problem.outputs if not each.reduced_axis]
 
     def _clips(self, kernel: sm90.Kernel) -> bool:
         """Whether plain stores must stand in for TMA at the end of a group."""
@@ -260,13 +278,18 @@ class CuteGemmTemplate(CUTLASSTemplate):
         if argument.dtype is None:
             return "ct::Number<Gemm>", ArgInfo(field, "float")
         offset = kernel.scratch.get(field)
-        uses_tma = False
+        uses_tma, knobs = False, ""
         if argument.role == "output":
             uses_tma = kernel.tma_outputs
             if uses_tma:
                 name = "GroupOutput" if self._clips(kernel) else "TmaOutput"
             else:
                 name = "DirectOutput" if offset is None else "StridedOutput"
+        elif argument.run:
+            name, knobs = "StridedRuns", f", /*Run*/ {argument.run}"
+            if offset is not None:
+                name = "StagedRuns"
+                knobs += f", /*Runs*/ {sm90.runs_in_tile(kernel.config, argument.run)}"
         elif all(argument.dims):
             uses_tma = kernel.tma_inputs
             name = "StagedMatrix" if uses_tma else "StridedMatrix"
@@ -275,7 +298,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
         else:
             name = "Scalar"
         place = "" if offset is None else f", /*Offset*/ {offset}"
-        cpp = f"ct::{name}<Gemm, {argument.dtype.cutlass_type}{place}>"
+        cpp = f"ct::{name}<Gemm, {argument.dtype.cutlass_type}{knobs}{place}>"
         if uses_tma:
             return cpp, TensorMapArg(field, field, False, (kernel.chunk_cols, sm90.CHUNK_ROWS))
         return cpp, TensorArg(field, field, transposed=kernel.config.swap_ab)

@@ -8,6 +8,8 @@ from cutlass_templates.spec.epilogue.ops import KERNEL_OPS
 from cutlass_templates.spec.epilogue.simplify import simplify
 from cutlass_templates.spec.problem import GemmProblem
 
+_REDUCTION_INSTRUCTIONS = 3  # the mask, the step, and a share of the shuffles
+
 
 def _signed(text: str, value: float) -> str:
     return f"(-{text})" if math.copysign(1, value) < 0 else text
@@ -37,11 +39,15 @@ def _function(graph: Epilogue, real: str, body: list[Statement], results: list[s
 def instruction_count(problem: GemmProblem) -> int:
     """About how many instructions the epilogue takes for one value."""
     graph = simplify(problem.graph, problem.allows_cheap_forms)
-    return sum(KERNEL_OPS[node.op].instructions for node in graph.nodes if node.args)
+    pointwise = sum(KERNEL_OPS[node.op].instructions for node in graph.nodes if node.args)
+    return pointwise + _REDUCTION_INSTRUCTIONS * len(problem.reduced_outputs)
 
 
 def print_epilogue(problem: GemmProblem) -> str:
-    """`void epilogue(products..., inputs..., outputs&...)`, all floats. It needs ct/math.cuh."""
+    """`void epilogue(products..., inputs..., outputs&...)`, all floats. It needs ct/math.cuh.
+
+    For a reduction, the output is this element's term.
+    """
     graph = simplify(problem.graph, problem.allows_cheap_forms)
     return _function(graph, "float", *statements(graph, lambda op: op.cpp, _float))
 

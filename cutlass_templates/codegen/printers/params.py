@@ -6,17 +6,19 @@ from cutlass_templates.spec import launch as spec
 from cutlass_templates.spec.problem import GemmProblem
 
 
-def print_params(problem: GemmProblem, args: Sequence[spec.KernelArg]) -> str:
+def print_params(problem: GemmProblem, args: Sequence[spec.KernelArg], name: str = "Params") -> str:
     """Its layout is the one that the launcher packs, which a static_assert confirms."""
     elements = {
         x.field: ("" if x.role == "output" else "const ") + x.dtype.cutlass_type
         for x in (*problem.inputs, *problem.outputs)
         if x.dtype
     }
-    lines = ["struct Params {"]
+    lines = [f"struct {name} {{"]
     for arg in args:
         if isinstance(arg, spec.TensorMapArg):
             kind = f"alignas({spec.TENSOR_MAP_BYTES}) CUtensorMap"
+        elif isinstance(arg, spec.PartialsArg):
+            kind = "ct::Tensor<float>"
         elif isinstance(arg, spec.TensorArg):
             kind = f"ct::Tensor<{elements[arg.source]}>"
         else:
@@ -24,5 +26,5 @@ def print_params(problem: GemmProblem, args: Sequence[spec.KernelArg]) -> str:
         source = getattr(arg, "source", arg.name)
         lines.append(f"  {kind} {arg.name};" + (f"  // {source}" if source != arg.name else ""))
     return "\n".join(
-        [*lines, "};", f"static_assert(sizeof(Params) == {spec.field_offsets(args)[1]});"]
+        [*lines, "};", f"static_assert(sizeof({name}) == {spec.field_offsets(args)[1]});"]
     )

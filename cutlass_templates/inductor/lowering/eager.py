@@ -22,7 +22,7 @@ def _as_torch_takes_it(argument: Argument, value: torch.Tensor) -> torch.Tensor:
     """A kernel takes a vector in several shapes, and torch's GEMMs in one."""
     if argument.role != "input":
         return value
-    if argument.dims == ("m", "") and value.dim() == 1:
+    if argument.dims[0] and not argument.dims[1] and value.dim() == 1:
         return value[:, None]
     for axis, dim in enumerate(argument.dims, -2):
         if not dim and value.dim() >= -axis:

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from cutlass_templates.spec.epilogue.ir import Epilogue
-from cutlass_templates.spec.epilogue.ops import OPS
+from cutlass_templates.spec.epilogue.ops import OPS, REDUCTIONS
 
 #: The absolute error that the cheap forms of `erf` and `tanh` stay within.
 CHEAP_CORE_ERROR = 2.5e-5
@@ -44,7 +44,7 @@ def _is_gate(graph: Epilogue, core: int) -> bool:
         if not (reached := [arg for arg in node.args if arg in gains]):
             continue
         is_quotient = node.op in ("div", "div_rn") and node.args[1] not in gains
-        if node.op not in _LINEAR and not is_quotient:
+        if node.op not in (*_LINEAR, *REDUCTIONS) and not is_quotient:
             return False
         gains[index] = max(gains[arg] for arg in reached)
         if met.intersection(reached):

@@ -11,8 +11,9 @@ from functools import lru_cache
 
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.spec.epilogue import functions
-from cutlass_templates.spec.epilogue.ir import GATED, PLAIN, Builder, Epilogue, Kind, Operand
-from cutlass_templates.spec.epilogue.ops import OPS
+from cutlass_templates.spec.epilogue.domains import REDUCED
+from cutlass_templates.spec.epilogue.ir import GATED, PLAIN, Builder, Epilogue, Operand
+from cutlass_templates.spec.epilogue.ops import OPS, REDUCTIONS
 
 MAX_LENGTH = 16_384
 MAX_DEPTH = 64
@@ -27,7 +28,6 @@ def _operator_type(symbol: str) -> type[ast.AST]:
 
 _OPERATORS = {_operator_type(symbol): name for name, symbol in _SYMBOLS.items()}
 _CONSTANTS = {"inf": math.inf, "nan": math.nan}
-_KINDS: dict[str, Kind] = {"n": "n", "m": "m", "(m, n)": "m,n"}
 #: These are the other arguments of a call, so no input can be passed under their names.
 _RESERVED = re.compile(r"a|b|epilogue|out|out_dtype|stream")
 
@@ -73,9 +73,9 @@ class _Parser:
             case ast.Name(id=name):
                 return self.name(name)
             case ast.Subscript(value=ast.Name(id=name), slice=index):
-                if (kind := _KINDS.get(ast.unparse(index))) is None:
-                    raise InvalidInputError(f"`{name}` must be indexed by [n], [m] or [m,n]")
-                return self.builder.input(check_input_name(name), kind)
+                parts = index.elts if isinstance(index, ast.Tuple) else [index]
+                kind = ",".join(map(ast.unparse, parts)).replace(" ", "")
+                return self.builder.input(check_input_name(name), kind or "()")
             case ast.UnaryOp(op=ast.UAdd(), operand=inner):
                 return self.operand(inner, depth + 1)
             case ast.UnaryOp(op=ast.USub(), operand=inner):
@@ -88,9 +88,17 @@ class _Parser:
                 | ast.Compare(left=left, ops=[op], comparators=[right])
             ) if type(op) in _OPERATORS:
                 return apply(_OPERATORS[type(op)], left, right)
+            case ast.Call(func=ast.Name(id=name), args=args, keywords=named) if name in REDUCTIONS:
+                if named or len(args) != 2 or (axis := ast.unparse(args[1])) not in REDUCED:
+                    raise InvalidInputError(
+                        f"write {name}(x, n) for one value a row, or {name}(x, m) for one a column"
+                    )
+                return self.builder.reduce(name, self.operand(args[0], depth + 1), axis)
             case ast.Call(func=ast.Name(id=name), args=args, keywords=[]):
                 if name not in functions.FUNCTIONS:
-                    near = difflib.get_close_matches(name, sorted(functions.FUNCTIONS), n=1)
+                    near = difflib.get_close_matches(
+                        name, sorted({*functions.FUNCTIONS, *REDUCTIONS}), 1
+                    )
                     hint = f"; did you mean `{near[0]}`?" if near else ""
                     raise InvalidInputError(f"there is no function `{name}`{hint}")
                 return apply(name, *args)
@@ -142,6 +150,8 @@ def unparse(epilogue: Epilogue) -> str:
     for node, uses in zip(epilogue.nodes, epilogue.uses, strict=True):
         if not node.args:
             text = str(inputs[node.text]) if node.op == "input" else node.text
+        elif node.op in REDUCTIONS:
+            text = f"{node.op}({texts[node.args[0]]}, {node.text})"
         elif node.op in _SYMBOLS:
             sides = (f"({texts[arg]})" if needs_brackets[arg] else texts[arg] for arg in node.args)
             text = f" {_SYMBOLS[node.op]} ".join(sides)

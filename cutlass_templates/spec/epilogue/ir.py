@@ -1,6 +1,8 @@
 """The typed graph that every epilogue lowers to, be it text, a Python function or an FX region.
 
 A value is a float or a bool. Floats are computed in fp32, or in fp64 if the operands are.
+Each value has a domain. Pointwise operations join those of their arguments, and a reduction
+turns one value for each element into one for each row or column.
 """
 
 import math
@@ -8,13 +10,14 @@ import struct
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Literal
+from typing import NamedTuple
 
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.spec.epilogue.ops import OPS, SELECTIONS
+from cutlass_templates.spec.epilogue.domains import ELEMENT, REDUCED, WHOLE, Domain
+from cutlass_templates.spec.epilogue.ops import OPS, REDUCTIONS, SELECTIONS
 
-#: What an input varies with: nothing, the column, the row, or both.
-Kind = Literal["", "n", "m", "m,n"]
+#: An input's index, as `Domain.parse` reads it.
+Kind = str
 
 MAX_NODES = 128
 PLAIN = ("acc",)
@@ -23,11 +26,12 @@ GATED = ("gate", "up")
 
 @dataclass(frozen=True)
 class Node:
-    #: A key of OPS, or a leaf: "product", "input" or "const".
+    #: A key of OPS or of REDUCTIONS, or a leaf: "product", "input" or "const".
     op: str
     #: The positions of earlier nodes.
     args: tuple[int, ...] = ()
-    #: A leaf's name. A constant is kept as its text, so that NaN equals itself and -0.0 is not 0.0.
+    #: A leaf's name, or the axis that a reduction runs along. A constant is kept as its text, so
+    #: that NaN equals itself and -0.0 is not 0.0.
     text: str = ""
 
     @property
@@ -40,13 +44,32 @@ class Input:
     name: str
     kind: Kind
 
+    @property
+    def domain(self) -> Domain:
+        if (domain := Domain.parse(self.kind)) is None:
+            raise InvalidInputError(
+                f"`{self.name}` must be indexed by [n], [m], [m,n], or by runs of rows "
+                "as in [m // 256] and [m // 256, n]"
+            )
+        return domain
+
     def __str__(self) -> str:
         return f"{self.name}[{self.kind}]" if self.kind else self.name
 
 
+class Reduction(NamedTuple):
+    #: Its place among the outputs.
+    output: int
+    name: str
+    axis: str
+
+
 @dataclass(frozen=True)
 class Epilogue:
-    """Nodes stand after their arguments, and inputs in the order of their first use."""
+    """Nodes stand after their arguments, and inputs in the order of their first use.
+
+    No node reads a reduction, whose value is known only after the last tile.
+    """
 
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
@@ -59,6 +82,16 @@ class Epilogue:
     @property
     def is_identity(self) -> bool:
         return len(self.nodes) == 1 and self.outputs == (0,) and self.products == PLAIN
+
+    @property
+    def reductions(self) -> tuple[Reduction, ...]:
+        results = enumerate(self.nodes[index] for index in self.outputs)
+        return tuple(Reduction(i, x.op, x.text) for i, x in results if x.op in REDUCTIONS)
+
+    def stored_domain(self, output: int) -> Domain:
+        """Any result but a reduction is broadcast to m x n."""
+        node = self.nodes[self.outputs[output]]
+        return REDUCED[node.text] if node.op in REDUCTIONS else ELEMENT
 
     def constant(self, index: int) -> float | None:
         return float(self.nodes[index].text) if self.nodes[index].op == "const" else None
@@ -109,17 +142,26 @@ class Builder:
         self._rounds_division = rounds_division
         self._nodes: list[Node] = []
         self._positions: dict[Node, int] = {}
+        self._domains: list[Domain] = []
         self._kinds: dict[str, Kind] = {}
 
     def product(self, name: str) -> Value:
-        return self._add(Node("product", text=name))
+        return self._add(Node("product", text=name), ELEMENT)
 
     def input(self, name: str, kind: Kind) -> Value:
+        kind = str(domain := Input(name, kind).domain)
         if (known := self._kinds.setdefault(name, kind)) != kind:
             raise InvalidInputError(
                 f"the epilogue uses both {Input(name, known)} and {Input(name, kind)}"
             )
-        return self._add(Node("input", text=name))
+        return self._add(Node("input", text=name), domain)
+
+    def reduce(self, name: str, operand: Operand, axis: str) -> Value:
+        value = self.to_float(operand)
+        self._require_pointwise(value.index)
+        if self._domains[value.index] != ELEMENT:
+            raise InvalidInputError(f"{name}() needs a value that varies with both m and n")
+        return self._add(Node(name, (value.index,), axis), REDUCED[axis])
 
     def op(self, name: str, *args: Operand) -> Value:
         if name == "fp32" and len(args) == 1 and not self.is_bool(args[0]):
@@ -210,10 +252,22 @@ class Builder:
             return self.value(operand)
         return self.op("ne", operand, 0.0) if letter == "b" else self.op("fp32", operand)
 
-    def _add(self, node: Node) -> Value:
+    def _require_pointwise(self, index: int) -> None:
+        if (name := self._nodes[index].op) in REDUCTIONS:
+            raise InvalidInputError(
+                f"{name}() must be a result: it is not known until every tile is done, "
+                "so nothing in the epilogue can read it"
+            )
+
+    def _add(self, node: Node, domain: Domain = WHOLE) -> Value:
+        """`domain` is that of a leaf or a reduction."""
         if node not in self._positions:
             if len(self._nodes) >= MAX_NODES:
                 raise InvalidInputError(f"the epilogue has more than {MAX_NODES} operations")
+            for arg in () if node.op in REDUCTIONS else node.args:
+                self._require_pointwise(arg)
+                domain |= self._domains[arg]
+            self._domains.append(domain)
             self._positions[node] = len(self._nodes)
             self._nodes.append(node)
         return Value(self._positions[node])

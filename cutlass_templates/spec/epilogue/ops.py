@@ -1,5 +1,6 @@
 """The epilogue's operations. All that is known about one is in its `OpDef`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -157,3 +158,27 @@ KERNEL_OPS = OPS | _table(
 )
 
 SELECTIONS = tuple(name for name, op in OPS.items() if op.growth == "selects")
+
+
+@dataclass(frozen=True)
+class ReductionDef:
+    """Its name is also that of torch's method."""
+
+    name: str
+    #: The struct in ct/reductions.cuh that combines two values.
+    cpp: str
+    #: The primitive that does the same.
+    step: str
+    #: Combining a value with this gives that value.
+    identity: float
+    #: Whether torch takes it over no values, and gives the identity.
+    allows_empty: bool
+
+
+REDUCTIONS = {
+    each.name: each
+    for each in (
+        ReductionDef("sum", "ct::Add", "add", 0.0, allows_empty=True),
+        ReductionDef("amax", "ct::Max", "max", -math.inf, allows_empty=False),
+    )
+}

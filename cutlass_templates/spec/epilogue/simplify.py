@@ -11,6 +11,7 @@ from functools import lru_cache
 
 from cutlass_templates.spec.epilogue.analysis import gelu_cores, one_plus
 from cutlass_templates.spec.epilogue.ir import Epilogue, Node, constant_text
+from cutlass_templates.spec.epilogue.ops import REDUCTIONS
 
 _LOG2_E = math.log2(math.e)
 
@@ -81,6 +82,8 @@ class _Simplifier:
 
     def _new_term(self, index: int) -> _Term:
         node = self._nodes[index]
+        if node.op in REDUCTIONS:
+            return self._term(node.args[0])
         if node.op == "mul":
             return self._product(*node.args)
         if found := (self._allows_cheap_forms and self._cheap(index)) or self._uncancelled(index):
@@ -143,7 +146,7 @@ class _Simplifier:
 
 @lru_cache(maxsize=256)
 def simplify(graph: Epilogue, allows_cheap_forms: bool) -> Epilogue:
-    """A graph of `KERNEL_OPS` with the same inputs and outputs."""
+    """A graph of `KERNEL_OPS` with the same inputs. In place of a reduction, it gives the terms."""
     simplifier = _Simplifier(graph, allows_cheap_forms)
     outputs = tuple(map(simplifier.value, graph.outputs))
     return replace(graph, nodes=tuple(simplifier.positions), outputs=outputs)

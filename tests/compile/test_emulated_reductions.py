@@ -1,0 +1,92 @@
+"""Reductions and inputs by runs: the kernels' own code for them, run on the CPU."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+
+import cutlass_templates as ct
+from cutlass_templates.bench.reference import Reference
+from cutlass_templates.codegen.families.registry import candidate_families
+from cutlass_templates.runtime import program, reductions, tensors
+from tests import kernel_cases as cases
+from tests.compile.emulated_launcher import Compiler, EmulatedLauncher
+from tests.drawn import calls, kernels
+
+CPU = torch.device("cpu")
+NAMES = [name for name in kernels.NAMES if name.split("-")[1] in kernels.DOMAIN_FORMS]
+
+
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    return Compiler(tmp_path_factory.mktemp("emulated"))
+
+
+@pytest.fixture(autouse=True)
+def emulated(compiler, monkeypatch):
+    monkeypatch.setattr(tensors, "require_on_gpu", lambda *_: None)
+    for module in (program, reductions):
+        monkeypatch.setattr(module, "Launcher", partial(EmulatedLauncher, compiler))
+
+
+def pytest_generate_tests(metafunc):
+    if "name" in metafunc.fixturenames:
+        metafunc.parametrize("name", NAMES[:: 1 if metafunc.config.option.every_config else 5])
+
+
+class SmallCall(calls.Call):
+    def _sizes(self):
+        sizes = super()._sizes()
+        return sizes | {"batch": sizes["batch"] and min(sizes["batch"], 5)}
+
+
+def test_drawn_calls_match_fp64(name, request):
+    seed = request.config.getoption("--seed")
+    make_call = partial(SmallCall, seed=seed, device=CPU, largest=600)
+    assert not calls.check(kernels.callers(name, seed), 16, make_call)
+
+
+@pytest.mark.parametrize("config", [*cases.SCHEDULES, cases.config(128, 80)], ids=str)
+@pytest.mark.parametrize(("batch", "m", "n"), [(2, 290, 408), (1, 1, 8), (1, 2100, 24)])
+def test_each_schedule_passes_the_tuners_check(config, batch, m, n):
+    caller = cases.template_for_any_size(cases.EVERY_DOMAIN).generate(config)
+    reference = Reference(ct.GemmProblem(m, n, 32, batch=batch, **cases.EVERY_DOMAIN), CPU)
+    outs = caller.request._program(reference.inputs, reference.poisoned_outputs())
+    assert reference.mismatch(outs) is None
+
+
+def test_nans_and_infinities_pass_as_in_torch():
+    caller = cases.template_for_any_size(cases.EVERY_DOMAIN).generate(cases.PINGPONG)
+    a, b = torch.zeros(40, 8).bfloat16(), torch.zeros(8, 200).bfloat16()
+    y = -torch.ones(40, 200).bfloat16()
+    y[1, 199], y[2, 0], y[2, 70], y[39, 5], y[5] = (
+        math.nan,
+        math.inf,
+        -math.inf,
+        math.inf,
+        -math.inf,
+    )
+    _, *found = caller(a, b, g=torch.ones(1, 200).bfloat16(), whole=y, s=torch.zeros(6).bfloat16())
+    expected = [y.float().sum(1), y.float().sum(0), y.float().amax(1), y.float().amax(0)]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_without_split_k_a_rows_sum_depends_on_neither_m_nor_the_config():
+    problem = ct.GemmProblem(64, 1000, 8, epilogue="sum(acc * x[n], n)", input_dtypes={"x": "fp32"})
+    allowed = candidate_families(problem, kernels.H100, order="unsplit").configs()
+    by_form = {
+        (each.tile_n, each.schedule == "pingpong" and each.tile_n == 128): each for each in allowed
+    }
+    assert len(by_form) >= 4
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randint(-9, 9, x, generator=generator).bfloat16() for x in ((150, 8), (8, 1000)))
+    x = torch.randn(1000, generator=generator)
+    template = ct.CuteGemmTemplate(problem.with_free_sizes(), "h100")
+    first, *others = (template.generate(each) for each in by_form.values())
+    expected = first(a, b, x)
+    for caller in others:
+        assert torch.equal(caller(a, b, x), expected)
+        assert torch.equal(caller(a[141:], b, x), expected[141:])
+    assert cases.config(128, 80) not in allowed
+    assert not torch.equal(template.generate(cases.config(128, 80))(a, b, x), expected)
