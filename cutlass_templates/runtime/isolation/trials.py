@@ -120,6 +120,7 @@ def run(
     values: Sequence[Any],
     layout: calls.Layout,
     geometry: calls.Geometry | None,
+    entry: str = "",
 ) -> None:
     """Raises TrialError unless this process may go on to launch the kernel."""
     index, binary = bindings[0].device.index, get_binary(job)
@@ -129,7 +130,7 @@ def run(
         _stand_in(x.argument, bindings[x.member], value, least_bytes) for x, value in pairs
     ]
     sm_count = driver.describe(index).sm_count
-    trial = worker.Trial(job.name, binary.cubin, layout, geometry, sm_count, stand_ins)
+    trial = worker.Trial(job.name + entry, binary.cubin, layout, geometry, sm_count, stand_ins)
     try:
         word, text = supervisor.of_gpu(index).ask(trial, _limit_s(problem, bindings))
     except supervisor.NoWorkerError as error:
