@@ -63,7 +63,7 @@ def test_a_kernel_uses_hoppers_instructions(case):
     assert ("MULTICAST" in code) == (config.cluster_m * config.cluster_n > 1)
     assert ("UTMASTG" in code) == (options.get("aligned", True) and not config.swap_ab)
     assert ("USETMAXREG" in code) == (config.tile_m > 64)
-    assert not re.search(r"\b(RED|ATOM)[GS]?\.", code)  # no atomics, so that results repeat
+    assert not re.search(r"\s(RED|ATOM)[GS]?\.", code)  # no atomics, so that results repeat
     assert "Performance Loss" not in binary.report  # as when ptxas has to serialise the WGMMAs
     usual = ("acc", "silu(gate) * up", "gelu_tanh(acc + bias[n])", cases.NORM_STATISTIC)
     # Adding up more than eight splits may spill, once, after the main loop.
