@@ -89,7 +89,7 @@ def _entry(candidate: Candidate) -> Entry:
 
 
 def _write(template: CUTLASSTemplate, search: Search, winner: Caller, tried: list[Entry]) -> None:
-    """A winner whose source has changed gets a new file, so the release that wrote it keeps its."""
+    """A winner whose source has changed gets a new file. The old one still serves old packages."""
     signatures = {name: state["signature"] for name, state in search.templates.items()}
     kernel = (winner.name, launch_key(winner.request._launch))
     key = files.digest(asdict(replace(search, templates=signatures)), kernel)

@@ -8,9 +8,7 @@ import torch
 
 from cutlass_templates import compat, log, settings
 from cutlass_templates.build import pool
-from cutlass_templates.compat import (
-    ExternKernelChoice,
-)
+from cutlass_templates.compat import ExternKernelChoice
 from cutlass_templates.errors import CapturingError, OtherSizesError, TooFewSMsError
 from cutlass_templates.inductor.autotune import baseline
 from cutlass_templates.inductor.fallback import report_failure
@@ -115,8 +113,6 @@ def cutlass_gemm(*args: torch.Tensor, spec: str, out: torch.Tensor) -> None:
 
 #: A plain GEMM, as one of Inductor's autotune choices.
 PLAIN_CHOICE = ExternKernelChoice(cutlass_gemm)
-
-
 FUSED_OP = custom_ops.define(
     "fused", "Tensor[]", cutlass_fused, lambda spec, x: task_of(spec).empty_results(x)
 )
