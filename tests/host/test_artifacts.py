@@ -192,6 +192,18 @@ def test_a_later_release_serves_a_bundle_with_no_compiler(gpu, family, frozen, s
     assert (gpu.checked, log.counters) == ([], {})
 
 
+def test_an_artifact_holds_the_second_launch_of_a_reduction(gpu):
+    def reduce():
+        assert torch.equal(ct.gemm(A, W.T, "amax(acc, n)").float(), (A @ W.T).amax(-1).float())
+        return gpu.launches[-1].job.name, gpu.launches[-1].launch
+
+    then = reduce()
+    gpu.ship()
+    gpu.upgrade()
+    assert then[1].finish
+    assert (reduce(), log.counters) == (then, {})
+
+
 @pytest.mark.parametrize("drops_configs", [False, True])
 def test_a_later_release_compiles_a_model_on_a_frozen_bundle(gpu, drops_configs, monkeypatch):
     def refuse(*_):
