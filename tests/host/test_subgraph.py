@@ -66,6 +66,23 @@ def test_a_weight_that_triton_could_convert_as_it_loads_counts_against_us(gpu):
     assert operators(gpu.subgraphs[0], "after") == {"convert_element_type"}
 
 
+def test_a_matrix_that_only_we_need_in_memory_counts_against_us(gpu):
+    def function(x, w, r, gain):
+        shared = r.sin().floor()
+        return norm(shared, gain), F.linear(x, w) * shared
+
+    rewritten(function, X, W, R, GAIN)
+    (subgraph,) = gpu.subgraphs
+    assert {"floor", "rsqrt"} <= operators(subgraph, "after") & operators(subgraph, "before")
+    assert [len(each) for each in subgraph._parsed.outputs.values()] == [2, 2]
+
+
+def test_weights_keep_the_products_near_one(gpu):
+    rewritten(lambda x, w: F.linear(x, w) * -1, X, W)
+    inputs = contenders.subgraph_inputs(gpu.subgraphs[0], CPU)
+    assert 0.8 < gpu.subgraphs[0].function("before", CPU)(*inputs)[0].std() < 1.2
+
+
 def test_it_ends_where_another_gemm_comes_between(gpu):
     def function(x, w, gain):
         for _ in range(6):
@@ -87,7 +104,13 @@ def test_a_neighbour_past_a_random_draw_is_left_out(gpu):
     assert "rsqrt" not in gpu.subgraphs[0].text
 
 
+def pair_after_a_cat(x, gate, up):
+    x = torch.cat([x[..., 8:].relu(), x[..., :8]], -1)
+    return F.silu(F.linear(x, gate)) * F.linear(x, up)
+
+
 MODELS = {
+    "pair": (pair_after_a_cat, X, W, ints(32, 32, seed=1)),
     "norm": (lambda x, w, r, gain: norm(F.linear(x, w) + r, gain), X, W, R, GAIN),
     "quantised": (lambda x, w: quantised(F.linear(x, w).relu()), X, W),
     "stacked": (lambda x, w: (y := F.linear(x, w), swiglu(y).cumsum(0)), X, W),

@@ -64,12 +64,16 @@ def of_task(task: Task, ours: CUTLASSTemplateCaller, device: torch.device) -> Co
     return Contenders(own, partial(baseline.as_compiled, task, sets[0]), sets)
 
 
-def _random(wanted: Input, device: torch.device, generator: torch.Generator) -> torch.Tensor:
-    """The bits that flip decide the power drawn, so floats are normal, and int8 has its range."""
+def _random(wanted: Input, depth: int, generator: torch.Generator) -> torch.Tensor:
+    """The bits that flip decide the power drawn, so floats are normal, and int8 has its range.
+
+    A weight is scaled by its product's `depth`, so that activations take their usual branches.
+    """
+    device = generator.device
     span = 1 + sum((n - 1) * step for n, step in zip(wanted.shape, wanted.strides, strict=True))
     draft = torch.empty(span if all(wanted.shape) else 0, dtype=torch.float16, device=device)
     if wanted.dtype.is_floating_point:
-        draft.normal_(generator=generator)
+        draft.normal_(std=depth**-0.5 if wanted.dtype.itemsize > 1 else 1, generator=generator)
     else:
         draft.random_(*((-127, 128) if wanted.dtype == torch.int8 else (0, 2)), generator=generator)
     stored = draft.to(wanted.device_beside(device), wanted.dtype)
@@ -78,7 +82,8 @@ def _random(wanted: Input, device: torch.device, generator: torch.Generator) -> 
 
 def subgraph_inputs(subgraph: Subgraph, device: torch.device, seed: int = 0) -> list[torch.Tensor]:
     generator = torch.Generator(device).manual_seed(seed)
-    values = {name: _random(each, device, generator) for name, each in subgraph.inputs.items()}
+    depths = subgraph.weight_depths
+    values = {k: _random(x, depths.get(k, 1), generator) for k, x in subgraph.inputs.items()}
     for task, names in subgraph.calls:
         if structured := structured_inputs(task, names):
             valid = _task_inputs(task, device)

@@ -3,6 +3,7 @@
 The text names a stored comparison, and travels in a recording, so `warm` can time it with no model.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -66,6 +67,18 @@ class Subgraph:
         """Each call of ours, with its inputs."""
         found = self._parsed.statements.values()
         return [(each.target, each.args[0]) for each in found if isinstance(each.target, Task)]
+
+    @property
+    def weight_depths(self) -> dict[Name, int]:
+        """The K of each input that our calls take as a B, directly or through views."""
+        result, statements = {}, self._parsed.statements
+        for task, names in self.calls:
+            for name, argument in zip(names, itertools.cycle(task.problem.inputs)):
+                while name in statements and getattr(statements[name].target, "is_view", False):
+                    name = statements[name].args[0]
+                if argument.dims == ("k", "n"):
+                    result[name] = int(task.problem.k)
+        return result
 
     def _needed(self, side: Side) -> dict[Name, Statement]:
         wanted, statements = set(self._parsed.outputs[side]), self._parsed.statements

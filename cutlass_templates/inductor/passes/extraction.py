@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 from cutlass_templates.compat import pytree
 from cutlass_templates.inductor.autotune import subgraph_text
 from cutlass_templates.inductor.autotune.subgraph import Subgraph, structured_inputs
-from cutlass_templates.inductor.graph import effects, nodes, shapes
+from cutlass_templates.inductor.graph import effects, nodes, rounding, shapes
 from cutlass_templates.inductor.passes.rewrite import Rewrite
 
 #: Inductor puts no more than this many operations into one kernel.
@@ -36,7 +36,9 @@ class _Cut:
         last = max(rewrite.subgraph)
         views = nodes.reached(rewrite.subgraph, lambda x: x < last and nodes.is_view(x))
         self.inside = {*views, *rewrite.results}
-        self._add_absorbed(set(rewrite.sources))
+        self._add_absorbed({*map(nodes.without_views, rewrite.sources)})
+        for source in filter(self._is_never_stored, rewrite.sources):
+            self._add_kernel_of(source)
         products = {x for x in rewrite.results if nodes.is_gemm(nodes.without_views(x))}
         self.inside.update(self._readers(set(rewrite.results) - products))
         # Both sides store a bare product. Only a Triton template's epilogue can avoid that.
@@ -61,16 +63,43 @@ class _Cut:
             and effects.are_together([node, self._gemm])
         )
 
-    def _add_absorbed(self, sources: Collection[Node]) -> None:
-        """What lies between the replacement's sources and the nodes that it replaces."""
+    def _add_absorbed(self, bases: Collection[Node]) -> None:
+        """What lies between the tensors that the replacement reads and the nodes it replaces."""
         waiting = list(self.inside)
         for node in waiting:
             for source in node.all_input_nodes:
                 is_between = source.target is not operator.getitem and self._can_fuse(source)
                 is_between = is_between or subgraph_text.is_sparse_gemm_op(source.target)
-                if is_between and source not in sources and source not in self.inside:
+                is_read = nodes.without_views(source) in bases
+                if is_between and not is_read and source not in self.inside:
                     self.inside.add(source)
                     waiting.append(source)
+
+    def _is_never_stored(self, source: Node) -> bool:
+        """Whether it is a matrix that our call needs in memory, and the baseline may not."""
+        base = nodes.without_views(source)
+        if not nodes.is_elementwise(base) or not self._can_fuse(base) or rounding.is_stored(base):
+            return False
+        found, result = (shapes.hint(nodes.value(x).numel()) for x in (base, self._gemm))
+        return found >= result
+
+    def _add_kernel_of(self, source: Node) -> None:
+        """Its producers and their other readers, one of whose kernels may store it for us."""
+        found = [source]
+        for node in found:
+            for each in node.all_input_nodes:
+                base = nodes.without_views(each)
+                is_inlined = self._can_fuse(base) and not rounding.is_stored(base)
+                is_new = each not in found and each not in self.inside
+                if is_new and is_inlined and self._can_fuse(each) and len(found) < _MAX_NEIGHBOURS:
+                    found += self._with_its_tuple(each, found)
+        self.inside.update(found)
+        self.inside.update(self._readers(found))
+
+    @staticmethod
+    def _with_its_tuple(node: Node, known: Collection[Node]) -> list[Node]:
+        whole = node.all_input_nodes if node.target is operator.getitem else []
+        return [node, *(each for each in whole if each not in known)]
 
     def _readers(self, starts: Collection[Node]) -> list[Node]:
         """What could run in one kernel with these nodes, and so needs no library call between."""
