@@ -18,11 +18,11 @@ def draw(results: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(7.5, 1.4 + 0.27 * len(cases)), layout="constrained")
     axes = figure.subplots()
     axes.set_yticks(range(len(cases)), [f"{x['name']} ({x['group']})" for x in cases])
-    for label, colour, is_stock in (
+    for label, colour, is_baseline in (
         ("our kernel", OURS, False),
         ("left to the baseline", FALLBACK, True),
     ):
-        rows = [i for i, x in enumerate(cases) if (x["backend_ran"] == "stock") == is_stock]
+        rows = [i for i, x in enumerate(cases) if (x["backend_ran"] == "baseline") == is_baseline]
         if rows:
             ratios = [cases[i]["backend_ratio"] for i in rows]
             bars = axes.barh(rows, ratios, color=colour, label=label)

@@ -37,12 +37,12 @@ from cutlass_templates.workload.row import from_fields
 
 #: The benchmarker captures its own CUDA graph, for every contender alike.
 MAX_AUTOTUNE = "max-autotune-no-cudagraphs"
-STOCK = ("eager", "compile", "max-autotune", "other")
+BASELINES = ("eager", "compile", "max-autotune", "other")
 #: The relative error that a few roundings to bf16 add up to.
 MAX_ERROR = 1e-2
 MAX_ERRORS = {"fp64": 1e-14, "tf32": 1e-3}
 ROUNDS = 15
-COLUMNS = (*STOCK, "quack", "backend", "direct")
+COLUMNS = (*BASELINES, "quack", "backend", "direct")
 #: NVIDIA's figure for dense bf16 on an H100 SXM, 989 TFLOP/s, for each of its 132 SMs.
 FLOP_PER_SM_US = 989e6 / 132
 #: The peak rates of the other types, as multiples of that.
@@ -132,18 +132,18 @@ def _run_case(row: dict[str, str], problem: ct.GemmProblem) -> dict[str, Any]:
     ours = ours_among(kernel_counts(lambda: runs["backend"](*sets[0])))
 
     times = measure(runs, sets, rounds=ROUNDS)
-    stock = min(times[name] for name in STOCK if name in times)
+    baseline = min(times[name] for name in BASELINES if name in times)
     return {
         "group": row["group"],
         "name": row["name"],
         "us": {name: round(us, 2) for name, us in times.items()},
         "spread_us": {name: round(us.spread_us, 2) for name, us in times.items()},
-        "backend_ratio": stock / times["backend"],
-        "direct_ratio": stock / times["direct"],
-        "quack_ratio": stock / times["quack"] if quack else None,
+        "backend_ratio": baseline / times["backend"],
+        "direct_ratio": baseline / times["direct"],
+        "quack_ratio": baseline / times["quack"] if quack else None,
         "roofline_share": roofline_us(problem, [*sets[0], runs["direct"](*sets[0])])
         / times["backend"],
-        "backend_ran": ", ".join(ours) or "stock",
+        "backend_ran": ", ".join(ours) or "baseline",
     }
 
 
@@ -159,7 +159,7 @@ def print_case(result: dict[str, Any]) -> None:
 
 def print_group(group: str, cases: list[dict[str, Any]]) -> None:
     mean = statistics.geometric_mean
-    ours = sum(each["backend_ran"] != "stock" for each in cases)
+    ours = sum(each["backend_ran"] != "baseline" for each in cases)
     line = f"{group}: {mean(x['backend_ratio'] for x in cases):.2f}x the baseline"
     if shared := [x["backend_ratio"] / x["quack_ratio"] for x in cases if x["quack_ratio"]]:
         line += f", {mean(shared):.2f}x QuACK on its {len(shared)}"

@@ -71,11 +71,11 @@ def host() -> dict[str, float]:
     x, weight = (torch.randn(m, 256, device="cuda", dtype=torch.bfloat16) for m in (16, 256))
     transposed = weight.T
     ours = torch.compile(lambda a, w: F.linear(a, w).relu(), backend="cutlass")
-    stock = torch.compile(lambda a, w: F.linear(a, w).relu())
+    baseline = torch.compile(lambda a, w: F.linear(a, w).relu())
     calls = {
         "F.linear": lambda: F.linear(x, weight),
         "ct.gemm": lambda: ct.gemm(x, transposed),
-        "compiled, baseline": lambda: stock(x, weight),
+        "compiled, baseline": lambda: baseline(x, weight),
         "compiled, ours": lambda: ours(x, weight),
     }
     samples: dict[str, list[float]] = {name: [] for name in calls}

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from cutlass_templates.codegen.families.hopper import CuteGemmTemplate
     from cutlass_templates.codegen.families.registered import register_template
     from cutlass_templates.codegen.template import CUTLASSTemplate
-    from cutlass_templates.comparison.api import compare
+    from cutlass_templates.comparison.compare_model import compare
     from cutlass_templates.direct.call import gemm
     from cutlass_templates.direct.variants import fp8_gemm, grouped_gemm
     from cutlass_templates.errors import (
@@ -80,7 +80,7 @@ _HOMES = {
     "bench.request": ["CUTLASSBenchmarkRequest"],
     "codegen.caller": ["CUTLASSTemplateCaller"],
     "codegen.families.registered": ["register_template"],
-    "comparison.api": ["compare"],
+    "comparison.compare_model": ["compare"],
     "direct.call": ["gemm"],
     "direct.variants": ["fp8_gemm", "grouped_gemm"],
     "errors": [name for name in __all__ if name.endswith("Error")],

@@ -1,6 +1,7 @@
 """Writes docs/api.md from the docstrings of the public names: `python docs/make_api.py`."""
 
 import dataclasses
+import enum
 import inspect
 import re
 from collections.abc import Iterator
@@ -11,10 +12,12 @@ import cutlass_templates as ct
 
 PAGE = Path(__file__).with_name("api.md")
 _MODULES = {"ct": ct, "ct.testing": ct.testing, "ct.interop": ct.interop}
+#: Of these classes, only these members are for users.
+_SHOWN = {"CollectiveConfig": (), "GemmProblem": ("inputs", "outputs", "with_usual_types")}
 _HEAD = """# API reference
 
 `python docs/make_api.py` makes this page from the docstrings. Each name here keeps working in later
-releases, and no other name is public. `ct.__version__` is the installed release.
+releases. `ct.__version__` is the installed release.
 
 ```python
 import cutlass_templates as ct
@@ -39,7 +42,9 @@ def _prose(value: Any) -> str:
 def _members(cls: type) -> Iterator[str]:
     for name, member in vars(cls).items():
         function = getattr(member, "__func__", member)
-        if name.startswith("_") and name != "__call__":
+        is_private = name.startswith("_") and name != "__call__"
+        is_inherited = any(name in vars(base) for base in cls.__mro__[1:])
+        if is_private or is_inherited or name not in _SHOWN.get(cls.__name__, [name]):
             continue
         if inspect.isfunction(function):
             shown = _signature(name, getattr(cls, name))
@@ -54,7 +59,7 @@ def _members(cls: type) -> Iterator[str]:
 def _entry(name: str, value: Any) -> Iterator[str]:
     yield f"### `{name}`"
     is_error = isinstance(value, type) and issubclass(value, Exception)
-    if not is_error:
+    if not is_error and not isinstance(value, enum.EnumMeta):
         yield f"```python\n{_signature(name, value)}\n```"
     is_generated = (
         dataclasses.is_dataclass(value) and f"{value.__name__}(" in (value.__doc__ or "")[:40]

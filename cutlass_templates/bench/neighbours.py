@@ -55,7 +55,7 @@ def beside_captures(index: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def returning_memory() -> Iterator[None]:
-    """Empties torch's cache after any search or race. Graphs' pools would stay there, unused."""
+    """Empties torch's cache after any timing. The CUDA graphs' pools would stay there, unused."""
     before = (log.counters["tuned"], log.counters["benchmarked"])
     is_outermost, token = not _is_nested.get(), _is_nested.set(True)
     try:

@@ -34,10 +34,12 @@ class CUTLASSBenchmarkRequest:
 
     @property
     def name(self) -> str:
+        """`cutlass_<sha8>`, which is also the kernel's name in a profiler."""
         return self._job.name
 
     @property
     def source(self) -> str:
+        """The rendered source."""
         return self._job.source
 
     def precompile(self) -> Path | None:

@@ -6,7 +6,7 @@ from torch import nn
 from cutlass_templates.build import pool
 from cutlass_templates.cli.doctor import has_hopper
 from cutlass_templates.codegen.families.registry import candidate_families
-from cutlass_templates.comparison.api import compare
+from cutlass_templates.comparison.compare_model import compare
 from cutlass_templates.inductor import survey
 from cutlass_templates.runtime import driver
 from cutlass_templates.spec.device import named_device
@@ -14,7 +14,7 @@ from cutlass_templates.spec.device import named_device
 TOKENS, WIDTH, LAYERS = 8192, 768, 4
 
 
-class Model(nn.Module):
+class DemoModel(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.layers = nn.ModuleList(
@@ -34,9 +34,9 @@ class Model(nn.Module):
 
 
 def run_demo() -> None:
-    print(f"Model: {LAYERS} MLP blocks of width {WIDTH}, on {TOKENS} tokens, in bf16.")
+    print(f"DemoModel: {LAYERS} MLP blocks of width {WIDTH}, on {TOKENS} tokens, in bf16.")
     device = "cuda" if has_hopper() else "cpu"
-    model = Model().to(device, torch.bfloat16).requires_grad_(False)
+    model = DemoModel().to(device, torch.bfloat16).requires_grad_(False)
     x = torch.randn(TOKENS, WIDTH, dtype=torch.bfloat16, device=device)
     if has_hopper():
         _compare(model, x)
@@ -44,7 +44,7 @@ def run_demo() -> None:
         _build(model, x)
 
 
-def _build(model: Model, x: torch.Tensor) -> None:
+def _build(model: DemoModel, x: torch.Tensor) -> None:
     print("There is no Hopper GPU here, so its kernels are built for an H100.")
     problems = dict.fromkeys(
         region.problem for region in survey.regions(survey.trace(model, x).graph)
@@ -56,7 +56,7 @@ def _build(model: Model, x: torch.Tensor) -> None:
     print(f"\nBuilt {len(callers)} kernels. Nothing was timed.")
 
 
-def _compare(model: Model, x: torch.Tensor) -> None:
+def _compare(model: DemoModel, x: torch.Tensor) -> None:
     print(f"Compiling for {driver.resolve(None).name}. The first run tunes; later ones do not.")
     result = compare(model, x)
     print(result.report, result, sep="\n\n")

@@ -19,6 +19,8 @@ def as_outputs(out: Any) -> Sequence[torch.Tensor] | None:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CUTLASSTemplateCaller:
+    """One kernel, as `generate()` or `autotune` gives it: ready to build, call and time."""
+
     request: CUTLASSBenchmarkRequest
     config: Any
     #: The run-time knobs that it launches with, by name.
@@ -32,6 +34,7 @@ class CUTLASSTemplateCaller:
 
     @property
     def source(self) -> str:
+        """The rendered source."""
         return self.request.source
 
     def precompile(self) -> Path | None:

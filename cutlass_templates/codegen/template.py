@@ -119,6 +119,7 @@ class CUTLASSTemplate(ABC):
         return []
 
     def header(self) -> str:
+        """The includes at the top of the source."""
         return "\n".join(
             [
                 "#include <cuda.h>",
@@ -130,6 +131,7 @@ class CUTLASSTemplate(ABC):
         )
 
     def globals(self) -> str:
+        """Declarations for the whole source: `Element`, the type of A."""
         return f"using Element = {to_dtype(self.problem.dtype).cutlass_type};"
 
     @staticmethod
@@ -182,6 +184,7 @@ class CUTLASSTemplate(ABC):
 
     @classmethod
     def cache_clear(cls) -> None:
+        """Empties `code_cache`."""
         cls.code_cache.clear()
 
     def _on(self, device: Device) -> "CUTLASSTemplate":

@@ -9,8 +9,8 @@ from cutlass_templates.interop.creation import (
     matrix,
 )
 from cutlass_templates.interop.cute_tensors import convert_cute_tensor, cute_tensor_like
-from cutlass_templates.interop.formats import dtype
 from cutlass_templates.interop.memory import as_tensor, get_leading_dim
+from cutlass_templates.interop.number_types import dtype
 from cutlass_templates.interop.streams import current_stream, default_stream
 
 __all__ = [

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.interop import formats
+from cutlass_templates.interop import number_types
 from cutlass_templates.interop.memory import torch_view
 
 
 def _four_bit_name(tensor: Any) -> str:
     kind = tensor.dtype if isinstance(tensor, torch.Tensor) else tensor.element_type
-    return str(formats.four_bit_name(kind))
+    return str(number_types.four_bit_name(kind))
 
 
 def values_of(tensor: Any) -> torch.Tensor:
@@ -20,7 +20,7 @@ def values_of(tensor: Any) -> torch.Tensor:
     if packed is None:
         return view
     codes = torch.stack([view & 15, view >> 4], packed + 1).flatten(packed, packed + 1)
-    return formats.from_codes(codes, _four_bit_name(tensor))
+    return number_types.from_codes(codes, _four_bit_name(tensor))
 
 
 @torch.no_grad()
@@ -43,6 +43,6 @@ def convert(src: Any, dst: Any) -> None:
     if packed is None:
         target.copy_(values.to(target.dtype, copy=True))  # a copy, since the two may overlap
     else:
-        codes = formats.to_codes(values, _four_bit_name(dst))
+        codes = number_types.to_codes(values, _four_bit_name(dst))
         low, high = codes.unflatten(packed, (-1, 2)).unbind(packed + 1)
         target.copy_(low | high << 4)

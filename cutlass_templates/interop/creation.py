@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.interop import formats
+from cutlass_templates.interop import number_types
 
 
 class TensorInitType(enum.Enum):
+    """How a new tensor is filled: `SKIP` (not at all), `SCALAR`, `RANDOM` or `GAUSSIAN`."""
+
     SKIP = "skip"
     SCALAR = "scalar"
     #: Uniform.
@@ -22,6 +24,8 @@ class TensorInitType(enum.Enum):
 
 @dataclass(frozen=True)
 class ScalarInitConfig:
+    """Every value is `value`."""
+
     value: float = 0.0
 
 
@@ -97,12 +101,12 @@ def create_and_permute_torch_tensor(
     if sorted(order) != list(range(len(shape))):
         raise InvalidInputError(f"{order} is no ordering of {len(shape)} dimensions")
 
-    if name := formats.four_bit_name(dtype):
+    if name := number_types.four_bit_name(dtype):
         draft = _filled(
-            shape, torch.int8 if name == formats.INT4 else torch.float32, config, device
+            shape, torch.int8 if name == number_types.INT4 else torch.float32, config, device
         )
-        return formats.from_codes(formats.to_codes(draft, name), name).permute(order)
-    result: torch.Tensor = _filled(shape, formats.dtype(dtype), config, device)
+        return number_types.from_codes(number_types.to_codes(draft, name), name).permute(order)
+    result: torch.Tensor = _filled(shape, number_types.dtype(dtype), config, device)
     return result.permute(order)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from cutlass_templates.build.dsl import find_any_dsl
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.interop import formats
+from cutlass_templates.interop import number_types
 from cutlass_templates.interop.conversion import convert
 from cutlass_templates.interop.memory import is_cute_tensor, leading_dim, torch_view
 from cutlass_templates.runtime import driver
@@ -17,7 +17,7 @@ def _width(kind: Any) -> int:
         raise InvalidInputError(
             f"the type must be the DSL's, such as cutlass.Float16, not {kind!r}"
         )
-    return 4 if formats.four_bit_name(kind) else 8 * formats.dtype(kind).itemsize
+    return 4 if number_types.four_bit_name(kind) else 8 * number_types.dtype(kind).itemsize
 
 
 def convert_cute_tensor(
@@ -57,7 +57,7 @@ def cute_tensor_like(
     find_any_dsl()
     from cutlass.cute.runtime import from_dlpack
 
-    kind = torch.int8 if _width(cutlass_dtype) == 4 else formats.dtype(cutlass_dtype)
+    kind = torch.int8 if _width(cutlass_dtype) == 4 else number_types.dtype(cutlass_dtype)
     device = data_ref.device if data_ref.is_cuda else torch.device("cuda", driver.current_index())
     backing = torch.zeros_like(data_ref, dtype=kind, device=device)
     with torch.cuda.device(device):

@@ -10,7 +10,7 @@ import torch
 from cuda.bindings import driver as cu
 
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.interop import formats
+from cutlass_templates.interop import number_types
 from cutlass_templates.runtime import driver
 
 
@@ -52,7 +52,7 @@ def as_tensor(pointer: Any, shape: Sequence[int], torch_type: Any) -> torch.Tens
         raise InvalidInputError(f"the pointer must be an address or a DSL pointer, not {pointer!r}")
     if not all(isinstance(size, int) and size >= 0 for size in shape):
         raise InvalidInputError(f"the shape must be whole numbers from 0, not {shape!r}")
-    kind = formats.dtype(torch_type)
+    kind = number_types.dtype(torch_type)
     if int(address) % kind.itemsize:
         raise InvalidInputError(f"the address {int(address):#x} is not aligned for {kind}")
     return _bytes_at(int(address), math.prod(shape) * kind.itemsize).view(kind).view(tuple(shape))
@@ -90,7 +90,7 @@ def torch_view(tensor: Any) -> tuple[torch.Tensor, int | None]:
     """
     tensor = torch.as_tensor(tensor) if is_gpu_array(tensor) else tensor
     if isinstance(tensor, torch.Tensor):
-        if not formats.four_bit_name(tensor.dtype):
+        if not number_types.four_bit_name(tensor.dtype):
             return tensor, None
         if (packed := get_leading_dim(tensor)) is None:
             raise InvalidInputError("a tensor of 4-bit values needs a dimension of stride 1")
@@ -98,8 +98,8 @@ def torch_view(tensor: Any) -> tuple[torch.Tensor, int | None]:
     if not is_cute_tensor(tensor):
         raise InvalidInputError(f"expected a torch or CuTe tensor, not {type(tensor).__name__}")
     shape, strides = list(tensor.shape), list(tensor.stride)
-    if not formats.four_bit_name(tensor.element_type):
-        kind = formats.dtype(tensor.element_type)
+    if not number_types.four_bit_name(tensor.element_type):
+        kind = number_types.dtype(tensor.element_type)
         return raw_bytes(tensor).view(kind).as_strided(shape, strides), None
 
     packed = leading_dim(shape, strides)

@@ -13,7 +13,7 @@ import sympy
 
 from cutlass_templates.build.library import LibraryJob
 from cutlass_templates.build.nvcc import CompileJob
-from cutlass_templates.build.stored import stored_job
+from cutlass_templates.build.stored_jobs import stored_job
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.spec import collective
 from cutlass_templates.spec import launch as spec

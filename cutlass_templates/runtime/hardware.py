@@ -42,9 +42,11 @@ class HardwareInfo:
         self._device = driver.describe(device_id)
 
     def get_l2_cache_size_in_bytes(self) -> int:
+        """The size of the L2 cache."""
         return self._device.l2_bytes
 
     def get_device_multiprocessor_count(self) -> int:
+        """The number of SMs."""
         return self._device.sm_count
 
     def get_max_active_clusters(self, cluster_size: int) -> int:

@@ -22,7 +22,7 @@ from cutlass_templates.spec import launch as spec
 from cutlass_templates.spec.problem import GemmProblem
 
 
-class Kernel:
+class LoadedKernel:
     """A cubin in one GPU's context. It is never unloaded, since a CUDA graph may refer to it."""
 
     def __init__(self, job: CompileJob, launch: spec.Launch, index: int) -> None:
@@ -44,12 +44,12 @@ class Kernel:
             raise CantImplementError(f"one cluster of {job.name} does not fit {name}")
 
 
-_kernels: dict[tuple[str, int, int, int, int], Kernel] = {}
+_kernels: dict[tuple[str, int, int, int, int], LoadedKernel] = {}
 
 
-def load_kernel(job: CompileJob, launch: spec.Launch, index: int) -> Kernel:
+def load_kernel(job: CompileJob, launch: spec.Launch, index: int) -> LoadedKernel:
     key = (job.key + launch.entry, launch.threads, launch.smem_bytes, launch.cluster, index)
-    return _kernels.get(key) or _kernels.setdefault(key, Kernel(job, launch, index))
+    return _kernels.get(key) or _kernels.setdefault(key, LoadedKernel(job, launch, index))
 
 
 @cache

@@ -13,7 +13,7 @@ Order = Literal["any", "unsplit", "repeatable"]
 
 @dataclass(frozen=True, kw_only=True)
 class GemmConfig:
-    """One kernel. LibraryCalls, swizzle modes and register counts are derived from these.
+    """One kernel. Stages, swizzle modes and register counts are derived from these.
 
     Args:
         tile_m, tile_n: The output tile of one CTA. With `swap_ab`, `tile_m` runs along N and

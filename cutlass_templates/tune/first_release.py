@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from cutlass_templates.build import stored
+from cutlass_templates.build import stored_jobs
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.codegen.template import CUTLASSTemplate, is_ours
 from cutlass_templates.errors import InvalidInputError
@@ -80,7 +80,7 @@ def has_same_interface(old: str, new: str, template: CUTLASSTemplate) -> bool:
 
 def artifact(name: str, today: CUTLASSTemplateCaller, template: CUTLASSTemplate) -> Artifact | None:
     """The binary of that name, with the launch that today's template gives the same config."""
-    if (key := stored.key_of(name)) is None:
+    if (key := stored_jobs.key_of(name)) is None:
         return None
     found = replace(Artifact.of(today.request._job, today.request._launch), name=name, key=key)
     job = found.job()

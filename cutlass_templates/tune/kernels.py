@@ -8,7 +8,7 @@ from typing import Any
 from cutlass_templates import log, settings
 from cutlass_templates.bench.request import CUTLASSBenchmarkRequest
 from cutlass_templates.build.binaries import find_binary
-from cutlass_templates.build.stored import StoredJob
+from cutlass_templates.build.stored_jobs import StoredJob
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.codegen.canonical import canonical, launch_key, matches
 from cutlass_templates.codegen.families.built_in import FAMILIES

@@ -123,7 +123,7 @@ class Cluster:
     def _start_tuners(self, nodes: list[Node], gpu: str | None) -> Iterator[Any]:
         """Those of one model: the named one, or else the first that is found."""
         places = [node for node in nodes for _ in range(int(node["Resources"].get("GPU", 0)))]
-        actor: Any = ray.remote(remote.Tuner)
+        actor: Any = ray.remote(remote.RowTuner)
         tuners = [actor.options(num_cpus=0, num_gpus=1, **_on(node)).remote() for node in places]
         asked = [(node, tuner.gpu.remote()) for node, tuner in zip(places, tuners, strict=True)]
         model = None

@@ -47,7 +47,7 @@ def _register(path: str, fingerprint: str) -> None:
         raise CutlassTemplatesError(f"a GPU node has another version of the template {path}")
 
 
-class Tuner:
+class RowTuner:
     """Owns one GPU. It keeps nothing between rows, so any tuner can take over from a lost one."""
 
     def __init__(self) -> None:

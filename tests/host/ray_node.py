@@ -21,7 +21,7 @@ PRIVATE = {
 }
 
 
-class StandInTuner(remote.Tuner):
+class StandInTuner(remote.RowTuner):
     def __init__(self):
         from tests.host.stand_in import StandIn
 
@@ -69,5 +69,5 @@ if __name__ == "__main__":
         from cutlass_templates.cli.main import main
         from tests.host import ray_node
 
-        remote.Tuner = ray_node.StandInTuner
+        remote.RowTuner = ray_node.StandInTuner
         main()

@@ -173,7 +173,7 @@ def test_a_driver_that_is_older_than_the_compiler_is_named(family, fake_dsl, mon
     monkeypatch.setattr(driver, "version", lambda: (12, 4))
     monkeypatch.setattr(driver, "pushed_context", contextlib.nullcontext)
     with pytest.raises(ct.DeviceError, match=r"supports CUDA 12\.4.*update the driver"):
-        launcher.Kernel(request._job, request._launch, 0)
+        launcher.LoadedKernel(request._job, request._launch, 0)
 
 
 def test_a_library_whose_runtime_is_newer_than_the_driver_gives_the_cure():

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import cutlass_templates as ct
 from cutlass_templates.bench.profile import kind_of
 from cutlass_templates.comparison.accuracy import worst_error
-from cutlass_templates.comparison.result import Comparison, Run
 from cutlass_templates.comparison.subject import Subject
+from cutlass_templates.comparison.summary import Comparison, Run
 
 
 class Stateful(nn.Module):

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from docs import make_api
+
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_troubleshooting_quotes_real_messages():
@@ -29,6 +31,18 @@ def test_every_setting_is_documented():
     assert read == set(
         re.findall(r"^\| `([A-Z_]+)`", (ROOT / "docs/settings.md").read_text(), re.M)
     )
+
+
+def test_the_api_reference_is_what_the_docstrings_say():
+    assert make_api.PAGE.read_text() == make_api.render(), "run python docs/make_api.py"
+
+
+def test_the_files_that_the_guides_name_exist():
+    paths = [path.as_posix() for path in ROOT.glob("[!.]*/**/*.py")]
+    guides = "".join((ROOT / x).read_text() for x in ("CONTRIBUTING.md", "docs/architecture.md"))
+    named = re.findall(r"`([\w/]+\.py)`", guides)
+    assert len(named) > 20
+    assert [name for name in named if not any(x.endswith(f"/{name}") for x in paths)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

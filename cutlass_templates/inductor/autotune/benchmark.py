@@ -56,7 +56,7 @@ def run(
 
     A frozen cache also takes one from another subgraph, other options or another torch.
     """
-    contest = {
+    matched = {
         "kernel": ours.name,
         "runtime_args": dict(ours.runtime_args),
         "against": against.name,
@@ -64,7 +64,7 @@ def run(
         "packed": list(task.packed),
     }
     options = baseline_options() if against is Against.INDUCTOR else {}
-    general = {**contest, "torch": str(torch.__version__), "options": options}
+    general = {**matched, "torch": str(torch.__version__), "options": options}
     exact = general | ({"subgraph": files.digest(subgraph.text)} if subgraph else {})
     folder = winners.folder(task.template(device))
     path, general_path = (folder / f"race-{files.digest(each)}.json" for each in (exact, general))
@@ -72,7 +72,7 @@ def run(
 
     others = winners.listed(folder, "race-*.json") if settings.frozen() else ()
     for each in (path, *([] if is_warming else [general_path]), *others):
-        if outcome := _stored(each, contest):
+        if outcome := _stored(each, matched):
             return outcome
     if settings.frozen():
         raise FrozenMissError(
@@ -80,12 +80,12 @@ def run(
             f"and {settings.PREFIX}FROZEN forbids timing"
         )
     with files.locked(files.digest(folder.name, path.name)):
-        if (outcome := _stored(path, contest)) is None:
+        if (outcome := _stored(path, matched)) is None:
             with precision_of(task.problem):
                 outcome = _measure(task, ours, against, device, subgraph)
             winners.write(path, exact | asdict(outcome))
             # The recording took each rewrite to win, so a later graph's neighbours may differ.
-            if is_warming and not _stored(general_path, contest):
+            if is_warming and not _stored(general_path, matched):
                 winners.write(general_path, general | asdict(outcome))
     return outcome
 

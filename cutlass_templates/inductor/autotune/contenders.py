@@ -18,7 +18,7 @@ from cutlass_templates.inductor.autotune.subgraph import (
     result_count,
     structured_inputs,
 )
-from cutlass_templates.inductor.autotune.subgraph_text import Input
+from cutlass_templates.inductor.autotune.subgraph_text import GraphInput
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime import cusparselt, driver
@@ -64,7 +64,7 @@ def of_task(task: Task, ours: CUTLASSTemplateCaller, device: torch.device) -> Co
     return Contenders(own, partial(baseline.as_compiled, task, sets[0]), sets)
 
 
-def _random(wanted: Input, depth: int, generator: torch.Generator) -> torch.Tensor:
+def _random(wanted: GraphInput, depth: int, generator: torch.Generator) -> torch.Tensor:
     """The bits that flip decide the power drawn, so floats are normal, and int8 has its range.
 
     A weight is scaled by its product's `depth`, so that activations take their usual branches.

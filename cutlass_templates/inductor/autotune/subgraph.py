@@ -17,10 +17,10 @@ from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.inductor.autotune.subgraph_text import (
     CPU,
     GPU,
-    Input,
+    Assignment,
+    GraphInput,
     Name,
     Parser,
-    Statement,
 )
 from cutlass_templates.inductor.task import Task
 
@@ -59,7 +59,7 @@ class Subgraph:
         raise InvalidInputError(f"its subgraph is damaged ({reason}); record it again")
 
     @property
-    def inputs(self) -> dict[Name, Input]:
+    def inputs(self) -> dict[Name, GraphInput]:
         return self._parsed.inputs
 
     @property
@@ -80,7 +80,7 @@ class Subgraph:
                     result[name] = int(task.problem.k)
         return result
 
-    def _needed(self, side: Side) -> dict[Name, Statement]:
+    def _needed(self, side: Side) -> dict[Name, Assignment]:
         wanted, statements = set(self._parsed.outputs[side]), self._parsed.statements
         for name, each in reversed(statements.items()):
             if name in wanted:

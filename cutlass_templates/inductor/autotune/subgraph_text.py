@@ -66,7 +66,7 @@ class Name:
 GPU, CPU = Name("gpu"), Name("cpu")
 
 
-class Input(NamedTuple):
+class GraphInput(NamedTuple):
     dtype: torch.dtype
     shape: Sequence[int]
     strides: Sequence[int]
@@ -76,7 +76,7 @@ class Input(NamedTuple):
         return gpu if self.device == GPU else torch.device("cpu")
 
 
-class Statement(NamedTuple):
+class Assignment(NamedTuple):
     #: An operator, or the `Task` of a call of ours, whose one argument is its inputs.
     target: Any
     args: Sequence[Any]
@@ -125,8 +125,8 @@ class Writer:
 
 class Parser:
     def __init__(self, text: str) -> None:
-        self.inputs: dict[Name, Input] = {}
-        self.statements: dict[Name, Statement] = {}
+        self.inputs: dict[Name, GraphInput] = {}
+        self.statements: dict[Name, Assignment] = {}
         self.outputs: dict[str, list[Name]] = {}
         for statement in ast.parse(text).body:
             match statement:
@@ -143,17 +143,17 @@ class Parser:
         function = ast.unparse(call.func)
         if function == "call":
             task = Task.from_json(ast.literal_eval(call.args[0]))
-            self.statements[name] = Statement(task, [self._value(call.args[1])], {})
+            self.statements[name] = Assignment(task, [self._value(call.args[1])], {})
             return
         args = [*map(self._value, call.args)]
         if function == "tensor":
-            self.inputs[name] = Input(*args)
+            self.inputs[name] = GraphInput(*args)
             return
         target = operator.attrgetter(function)(operator if function == "getitem" else torch.ops)
         if not _is_allowed(target):
             raise ValueError(f"{function} is not allowed")
         kwargs = {str(each.arg): self._value(each.value) for each in call.keywords}
-        self.statements[name] = Statement(target, args, kwargs)
+        self.statements[name] = Assignment(target, args, kwargs)
 
     def _value(self, node: ast.expr) -> Any:
         match node:

@@ -18,7 +18,7 @@ from cutlass_templates.codegen.families.built_in import FAMILIES, HOPPER
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.inductor.autotune.outcome import Route
 from cutlass_templates.inductor.task import Task
-from cutlass_templates.tune import compiled, kernels
+from cutlass_templates.tune import compiled_code, kernels
 
 #: Exported packages hold specs, so every later release must read this format.
 FORMAT = 1
@@ -36,7 +36,7 @@ def _kernel_fields(caller: CUTLASSTemplateCaller) -> dict[str, Any]:
         fields["quoted"] = urllib.parse.quote(json.dumps(own, separators=(",", ":")), "{}[]:,")
     elif fields["family"] == HOPPER.name:
         del fields["family"]
-    return {**compiled.identity(caller), **fields, "runtime_args": dict(caller.runtime_args)}
+    return {**compiled_code.identity(caller), **fields, "runtime_args": dict(caller.runtime_args)}
 
 
 def make_spec(task: Task, routes: Sequence[Route]) -> str:
@@ -76,7 +76,10 @@ def task_of(spec: str) -> Task:
 def kernels_of(spec: str, device: torch.device) -> list[tuple[float, CUTLASSTemplateCaller | None]]:
     """Pairs of the largest M and its kernel, or None for the baseline."""
     task, result = task_of(spec), []
-    call, m = compiled.Call(task.problem, task.siblings, device), task.problem.sizes()["m"]
+    call, m = (
+        compiled_code.CompiledCall(task.problem, task.siblings, device),
+        task.problem.sizes()["m"],
+    )
     with _reading(spec) as data:
         limits = [route["max_m"] or math.inf for route in data["routes"]]
         if max(limits) != math.inf:

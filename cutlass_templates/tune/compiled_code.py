@@ -55,7 +55,7 @@ def _with_artifact(entry: Entry) -> Entry | None:
 
 
 @dataclass(frozen=True)
-class Call:
+class CompiledCall:
     """One call in compiled code. An entry with `sizes` was tuned at those, not the problem's."""
 
     problem: GemmProblem

@@ -12,8 +12,8 @@ import torch
 from cutlass_templates import compat
 from cutlass_templates.bench import profile, timer
 from cutlass_templates.comparison.accuracy import worst_error
-from cutlass_templates.comparison.result import COMPILE, EAGER, MAX_AUTOTUNE, OURS, Comparison, Run
 from cutlass_templates.comparison.subject import Results, Subject
+from cutlass_templates.comparison.summary import COMPILE, EAGER, MAX_AUTOTUNE, OURS, Comparison, Run
 from cutlass_templates.errors import DeviceError, InvalidInputError
 from cutlass_templates.inductor import report
 from cutlass_templates.inductor.autotune import ptxas
