@@ -23,7 +23,7 @@ _ROUNDINGS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp3
 def cast(b: Builder, x: Operand, dtype: torch.dtype) -> Value:
     if dtype == torch.bool:
         return b.to_bool(x)
-    if dtype == torch.float64 and b.is_wide:
+    if dtype == torch.float64 and b.is_fp64:
         return b.to_float(x)
     if dtype not in _ROUNDINGS:
         raise CantImplementError(f"an epilogue cannot compute in {dtype}")

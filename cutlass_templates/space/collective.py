@@ -69,14 +69,14 @@ def _require(condition: object, reason: str) -> None:
 
 
 def check_types(problem: GemmProblem) -> None:
-    is_wide = problem.graph.is_wide
+    is_fp64 = problem.graph.is_wide
     _require(
         problem.dtype in OPERAND_DTYPES,
         f"the collective kernels multiply {', '.join(OPERAND_DTYPES)}, not {problem.dtype}",
     )
     for each in (*problem.inputs, *problem.outputs):
         name = each.dtype.name if each.dtype else "fp32"
-        _require(is_wide or name != "fp64", f"{each.name} is fp64, which needs an fp64 product")
+        _require(is_fp64 or name != "fp64", f"{each.name} is fp64, which needs an fp64 product")
         _require(
             each.role != "output" or name in (*OUTPUT_DTYPES, "fp64"),
             f"the collective kernels store floats and bool, not {name}",

@@ -20,7 +20,7 @@ class GemmConfig:
             `tile_n` along M.
         schedule: "pingpong" (two warpgroups take tiles in turn) or "cooperative" (they share one).
         cluster_m, cluster_n: 2 pairs CTAs along that side, and multicasts the operand they share.
-        swap_ab: Compute the transposed product, so that a small M takes WGMMA's narrow side.
+        swap_ab: Compute the transposed product, so that a small M takes WGMMA's N, which may be 8.
         split_k: This many CTAs share a tile, each with a slice of K.
     """
 

@@ -243,8 +243,10 @@ class GemmProblem:
 
     @property
     def allows_cheap_forms(self) -> bool:
-        """Whether every result is rounded to 16 bits or fewer, which hides the error of a cheap
-        activation. In a reduction such errors may add up, so there each term must be rounded."""
+        """Whether every result is rounded to 16 bits or fewer, which hides a cheap form's error.
+
+        In a reduction such errors may add up, so there each term must be rounded.
+        """
         nodes = self.graph.nodes
         return all(
             nodes[nodes[index].args[0]].op in ("bf16", "fp16")

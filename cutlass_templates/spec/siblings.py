@@ -1,4 +1,4 @@
-"""Sibling GEMMs: several that differ in one size, and run in one launch."""
+"""Horizontal fusion: GEMMs that differ in one size, called siblings, and run in one launch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -21,8 +21,8 @@ def add_one_(target: torch.Tensor, other: torch.Tensor) -> None:
 
 
 #: In a step, `$y` is the value in hand and `$z` an earlier one. `$w`, `$b`, `$row`, `$ww` and `$bb`
-#: are new weights, biases and factors for each row, and `$state` a buffer. N and W are the narrow
-#: and the wide type.
+#: are new weights, biases and factors for each row, and `$state` a buffer. N and W are a 16-bit
+#: type and fp32. `$gate` has a row for each image.
 PRODUCTS = [
     *["F.linear($y.to(N), $w)", "F.linear($y.to(N), $w, $b)"] * 2,
     "$y.to(N) @ $w + $b",
@@ -52,6 +52,10 @@ REDUCTIONS = [
     "$y.softmax(-1) * 8",
     "$y / (1 + $y.detach().abs().amax(-1, keepdim=True))",
     "$y - $y.mean(1, keepdim=True)",
+]
+STATISTICS = [
+    *("$y.sum(-1)", "$y.to(W).sum((0, 1))", "$y.to(W).square().mean(-1, keepdim=True)"),
+    *("$y.detach().abs().amax(-1)", "$y.detach().to(W).amax((0, 1))", "($y * $b).mean((0, 1))"),
 ]
 DRAWS = [
     "$y * F.dropout(torch.ones(x.shape, device=x.device), 0.2).to($y.dtype)",
@@ -93,7 +97,8 @@ class Program:
         return f"{fields}\n{self.source}"
 
 
-def draw(seed):
+def draw(seed, has_statistics=False):
+    """`has_statistics` adds gates for each image, and reductions that no kernel applies."""
     rng = random.Random(seed)
     sizes = rng.sample([(2, 24), (3, 43), (2, 100), (4, 3)], rng.choice([1, 1, 1, 2]))
     dtype = rng.choice([torch.bfloat16] * 4 + [torch.float16])
@@ -113,7 +118,7 @@ def draw(seed):
     def filled(step, y):
         if "$state" in step:
             step = step.replace("$state", new("state"))
-        for kind in ("ww", "bb", "row", "w", "b"):
+        for kind in ("ww", "bb", "row", "gate", "w", "b"):
             while f"${kind}" in step:
                 step = step.replace(f"${kind}", new(kind), 1)
         return step.replace("$y", y).replace("$z", rng.choice(values)).split("; ")
@@ -132,7 +137,14 @@ def draw(seed):
             lines.extend([*body, f"{name} = {last}"])
         values.append(name)
 
-    for _ in range(rng.choice([1, 1, 2])):
+    statistics = []
+    for _ in range(2 * has_statistics):
+        gate = rng.choice(["$y * $gate", "$z + (1 + $gate) * $y", "$y * $gate[..., :1]", "$y"])
+        add([rng.choice(PRODUCTS[:8]), gate, *rng.choices(POINTWISE, k=rng.randrange(2))], True)
+        for each in rng.sample(STATISTICS, rng.randrange(3)):
+            statistics.append(f"s{len(statistics)}")
+            lines.append(f"{statistics[-1]} = {filled(each, values[-1])[0]}")
+    for _ in range(0 if has_statistics else rng.choice([1, 1, 2])):
         add([rng.choice(PRODUCTS), *rng.choices(POINTWISE, k=rng.randrange(3))], True)
         for _ in range(rng.randrange(4)):
             kind = rng.choice([POINTWISE, POINTWISE, VIEWS, REDUCTIONS, DRAWS, MUTATIONS])
@@ -140,6 +152,7 @@ def draw(seed):
             if kind is DRAWS:
                 program.options["fallback_random"] = True
     outputs = [values[-1], *rng.sample(values[1:], rng.randrange(min(3, len(values))))]
+    outputs += statistics
     if rng.random() < 0.35:
         form = rng.choice(BEFORE_THE_SOFTMAX) + ".to(W)"
         lines.append(f"h = (meant + torch.tanh({values[-1]})).to(N)")
@@ -169,6 +182,7 @@ def _inputs(program, batch, tokens):
         "b": lambda: normal(width),
         "bb": lambda: normal(2 * width),
         "row": lambda: normal(batch, tokens, 1),
+        "gate": lambda: normal(batch, 1, width),
         "state": lambda: normal(batch, tokens, width),
     }
     meant = 20 * words[target] + 3 * normal(batch, tokens, width)

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import cutlass_templates as ct
 from tests import kernel_cases as cases
@@ -85,3 +86,21 @@ def test_without_split_k_a_rows_sum_depends_on_no_other_row(setting):
         whole = ct.gemm(a, b.T, "sum(acc * acc, n)")
         for rows in (1, 17, 300):
             assert torch.equal(ct.gemm(a[-rows:], b.T, "sum(acc * acc, n)"), whole[-rows:])
+
+
+def test_a_compiled_block_fuses_its_gate_and_its_bias_gradient(setting):
+    def block(x, up, bias, down, gate):
+        return x + gate * F.linear(F.linear(x, up, bias).relu(), down)
+
+    setting("EFFORT", "none")
+    setting("FORCE", 1)
+    ct.report(clear=True)
+    inputs, gradient = [ints(3, 200, 16), ints(32, 16), ints(32), ints(16, 32)], ints(3, 200, 16)
+    gate, results = ints(3, 1, 16), []
+    for function in (block, torch.compile(block, backend="cutlass")):
+        leaves = [each.clone().requires_grad_() for each in inputs]
+        y = function(*leaves, gate)
+        results.append((y, *torch.autograd.grad(y, leaves, gradient)))
+    torch.testing.assert_close(*results, rtol=2**-7, atol=0)
+    fused = " ".join(entry.fused or "" for entry in ct.report() if entry.kernel)
+    assert "[m//200,n]" in fused and ", m)" in fused

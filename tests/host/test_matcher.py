@@ -35,7 +35,7 @@ def test_the_kind_of_an_input_follows_its_shape(gpu, shape, kind):
     assert [each.kind for each in gpu.problems[0].graph.inputs] == [kind]
 
 
-@pytest.mark.parametrize("shape", [(8, 16), (2, 1, 16), (8, 1), (3, 2, 8, 16)])
+@pytest.mark.parametrize("shape", [(8, 16), (1, 8, 16), (8, 1), (3, 2, 8, 16)])
 def test_a_partial_broadcast_is_left_to_inductor(gpu, shape):
     rewritten(lambda x, w, y: F.linear(x, w).relu() * y, X, W, ints(*shape))
     assert [problem.epilogue for problem in gpu.problems] == ["max(acc, 0.0)"]
@@ -67,7 +67,7 @@ def test_every_value_that_is_read_elsewhere_is_an_output(gpu):
 
 
 def test_the_cast_before_a_norm_stays_with_the_norm(gpu):
-    rewritten(lambda x, w: (F.linear(x, w) + x).float().square().mean(-1), X, W)
+    rewritten(lambda x, w: F.rms_norm((F.linear(x, w) + x).float(), (16,)), X, W)
     (problem,) = gpu.problems
     assert (problem.epilogue, problem.out_dtype) == ("bf16(acc) + x0[m,n]", ("bf16",))
 
@@ -75,7 +75,7 @@ def test_the_cast_before_a_norm_stays_with_the_norm(gpu):
 def test_a_tail_that_stores_more_is_left_to_the_reductions_that_read_it(gpu):
     def function(a, w, other, scale):
         y = a @ w + other
-        return (y * scale).sum(1), (y * a).sum(0)
+        return (y * scale).view(16, 4, 4).sum(1), (y * a).sum(0)
 
     rewritten(function, A, W, SQUARE, BIAS)
     assert [problem.epilogue for problem in gpu.problems] == ["bf16(acc) + x0[m,n]"]

@@ -47,7 +47,8 @@ def test_gelu_saves_its_input_and_backward_absorbs_its_derivative(gpu):
         with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
             check_step(mlp, compiled, x, parameters)
     forward, backward = [x for x in gpu.problems if "erf" in x.epilogue][:2]
-    assert (shapes_of(forward), shapes_of(backward)) == ((1, 1, 2), (1, 1, 1))
+    assert (shapes_of(forward), shapes_of(backward)) == ((1, 1, 2), (1, 1, 2))
+    assert backward.outputs[1].reduced_axis == "m"  # the bias's gradient
     assert [dtype.name for _, dtype in backward.matrices] == ["bf16", "bf16"]
 
 
@@ -90,6 +91,6 @@ def test_autocast_with_checkpointing(gpu):
     x = ints(3, 8, 16, dtype=torch.float32).requires_grad_()
     parameters = weights((32, 16), (32,), (16, 32), dtype=torch.float32)
     check_step(function, torch.compile(function, backend="cutlass"), x, parameters)
-    # Backward computes the activation again, and its derivative in the same kernel.
-    assert [len(each.outputs) for each in gpu.problems if "erf" in each.epilogue] == [1, 2]
+    # Backward computes the activation again, its derivative and the bias's gradient in one kernel.
+    assert [len(each.outputs) for each in gpu.problems if "erf" in each.epilogue] == [1, 3]
     assert {each.dtype for each in gpu.problems} == {"bf16"}

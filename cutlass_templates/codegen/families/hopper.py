@@ -109,8 +109,8 @@ class CuteGemmTemplate(CUTLASSTemplate):
             raise InvalidInputError(f"swizzle must be from 1 to {MAX_SWIZZLE}, not {swizzle!r}")
         # Each band reads all of the other operand again, so that one should be the smaller.
         sizes = self.problem.sizes()
-        wide = sizes["n"] * len(self.problem.graph.products) > sizes["m"]
-        return [swizzle, bool(given.get("band_cols", wide))]
+        b_is_larger = sizes["n"] * len(self.problem.graph.products) > sizes["m"]
+        return [swizzle, bool(given.get("band_cols", b_is_larger))]
 
     def generate(self, config: Any = None, **runtime_args: Any) -> CUTLASSTemplateCaller:
         config = self.configs()[0] if config is None else config
@@ -249,7 +249,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
         }
 
     def _sum_order(self, config: GemmConfig) -> object:
-        """A `sum` in the epilogue has an order too, which the usual spans and no swap give a 1."""
+        """A `sum` in the epilogue has an order too. With the usual spans and no swap, it is 1."""
         axes = [each.axis for each in self.problem.graph.reductions if each.name == "sum"]
         spans = tuple(self._kernel(config).span(axis) for axis in axes)
         usual = tuple(sm90.ROW_SPAN if axis == "n" else sm90.CHUNK_ROWS for axis in axes)

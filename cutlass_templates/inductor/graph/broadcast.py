@@ -8,14 +8,8 @@ from typing import Any
 from torch.fx import Node
 
 from cutlass_templates.inductor.graph import nodes, shapes
+from cutlass_templates.spec.epilogue.domains import MAX_RUN, Domain
 from cutlass_templates.spec.epilogue.ir import Kind
-
-_KINDS: dict[tuple[bool, bool], Kind] = {
-    (False, False): "",
-    (False, True): "n",
-    (True, False): "m",
-    (True, True): "m,n",
-}
 
 
 @dataclass(frozen=True)
@@ -26,7 +20,7 @@ class Source:
     shape: tuple[int, ...] | None
 
 
-def _groups(seen: Sequence[Any], result: Sequence[Any]) -> list[range] | None:
+def dimension_groups(seen: Sequence[Any], result: Sequence[Any]) -> list[range] | None:
     """For each dimension of the result, the dimensions of its reshaped form that make it up."""
     groups = []
     end = len(seen)
@@ -39,33 +33,62 @@ def _groups(seen: Sequence[Any], result: Sequence[Any]) -> list[range] | None:
     return [range(end), *reversed(groups)]
 
 
-def _spans(own: Sequence[Any], seen: Sequence[Any], result: Sequence[Any]) -> list[bool] | None:
-    """Along which dimensions of the result a tensor varies. None if along only a part of one."""
-    if all(shapes.equal(size, 1) for size in own):
-        return [False] * len(result)
-    if shapes.same_shape(own, seen):
-        return [not shapes.equal(size, 1) for size in result]
-    if (groups := _groups(seen, result)) is None:
+def _run(own: Sequence[Any], seen: Sequence[Any], group: range) -> int | None:
+    """How many neighbours along one dimension of the result share a value of the tensor.
+
+    It is 0 if all do, and None if those that do are no neighbours.
+    """
+    varying = [i for i in group if not shapes.equal(own[i], 1)]
+    if not varying:
+        return 0
+    if not all(shapes.equal(own[i], seen[i]) for i in range(group.start, varying[-1] + 1)):
         return None
-    spans = [not all(shapes.equal(own[i], 1) for i in group) for group in groups]
-    whole = (all(shapes.equal(own[i], seen[i]) for i in group) for group in groups)
-    return spans if all(full or not span for span, full in zip(spans, whole, strict=True)) else None
+    run = math.prod(seen[varying[-1] + 1 : group.stop])
+    return run if isinstance(run, int) else None
 
 
-def classify(node: Node, seen: Sequence[Any], result: Sequence[Any]) -> Source | None:
-    """`node` is broadcast against a GEMM's result, whose shape has been changed to `seen`."""
+def _runs(own: Sequence[Any], seen: Sequence[Any], result: Sequence[Any]) -> list[int] | None:
+    """`_run` for each dimension of the result."""
+    if all(shapes.equal(size, 1) for size in own):
+        return [0] * len(result)
+    if shapes.same_shape(own, seen):
+        return [int(not shapes.equal(size, 1)) for size in result]
+    found = [_run(own, seen, group) for group in dimension_groups(seen, result) or ()]
+    runs = [run for run in found if run is not None]
+    return runs if len(runs) == len(result) else None
+
+
+def as_argument(shape: Sequence[Any]) -> tuple[int, ...] | None:
+    """A shape as a reshape takes it. None if more than one size is symbolic."""
+    result = tuple(size if isinstance(size, int) else -1 for size in shape)
+    return result if result.count(-1) <= 1 else None
+
+
+def classify(
+    node: Node, seen: Sequence[Any], result: Sequence[Any], takes_runs: bool = False
+) -> Source | None:
+    """`node` is broadcast against a GEMM's result, whose shape has been changed to `seen`.
+
+    With `takes_runs`, it may have one row for each run of the result's rows.
+    """
     while node.target is nodes.aten.expand.default:
         node = node.all_input_nodes[0]
     tensor = nodes.value(node)
     if tensor is None or tensor.dtype not in nodes.INPUT_DTYPES or tensor.dim() > len(seen):
         return None
-    spans = _spans([1] * (len(seen) - tensor.dim()) + list(tensor.shape), seen, result)
-    if spans is None:
+    runs = _runs([1] * (len(seen) - tensor.dim()) + list(tensor.shape), seen, result)
+    if runs is None:
         return None
-    kind = _KINDS[spans[-2], spans[-1]]
-    wanted = [size if span else 1 for size, span in zip(result, spans, strict=True)]
+    *batch, rows, columns = runs
+    if max([*batch, columns]) > 1 or rows > (MAX_RUN if takes_runs else 1):
+        return None
+    kind = str(Domain(rows, bool(columns)))
+    wanted = [
+        size // run if run > 1 else size if run else 1
+        for size, run in zip(result, runs, strict=True)
+    ]
     if shapes.same_shape(tensor.shape, wanted) or (
-        tensor.dim() <= 1 and kind in ("", "n") and not any(spans[:-2])
+        tensor.dim() <= 1 and kind in ("", "n") and not any(batch)
     ):
         is_usable = kind != "m,n" or shapes.hint(tensor.stride(-1)) == 1
         return Source(node, kind, None) if is_usable else None
@@ -74,5 +97,4 @@ def classify(node: Node, seen: Sequence[Any], result: Sequence[Any]) -> Source |
         shapes.is_contiguous(tensor) or shapes.has_even_rows(tensor, result[-1])
     ):
         return None
-    shape = tuple(size if isinstance(size, int) else -1 for size in wanted)
-    return Source(node, kind, shape) if shape.count(-1) <= 1 else None
+    return Source(node, kind, shape) if (shape := as_argument(wanted)) else None

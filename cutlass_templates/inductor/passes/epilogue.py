@@ -1,17 +1,26 @@
 """Epilogue fusion: one call for a GEMM, or a gated pair, and the region that follows it."""
 
+import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
 
+from cutlass_templates import settings
+from cutlass_templates.build.toolchain import find_toolchain
 from cutlass_templates.compat import config
-from cutlass_templates.inductor.graph import effects, nodes, products, shapes
+from cutlass_templates.errors import BuildError, CantImplementError
+from cutlass_templates.inductor.autotune import selection
+from cutlass_templates.inductor.fallback import runs_hoppers_kernels
+from cutlass_templates.inductor.graph import effects, nodes, products, reductions, shapes
 from cutlass_templates.inductor.graph.nodes import aten
 from cutlass_templates.inductor.passes import matcher
 from cutlass_templates.inductor.passes.region import Region
 from cutlass_templates.inductor.passes.rewrite import Call, Op, Rewrite, Value
 from cutlass_templates.inductor.task import Task
+from cutlass_templates.tune import loop
+from cutlass_templates.workload import recorder
 
 #: The operators whose autotune choices Inductor lets us add to.
 CHOICE_OPS = ("mm", "addmm", "bmm")
@@ -31,7 +40,11 @@ def region_of(gemm: Node) -> Region:
 
 def packing_cat(region: Region) -> tuple[Node | None, tuple[int, ...]]:
     """A `cat` that alone reads some outputs, and those outputs, which can be stored in place."""
-    index_of = {readers[0]: i for i, readers in enumerate(region.outputs) if len(readers) == 1}
+    index_of = {
+        readers[0]: i
+        for i, readers in enumerate(region.outputs)
+        if len(readers) == 1 and not nodes.is_reduction(readers[0])
+    }
     width = nodes.value(region.gemms[0]).shape[-1]
     for cat in (x for node in index_of for x in node.users if x.target is aten.cat.default):
         parts, result = cat.all_input_nodes, nodes.value(cat)
@@ -56,6 +69,18 @@ def packing_cat(region: Region) -> tuple[Node | None, tuple[int, ...]]:
 
 def _shaped(value: Value, shape: Any) -> Value:
     return value if shape is None else Op(aten.reshape.default, (value, list(shape)))
+
+
+def _result(value: Value, node: Node, shape: Any, gemm: Node) -> Value:
+    """What replaces `node`, from the call's result for it."""
+    if not (reduced := reductions.classify(node, nodes.value(gemm).shape)):
+        return _shaped(value, shape)
+    value = _shaped(value, reduced.shape)
+    if reduced.count:
+        value = Op(aten.div.Tensor, (value, reduced.count))
+        if (dtype := nodes.value(node).dtype) != torch.float32:
+            value = Op(nodes.CONVERT, (value, dtype))
+    return value
 
 
 def _shape_argument(node: Node, region: Region) -> Any:
@@ -107,22 +132,57 @@ def rewrite_of(
         tuple(gemms or (gemm for region in regions for gemm in region.gemms)),
     )
     results = {
-        node: _shaped(result, shape)
+        node: _result(result, node, shape, regions[0].gemms[0])
         for result, own in zip(map(call.result, range(len(readers))), readers, strict=True)
         for node, shape in own.items()
     }
     return Rewrite(tuple(node for each in regions for node in each.members), (call,), results)
 
 
-def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:
-    """Nothing for a plain GEMM, which becomes one of Inductor's own autotune choices.
+def _rewrite_alone(region: Region) -> Rewrite:
+    cat, packed = packing_cat(region)
+    return rewrite_of(Task(region.problem, packed=packed), [region], cat)
 
-    But such a choice is for one M, exists only for CHOICE_OPS, and is closed to us under some
-    options. Nor would it meet the sum that Inductor makes of a GEMV.
+
+def _extended(gemm: Node, pointwise: Region) -> Region | None:
+    """A larger region, with inputs by runs of rows or with reductions, if there is one."""
+    problem, emulate_casts = pointwise.problem, config.emulate_precision_casts
+    if not runs_hoppers_kernels(problem, nodes.value(gemm).device):
+        return None
+    if problem.format.has_row_groups or problem.m == 1:  # at M = 1 the GEMV kernel is faster
+        return None
+    found = matcher.match(gemm, emulate_casts, takes_runs=True)
+    region = found if found and found.problem.features != problem.features else pointwise
+    # Under a fixed order nothing is timed, and Inductor alone must order a sum at every size.
+    if Task(problem).order == "any":
+        region = matcher.with_reductions(region, emulate_casts) or region
+    return None if region is pointwise else region
+
+
+def _has_kernels(call: Call) -> bool:
+    """Where nvcc cannot run, a cache that holds only the pointwise rewrite is still complete."""
+    with contextlib.suppress(BuildError):
+        if recorder.targets() or (not settings.frozen() and find_toolchain()):
+            return True
+    tasks = [call.task, *(x for x, _ in selection.bucket_tasks(call.task, call.symbolic))]
+    with contextlib.suppress(CantImplementError):
+        return any(loop.stored(each.template(call.device)) for each in tasks)
+    return False
+
+
+def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:
+    """The extended region, if there is one, and then the pointwise one.
+
+    A plain GEMM has no rewrite, as it becomes one of Inductor's own autotune choices. But such a
+    choice is for one M, exists only for CHOICE_OPS, and is closed to us under some options. Nor
+    would it meet the sum that Inductor makes of a GEMV.
     """
     region = region_of(gemm)
-    cat, packed = packing_cat(region)
-    rewrite = rewrite_of(Task(region.problem, packed=packed), [region], cat)
+    if extended := _extended(gemm, region):
+        rewrite = _rewrite_alone(extended)
+        if _has_kernels(rewrite.calls[0]):
+            yield rewrite
+    rewrite = _rewrite_alone(region)
     is_plain = region.members == (gemm,) and nodes.op_name(gemm) in CHOICE_OPS
     is_fixed = "m" not in rewrite.calls[0].symbolic and nodes.WAS_A_SUM not in gemm.meta
     if not (is_plain and is_fixed and can_be_a_choice()):

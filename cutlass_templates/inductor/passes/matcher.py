@@ -14,8 +14,8 @@ from torch.fx import Node
 
 from cutlass_templates.codegen.torch_ops import TORCH_OPS
 from cutlass_templates.errors import CantImplementError, InvalidInputError
-from cutlass_templates.inductor.graph import broadcast, effects, nodes, products, shapes
-from cutlass_templates.inductor.passes.region import Absorb, Region, build_region, outputs_of
+from cutlass_templates.inductor.graph import broadcast, effects, nodes, products, reductions, shapes
+from cutlass_templates.inductor.passes.region import Absorb, Region, Rules, build_region, outputs_of
 
 #: For each value of the result, across its matrix inputs and outputs: so many of 2 bytes, which all
 #: need shared memory, or of 4 for fp32 and 8 for fp64.
@@ -24,21 +24,24 @@ MAX_MEMBERS = 96
 #: These two bound the search. Inputs that are computed from one tensor may count as one later.
 _MAX_MATRIX_INPUTS = MAX_TRAFFIC_VALUES + 1
 _MAX_PARTNERS = 3
+_MAX_REDUCTIONS = 4
 
 
-def match(gemm: Node, emulate_casts: bool = False) -> Region | None:
+def match(gemm: Node, emulate_casts: bool = False, takes_runs: bool = False) -> Region | None:
     """None when there is nothing to fuse. Raises CantImplementError for a GEMM we cannot take."""
-    options = (match_all(gemms, emulate_casts) for gemms in (*_pairs(gemm), (gemm,)))
+    options = (match_all(gemms, emulate_casts, takes_runs) for gemms in (*_pairs(gemm), (gemm,)))
     return next(filter(None, options), None)
 
 
-def match_all(gemms: Sequence[Node], emulate_casts: bool) -> Region | None:
+def match_all(
+    gemms: Sequence[Node], emulate_casts: bool, takes_runs: bool = False
+) -> Region | None:
     """The region of one GEMM, or of a pair whose products meet in it.
 
     Nodes are dropped from its end until it is legal. After that, those that Inductor could compute
     inside their readers are dropped if that stores less, as in the backward pass of a norm.
     """
-    grown = _grow(gemms)
+    grown = _grow(gemms, takes_runs)
     best = None
     for size in range(len(grown), len(gemms) - 1, -1):
         if best and not all(map(nodes.is_fusible_by_inductor, grown[size].users)):
@@ -51,7 +54,7 @@ def match_all(gemms: Sequence[Node], emulate_casts: bool) -> Region | None:
             return None if is_worse else best
         stored_bytes = sum(nodes.value(each[0]).dtype.itemsize for each in outputs_of(members))
         if best is None or stored_bytes < best.stored_bytes:
-            best = _cheapest(gemms, members, emulate_casts) or best
+            best = _cheapest(gemms, members, Rules(emulate_casts, takes_runs)) or best
     return best
 
 
@@ -59,16 +62,44 @@ def alone(gemm: Node, emulate_casts: bool) -> Region:
     """The GEMM with no epilogue but its own bias."""
     if not gemm.users:
         raise CantImplementError("nothing reads it")
-    return build_region(products.plain_problem(gemm), [gemm], [gemm], Absorb.CASTS, emulate_casts)
+    return build_region(
+        products.plain_problem(gemm), [gemm], [gemm], Absorb.CASTS, Rules(emulate_casts)
+    )
 
 
-def _cheapest(gemms: Sequence[Node], members: Sequence[Node], emulate_casts: bool) -> Region | None:
+def with_reductions(region: Region, emulate_casts: bool) -> Region | None:
+    """The region with the sums and maxima of its values, if that saves a pass over them.
+
+    It saves none where Inductor must read those values anyway, as it does to apply a norm. Its
+    kernel then gets the reduction almost for free.
+    """
+    gemms, result = region.gemms, nodes.value(region.gemms[0]).shape
+    grown = _grow(gemms, takes_runs=True)
+    found = [
+        user
+        for node in grown
+        for user in node.users
+        if reductions.classify(user, result) and effects.are_together([user, gemms[0]])
+    ]
+    if not 0 < len(found) <= _MAX_REDUCTIONS or not set(grown).issuperset(region.members):
+        return None
+    members = {*region.members, *found}
+    for node in reversed(grown):
+        if not members.isdisjoint(node.users):
+            members.add(node)
+    readers = (x for node in members.difference(found) for x in node.users if x not in members)
+    if any(map(nodes.is_fusible_by_inductor, readers)):
+        return None
+    return _cheapest(gemms, sorted(members), Rules(emulate_casts, takes_runs=True))
+
+
+def _cheapest(gemms: Sequence[Node], members: Sequence[Node], rules: Rules) -> Region | None:
     """Of the ways to take in the producers of the inputs, the one that moves the fewest bytes."""
     plain = products.plain_problem(gemms[0])
     options = []
     for absorb in Absorb:
         with contextlib.suppress(CantImplementError, InvalidInputError):
-            options.append(build_region(plain, gemms, members, absorb, emulate_casts))
+            options.append(build_region(plain, gemms, members, absorb, rules))
     best = min(options, key=lambda region: region.traffic_bytes, default=None)
     most_bytes = MAX_TRAFFIC_VALUES * {"fp32": 4, "fp64": 8}.get(plain.dtype, 2)
     return best if best and best.traffic_bytes <= most_bytes else None
@@ -107,7 +138,7 @@ def _pairs(gemm: Node) -> Iterator[tuple[Node, Node]]:
             yield (gemm, other) if gemm < other else (other, gemm)
 
 
-def _grow(gemms: Sequence[Node]) -> list[Node]:
+def _grow(gemms: Sequence[Node], takes_runs: bool) -> list[Node]:
     """The GEMMs and the nodes that can follow them, in the graph's order."""
     if not effects.are_together(gemms):
         return []
@@ -120,7 +151,9 @@ def _grow(gemms: Sequence[Node]) -> list[Node]:
         sources = node.all_input_nodes
         if node in gemms and any(x in members or x in tainted for x in sources):
             return []
-        if node in gemms or (tainted.isdisjoint(sources) and _fits(node, members, gemms)):
+        if node in gemms or (
+            tainted.isdisjoint(sources) and _fits(node, members, gemms, takes_runs)
+        ):
             members[node] = None
             if node not in gemms and not nodes.is_reshape(node):
                 inputs.update(x for x in sources if x not in members and _is_matrix(x, node))
@@ -141,7 +174,7 @@ def _is_matrix(source: Node, reader: Node) -> bool:
     return is_whole and nodes.constant(source) is None
 
 
-def _fits(node: Node, members: dict[Node, None], gemms: Sequence[Node]) -> bool:
+def _fits(node: Node, members: dict[Node, None], gemms: Sequence[Node], takes_runs: bool) -> bool:
     if not effects.are_together([node, gemms[0]]):
         return False
     if nodes.is_reshape(node):
@@ -156,23 +189,24 @@ def _fits(node: Node, members: dict[Node, None], gemms: Sequence[Node]) -> bool:
     return all(
         shapes.same_shape(nodes.value(source).shape, seen)
         if source in members
-        else nodes.constant(source) is not None or broadcast.classify(source, seen, result)
+        else nodes.constant(source) is not None
+        or broadcast.classify(source, seen, result, takes_runs)
         for source in node.all_input_nodes
     )
 
 
 def _trim(members: Sequence[Node], gemms: Sequence[Node]) -> list[Node]:
-    """Drops a tail that only widens the values for a kernel that could compute them itself.
+    """Drops a tail that only casts the values up for a kernel that could compute them itself.
 
     A norm's input is the usual case: its cast to fp32 belongs in the norm.
     """
-    narrow_bytes = nodes.value(gemms[0]).dtype.itemsize
+    product_bytes = nodes.value(gemms[0]).dtype.itemsize
     kept: set[Node] = set()
     for node in reversed(members):
         if (
             node in gemms
             or not kept.isdisjoint(node.users)
-            or nodes.value(node).dtype.itemsize <= narrow_bytes
+            or nodes.value(node).dtype.itemsize <= product_bytes
             or not all(map(nodes.is_fusible_by_inductor, node.users))
         ):
             kept.add(node)

@@ -13,7 +13,15 @@ from torch.fx.node import map_arg
 from cutlass_templates.codegen import torch_ops
 from cutlass_templates.compat import config
 from cutlass_templates.errors import CantImplementError
-from cutlass_templates.inductor.graph import broadcast, effects, nodes, products, rounding, shapes
+from cutlass_templates.inductor.graph import (
+    broadcast,
+    effects,
+    nodes,
+    products,
+    reductions,
+    rounding,
+    shapes,
+)
 from cutlass_templates.runtime.tensors import is_fp8
 from cutlass_templates.spec.epilogue.analysis import passes_nan_on
 from cutlass_templates.spec.epilogue.expression import unparse
@@ -35,6 +43,14 @@ class Absorb(enum.Enum):
     PRIVATE = "those that nothing else reads"
     CASTS = "only casts to fp32"
     ALL = "also those that are then computed twice"
+
+
+@dataclass(frozen=True)
+class Rules:
+    #: Whether every step rounds as eager's does.
+    emulates_casts: bool
+    #: Whether an input may have one row for each run of rows.
+    takes_runs: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,7 +82,7 @@ def _has_step(node: Node) -> bool:
 
 class _Lowering:
     def __init__(
-        self, gemms: Sequence[Node], members: Sequence[Node], absorb: Absorb, rounds: bool
+        self, gemms: Sequence[Node], members: Sequence[Node], absorb: Absorb, rules: Rules
     ) -> None:
         self.builder = Builder(
             nodes.touches_fp64(gemms[0]), config.eager_numerics.division_rounding
@@ -75,9 +91,13 @@ class _Lowering:
         self._gemms = gemms
         self._members = set(members)
         self._absorb = absorb
-        self._emulates = rounds
-        self._rounds = rounds or any(map(_has_step, members))
+        self._emulates, self._takes_runs = rules.emulates_casts, rules.takes_runs
+        self._rounds = self._emulates or any(map(_has_step, members))
         self._result = nodes.value(gemms[0]).shape
+        #: A reduction must see each stored value as its other readers will, and so rounded.
+        self._stored: set[Node] = set()
+        if any(map(nodes.is_reduction, members)):
+            self._stored = {nodes.without_reshapes(each[0]) for each in outputs_of(members)}
         self._lowered: dict[Node, Operand] = {}
         self._absorbed: set[Node] = set()
         self._private: dict[Node, bool] = {}
@@ -88,12 +108,35 @@ class _Lowering:
             self._lowered[node] = self._compute(node, nodes.value(node).shape, depth)
         return self._lowered[node]
 
-    def output(self, node: Node) -> Operand:
-        """Storing it does the last rounding."""
+    def output(self, node: Node) -> tuple[Operand, torch.dtype]:
+        """Its value, and the type that it is stored as. Storing it does the last rounding."""
+        if reduced := reductions.classify(node, self._result):
+            return self._reduction(node, reduced)
         value = self.member(node)
-        if nodes.value(node).dtype in rounding.NARROW:
+        if (dtype := nodes.value(node).dtype) in rounding.NARROW:
             self._check_rounding(value, node)
-        return self.builder.without_rounding(value, shapes.dtype_name(nodes.value(node).dtype))
+        return self.builder.without_rounding(value, shapes.dtype_name(dtype)), dtype
+
+    def _reduction(self, node: Node, reduced: reductions.Reduced) -> tuple[Operand, torch.dtype]:
+        """A mean is stored as its sum, in fp32."""
+        (terms,) = node.all_input_nodes
+        dtype = torch.float32 if reduced.count else nodes.value(node).dtype
+        if reduced.name == "amax":
+            self._require_reproducible(terms)
+        elif dtype in rounding.NARROW and not rounding.is_stored(node):
+            self._check_rounding(None, node)
+        return self.builder.reduce(reduced.name, self.member(terms), reduced.axis), dtype
+
+    def _require_reproducible(self, terms: Node) -> None:
+        """A maximum's gradient goes to the terms that equal it.
+
+        The backward pass may compute them again in Inductor's kernels, where a last bit may differ.
+        """
+        while terms not in self._stored and terms not in self._gemms:
+            is_exact = nodes.is_reshape(terms) or nodes.is_widening(terms)
+            if not is_exact and nodes.op_name(terms) not in ("abs", "neg"):
+                raise CantImplementError(f"a maximum of {terms} might equal none of its values")
+            terms = terms.all_input_nodes[0]
 
     def _holds(self, value: Operand, dtype: torch.dtype) -> bool:
         exact = [name for name, x in self.sources.items() if nodes.value(x.node).dtype == dtype]
@@ -134,7 +177,9 @@ class _Lowering:
             compared = nodes.value(node.all_input_nodes[0]).dtype
             args[1] = nodes.rounded(args[1], compared) if compared.is_floating_point else args[1]
         result = torch_ops.apply(self.builder, name, args, kwargs)
-        is_kept = node.meta.get(rounding.BARRIER) or rounding.is_stored(node)
+        is_kept = (
+            node.meta.get(rounding.BARRIER) or rounding.is_stored(node) or node in self._stored
+        )
         if self._rounds or dtype == torch.bool or (is_kept and dtype in rounding.NARROW):
             return self._rounded(result, node)
         return result
@@ -180,7 +225,7 @@ class _Lowering:
             return self.builder.to_bool(number) if is_bool else number
         if nodes.is_widening(node) and effects.are_together([node, self._gemms[0]]):
             inner = node.all_input_nodes[0]
-            if broadcast.classify(inner, seen, self._result):
+            if broadcast.classify(inner, seen, self._result, self._takes_runs):
                 return self.builder.op("fp32", self._operand(inner, seen, depth))
         if depth < _MAX_ABSORBED_DEPTH and self._absorbs(node):
             self._absorbed.add(node)
@@ -191,13 +236,13 @@ class _Lowering:
         return self.builder.to_bool(result) if is_bool else result
 
     def _input(self, node: Node, seen: Sequence[Any]) -> Operand:
-        if (source := broadcast.classify(node, seen, self._result)) is None:
+        if (source := broadcast.classify(node, seen, self._result, self._takes_runs)) is None:
             raise CantImplementError(f"{node} is neither a scalar, a vector nor a whole matrix")
         if "m" in source.kind and nodes.op_name(self._gemms[0]) == "_grouped_mm":
             raise CantImplementError(f"{node} may mask the rows past the last group, which we skip")
         base = nodes.without_views(source.node)
-        is_narrow = nodes.value(source.node).dtype in rounding.NARROW
-        if is_narrow and nodes.is_elementwise(base) and not rounding.is_stored(base):
+        is_16_bit = nodes.value(source.node).dtype in rounding.NARROW
+        if is_16_bit and nodes.is_elementwise(base) and not rounding.is_stored(base):
             self._check_rounding(None, base)  # the baseline would compute it in place
         known = (name for name, each in self.sources.items() if each == source)
         name = next(known, f"x{len(self.sources)}")
@@ -205,7 +250,7 @@ class _Lowering:
         return self.builder.input(name, source.kind)
 
     def _absorbs(self, node: Node) -> bool:
-        if nodes.touches_fp64(nodes.without_reshapes(node)) and not self.builder.is_wide:
+        if nodes.touches_fp64(nodes.without_reshapes(node)) and not self.builder.is_fp64:
             return False
         if not effects.are_together([nodes.without_reshapes(node), self._gemms[0]]):
             return False
@@ -271,23 +316,23 @@ def build_region(
     gemms: Sequence[Node],
     members: Sequence[Node],
     absorb: Absorb,
-    emulate_casts: bool,
+    rules: Rules,
 ) -> Region:
-    lowering = _Lowering(gemms, members, absorb, emulate_casts)
-    stored: dict[tuple[Operand, object], tuple[Node, ...]] = {}
+    lowering = _Lowering(gemms, members, absorb, rules)
+    stored: dict[tuple[Operand, torch.dtype, Node | None], tuple[Node, ...]] = {}
     for own in outputs_of(members):
         # Equal values stay two tensors, since a reader may write to one. No GEMM does.
         may_share = all(_is_only_multiplied(node, members) for node in own)
-        key = (lowering.output(own[0]), nodes.value(own[0]).dtype if may_share else own[0])
+        key = (*lowering.output(own[0]), None if may_share else own[0])
         stored[key] = (*stored.get(key, ()), *own)
     outputs = tuple(stored.values())
-    graph = lowering.builder.finish([value for value, _ in stored])
+    graph = lowering.builder.finish([value for value, _, _ in stored])
     _require_visible_rows(plain, graph, outputs)
     sources = {each.name: lowering.sources[each.name] for each in graph.inputs}
     problem = replace(
         plain,
         epilogue=unparse(graph),
-        out_dtype=tuple(shapes.dtype_name(nodes.value(x[0]).dtype) for x in outputs),
+        out_dtype=tuple(shapes.dtype_name(dtype) for _, dtype, _ in stored),
         input_dtypes={k: shapes.dtype_name(nodes.value(x.node).dtype) for k, x in sources.items()},
     )
     shapes.check_types(problem)

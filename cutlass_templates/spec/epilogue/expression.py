@@ -41,8 +41,8 @@ def check_input_name(name: str) -> str:
 
 
 class _Parser:
-    def __init__(self, is_wide: bool) -> None:
-        self.builder = Builder(is_wide)
+    def __init__(self, is_fp64: bool) -> None:
+        self.builder = Builder(is_fp64)
         self.locals: dict[str, Operand] = {}
 
     def program(self, statements: list[ast.stmt]) -> Epilogue:
@@ -119,14 +119,14 @@ def _shorten(text: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def parse(text: str, is_wide: bool = False) -> Epilogue:
+def parse(text: str, is_fp64: bool = False) -> Epilogue:
     try:
         if len(text) > MAX_LENGTH:
             raise InvalidInputError(f"it is longer than {MAX_LENGTH} characters")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = ast.parse(text.strip())
-        return _Parser(is_wide).program(tree.body)
+        return _Parser(is_fp64).program(tree.body)
     except SyntaxError as error:
         reason = error.msg
     except (RecursionError, MemoryError):

@@ -76,7 +76,7 @@ class Epilogue:
     inputs: tuple[Input, ...]
     products: tuple[str, ...]
     #: Whether it computes in fp64. Then its constants keep all their digits, and
-    #: its `fp32` rounds a float.
+    #: its `fp32` rounds a float. Pickled requests hold this name.
     is_wide: bool = False
 
     @property
@@ -137,8 +137,8 @@ Operand = Value | float
 class Builder:
     """Builds a graph. Equal nodes are shared, and types are converted as torch would."""
 
-    def __init__(self, is_wide: bool = False, rounds_division: bool = False) -> None:
-        self.is_wide = is_wide
+    def __init__(self, is_fp64: bool = False, rounds_division: bool = False) -> None:
+        self.is_fp64 = is_fp64
         self._rounds_division = rounds_division
         self._nodes: list[Node] = []
         self._positions: dict[Node, int] = {}
@@ -166,7 +166,7 @@ class Builder:
     def op(self, name: str, *args: Operand) -> Value:
         if name == "fp32" and len(args) == 1 and not self.is_bool(args[0]):
             value = self.value(args[0])
-            return self._add(Node(name, (value.index,))) if self.is_wide else value
+            return self._add(Node(name, (value.index,))) if self.is_fp64 else value
         if name == "div" and self._rounds_division:
             if isinstance(divisor := args[1], Value) or not 2.0**-126 < abs(divisor) < 2.0**126:
                 return self.op("div_rn", *args)
@@ -179,7 +179,7 @@ class Builder:
     def value(self, operand: Operand) -> Value:
         if isinstance(operand, Value):
             return operand
-        text = repr(float(operand)) if self.is_wide else constant_text(operand)
+        text = repr(float(operand)) if self.is_fp64 else constant_text(operand)
         return self._add(Node("const", text=text))
 
     def to_float(self, operand: Operand) -> Value:
@@ -213,7 +213,7 @@ class Builder:
         waiting = [self.value(operand).index]
         for index in waiting:
             node = self._nodes[index]
-            is_flag = node.is_bool or (node.op == "fp32" and not self.is_wide)
+            is_flag = node.is_bool or (node.op == "fp32" and not self.is_fp64)
             if node.op in SELECTIONS:
                 waiting += [arg for arg in node.args if arg not in waiting]
             elif node.op == "const":
@@ -244,7 +244,7 @@ class Builder:
             )
         inputs = tuple(Input(n.text, self._kinds[n.text]) for n in nodes if n.op == "input")
         return Epilogue(
-            tuple(nodes), results, inputs, PLAIN if len(used) == 1 else GATED, self.is_wide
+            tuple(nodes), results, inputs, PLAIN if len(used) == 1 else GATED, self.is_fp64
         )
 
     def _convert(self, operand: Operand, letter: str) -> Value:

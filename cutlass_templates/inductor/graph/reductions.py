@@ -1,0 +1,50 @@
+"""Recognises a reduction of a GEMM's result along its rows or its columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from cutlass_templates.inductor.graph import broadcast, nodes, shapes
+from cutlass_templates.inductor.graph.nodes import aten
+
+_NAMES = {aten.sum.dim_IntList: "sum", aten.mean.dim: "sum", aten.amax.default: "amax"}
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Reduced:
+    #: The epilogue's reduction, and the axis that it runs along.
+    name: str
+    axis: str
+    #: The node's shape, as a reshape takes it.
+    shape: tuple[int, ...]
+    #: For a mean, what its sum is divided by.
+    count: int | None
+
+
+def classify(node: Node, result: Sequence[Any]) -> Reduced | None:
+    """`node` reads a GEMM's result of shape `result`, perhaps reshaped."""
+    if node.target not in _NAMES or len(node.args) < 2 or not node.args[1]:
+        return None
+    terms, own = nodes.value(node.all_input_nodes[0]), nodes.value(node)
+    if terms.dtype not in (*_FLOATS, torch.bool) or own.dtype not in _FLOATS:
+        return None
+    if own.dtype not in (terms.dtype, torch.float32):  # torch would round each term to it
+        return None
+    shape = broadcast.as_argument(own.shape)
+    groups = broadcast.dimension_groups(terms.shape, result)
+    if shape is None or groups is None or not shapes.is_contiguous(own):
+        return None
+
+    def longer_than_one(dims: Any) -> set[int]:
+        return {dim % terms.dim() for dim in dims if not shapes.equal(terms.shape[dim], 1)}
+
+    for axis, group, size in zip("mn", groups[-2:], result[-2:], strict=True):
+        if longer_than_one(node.args[1]) == longer_than_one(group) != set():
+            if node.target is not aten.mean.dim:
+                return Reduced(_NAMES[node.target], axis, shape, None)
+            return Reduced("sum", axis, shape, size) if isinstance(size, int) else None
+    return None
