@@ -51,7 +51,8 @@ class _Recording:
 
     def take(self, rewrite: Rewrite, notes: list[str]) -> Mapping[Call, str]:
         _note(rewrite)
-        for gemm in (x for call in rewrite.calls if call.task.siblings.sizes for x in call.gemms):
+        larger = (x for x in rewrite.calls if x.task.siblings.sizes or x.task.problem.features)
+        for gemm in (x for call in larger for x in call.gemms):
             for alone in epilogue.propose(gemm):
                 _note(alone)
         return {call: dispatch.make_spec(call.task, ()) for call in rewrite.calls}
