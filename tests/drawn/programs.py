@@ -213,8 +213,9 @@ def _results(program, run, dtype, size, device):
     if not program.is_training:
         return [*outputs, *states]
     generator = torch.Generator().manual_seed(0)
-    weights = [torch.randn(y.shape, generator=generator).to(program.dtype).to(y) for y in outputs]
-    gradients = torch.autograd.grad(outputs, leaves, weights, materialize_grads=True)
+    tracked = [y for y in outputs if y.requires_grad]
+    weights = [torch.randn(y.shape, generator=generator).to(program.dtype).to(y) for y in tracked]
+    gradients = torch.autograd.grad(tracked, leaves, weights, materialize_grads=True)
     return [*outputs, *states, *gradients]
 
 

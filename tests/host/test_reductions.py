@@ -1,20 +1,27 @@
 """Reductions and inputs by runs: the language, `ct.gemm`, the refusals and the checker."""
 
+import json
 import math
 
 import pytest
 import torch
 
 import cutlass_templates as ct
+from cutlass_templates.bench.inputs import make_inputs
 from cutlass_templates.bench.library_calls import LibraryCalls
 from cutlass_templates.bench.reference import Reference
 from cutlass_templates.codegen.families.hopper import SiblingTemplate
 from cutlass_templates.codegen.printers.cpp import print_epilogue
 from cutlass_templates.direct import tracing
+from cutlass_templates.runtime import packing
+from cutlass_templates.runtime.artifact import Artifact
+from cutlass_templates.runtime.binding import bind
 from cutlass_templates.spec.epilogue.expression import parse, unparse
+from cutlass_templates.spec.launch import PartialsArg
 from cutlass_templates.spec.siblings import Siblings
 from cutlass_templates.workload.row import Row, from_fields
 from examples.custom_template import SimpleGemmTemplate
+from tests import kernel_cases as cases
 from tests.host.stand_in import StandIn, ints
 
 CPU = torch.device("cpu")
@@ -72,6 +79,17 @@ def test_a_problem_survives_its_json_and_a_workload_row():
     assert problem.to_json()["out_dtype"] == ["bf16", "fp32"]
     assert ct.GemmProblem(**problem.to_json()).to_json() == problem.to_json()
     assert from_fields(Row.of(problem).to_fields()).problem().to_json() == problem.to_json()
+
+
+def test_a_stored_kernel_keeps_its_second_launch(gpu):
+    request = cases.template_for_any_size(cases.EVERY_DOMAIN).generate(cases.PINGPONG).request
+    text = json.dumps(Artifact.of(request._job, request._launch).to_json())
+    finish = Artifact.from_json(json.loads(text)).launch.finish
+    inputs = make_inputs(ct.GemmProblem(100, 200, 8, batch=3, **cases.EVERY_DOMAIN), CPU)
+    binding = bind(request.problem, inputs, None)
+    assert packing.geometry(finish, [binding], 1).grid == (3 * 2 * (4 + 7),)
+    assert [x.span for x in finish.args if isinstance(x, PartialsArg)] == [64, 16, 64, 16]
+    assert f"{request.name}{finish.entry}(" in request.source and finish.entry
 
 
 @pytest.mark.parametrize("epilogue", ["sum(acc, n)", "acc * g[m // 4, n]"])
