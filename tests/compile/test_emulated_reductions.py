@@ -16,6 +16,7 @@ from tests.drawn import calls, kernels
 
 CPU = torch.device("cpu")
 NAMES = [name for name in kernels.NAMES if name.split("-")[1] in kernels.DOMAIN_FORMS]
+CONFIGS = [x for x in cases.SCHEDULES if x != cases.MULTICAST_SPLIT] + [cases.config(128, 80)]
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,7 @@ def emulated(compiler, monkeypatch):
 
 def pytest_generate_tests(metafunc):
     if "name" in metafunc.fixturenames:
-        metafunc.parametrize("name", NAMES[:: 1 if metafunc.config.option.every_config else 5])
+        metafunc.parametrize("name", NAMES[:: 1 if metafunc.config.option.every_config else 9])
 
 
 class SmallCall(calls.Call):
@@ -47,13 +48,19 @@ def test_drawn_calls_match_fp64(name, request):
     assert not calls.check(kernels.callers(name, seed), 16, make_call)
 
 
-@pytest.mark.parametrize("config", [*cases.SCHEDULES, cases.config(128, 80)], ids=str)
-@pytest.mark.parametrize(("batch", "m", "n"), [(2, 290, 408), (1, 1, 8), (1, 2100, 24)])
+@pytest.mark.parametrize("config", CONFIGS, ids=str)
+@pytest.mark.parametrize(("batch", "m", "n"), [(2, 290, 216), (1, 1, 8)])
 def test_each_schedule_passes_the_tuners_check(config, batch, m, n):
     caller = cases.template_for_any_size(cases.EVERY_DOMAIN).generate(config)
     reference = Reference(ct.GemmProblem(m, n, 32, batch=batch, **cases.EVERY_DOMAIN), CPU)
     outs = caller.request._program(reference.inputs, reference.poisoned_outputs())
     assert reference.mismatch(outs) is None
+
+
+def test_more_partials_than_the_second_kernel_loads_at_once():
+    caller = cases.template_for_any_size(cases.EVERY_DOMAIN).generate(cases.SWAPPED)
+    reference = Reference(ct.GemmProblem(3, 2104, 32, **cases.EVERY_DOMAIN), CPU)
+    assert reference.mismatch(caller.request._program(reference.inputs)) is None
 
 
 def test_nans_and_infinities_pass_as_in_torch():

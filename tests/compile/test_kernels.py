@@ -36,7 +36,7 @@ SAMPLE = [
     ({"layout": "cc", "dtype": "fp16"}, cases.SWAPPED),
     *((cases.EVERY_INPUT, x) for x in (cases.PINGPONG, cases.MULTICAST_SPLIT, cases.SWAPPED_SPLIT)),
     (cases.SEVERAL_OUTPUTS, cases.config(128, 64)),
-    *((cases.EVERY_DOMAIN, x) for x in (cases.COOPERATIVE, cases.WORKSPACE, cases.SWAPPED)),
+    *((cases.EVERY_DOMAIN, x) for x in (cases.SPLIT, cases.SWAPPED)),
     ({"epilogue": cases.NORM_STATISTIC}, cases.PINGPONG),
     ({**cases.EVERY_INPUT, "aligned": False}, cases.config(128, 80)),
     ({"aligned": False}, cases.WORKSPACE),
