@@ -113,7 +113,7 @@ class Operands:
         """N, from B as a graph holds it."""
         return b.shape[-1]
 
-    def require_readable(self, device: torch.device) -> None:
+    def require_graph_format(self, device: torch.device) -> None:
         """Raises CantImplementError unless `from_graph` works on this device."""
 
     def from_graph(self, inputs: Sequence[Any]) -> Sequence[Any]:

@@ -46,7 +46,7 @@ class TwoFourOperands(Operands):
     def columns(self, b: torch.Tensor) -> Any:
         return b.shape[0]
 
-    def require_readable(self, device: torch.device) -> None:
+    def require_graph_format(self, device: torch.device) -> None:
         cusparselt.require_our_order(self.problem, device)
 
     def from_graph(self, inputs: Sequence[Any]) -> Sequence[Any]:
