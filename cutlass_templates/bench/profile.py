@@ -18,7 +18,7 @@ _OURS = re.compile(r"cutlass_[0-9a-f]{8}")
 _MAY_BE_A_GEMV = re.compile(r"^triton_(red|per)_.*_(add)?mm_")
 #: A kernel is of the first kind whose pattern is in its name.
 _KINDS = (
-    ("our kernels", re.compile(f"^{_OURS.pattern}$")),
+    ("our kernels", re.compile(f"^{_OURS.pattern}(_finish)?$")),
     ("the rest", re.compile(r"^triton_(poi|red|per|for|spl)_")),
     ("attention", re.compile(r"flash|fmha|attention|attn|sdpa", re.IGNORECASE)),
     (
@@ -63,4 +63,5 @@ def breakdown_us(run: Callable[[], object], has_gemvs: bool) -> dict[str, float]
 
 
 def ours_among(counts: Counter[str]) -> Counter[str]:
+    """One launch for each call of ours, so not the small kernel that finishes a reduction."""
     return Counter({name: count for name, count in counts.items() if _OURS.fullmatch(name)})

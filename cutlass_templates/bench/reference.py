@@ -14,9 +14,9 @@ from cutlass_templates.runtime.binding import product_shape
 from cutlass_templates.runtime.formats import operands_of
 from cutlass_templates.runtime.formats.dense import Block
 from cutlass_templates.runtime.packed_weight import PackedWeight
-from cutlass_templates.spec.arguments import result_shape
 from cutlass_templates.spec.epilogue.analysis import gelu_cores
 from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.signature import result_shape
 
 #: The error that fp32 arithmetic and the hardware's approximations may add up to in an epilogue.
 SLACK = 2.0**-14

@@ -18,10 +18,10 @@ from cutlass_templates.runtime.binding import bind
 from cutlass_templates.runtime.cusparselt import from_semi_structured
 from cutlass_templates.runtime.program import Outputs, Plan, Program, remember
 from cutlass_templates.runtime.switches import sum_order
-from cutlass_templates.spec.arguments import result_shape
 from cutlass_templates.spec.config import Order
 from cutlass_templates.spec.epilogue.ir import GATED, PLAIN
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
+from cutlass_templates.spec.signature import result_shape
 from cutlass_templates.tune import api, loop, winners
 from cutlass_templates.workload import recorder
 from cutlass_templates.workload.row import Row

@@ -14,11 +14,11 @@ from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime.formats import Operands, operands_of
 from cutlass_templates.runtime.switches import sum_order
 from cutlass_templates.runtime.tensors import torch_dtype
-from cutlass_templates.spec.arguments import result_shape
 from cutlass_templates.spec.config import Order
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
+from cutlass_templates.spec.signature import result_shape
 from cutlass_templates.tune import api
 
 

@@ -9,9 +9,9 @@ import torch
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import tensors
 from cutlass_templates.runtime.formats import operands_of
-from cutlass_templates.spec.arguments import Argument, result_shape
 from cutlass_templates.spec.epilogue.ops import REDUCTIONS
 from cutlass_templates.spec.problem import SIZE_NAMES, GemmProblem
+from cutlass_templates.spec.signature import Argument, result_shape
 
 
 def _check_declared_sizes(problem: GemmProblem, sizes: dict[str, int]) -> None:

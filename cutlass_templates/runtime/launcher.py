@@ -34,7 +34,7 @@ class LoadedKernel:
                     f"the driver refused {job.name} ({status.name}). It supports CUDA "
                     "{}.{}; {}".format(*driver.version(), calls.NEWER_NVCC_CURE)
                 )
-            self.function = calls.find_function(module, job.name + launch.entry)
+            self.function = calls.find_function(module, job.name + spec.entry_suffix(launch))
             calls.allow(self.function, launch.smem_bytes, launch.cluster)
             self.resident_clusters = HardwareInfo(index)._resident_clusters(
                 self.function, launch.threads, launch.smem_bytes, launch.cluster
@@ -48,7 +48,8 @@ _kernels: dict[tuple[str, int, int, int, int], LoadedKernel] = {}
 
 
 def load_kernel(job: CompileJob, launch: spec.Launch, index: int) -> LoadedKernel:
-    key = (job.key + launch.entry, launch.threads, launch.smem_bytes, launch.cluster, index)
+    function = job.key + spec.entry_suffix(launch)
+    key = (function, launch.threads, launch.smem_bytes, launch.cluster, index)
     return _kernels.get(key) or _kernels.setdefault(key, LoadedKernel(job, launch, index))
 
 
@@ -99,7 +100,8 @@ class Launcher:
                 grid = geometry.grid
                 layout = packing.layout(problem, launch, runtime_values, bindings, grid, resident)
             if is_due:
-                trials.run(job, problem, bindings, values, layout, geometry, launch.entry)
+                suffix = spec.entry_suffix(launch)
+                trials.run(job, problem, bindings, values, layout, geometry, suffix)
 
         with driver.pushed_context(index):
             self._params = params = calls.Params(layout, values)

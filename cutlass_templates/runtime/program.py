@@ -12,13 +12,13 @@ from cutlass_templates.runtime import tensors
 from cutlass_templates.runtime.binding import bind
 from cutlass_templates.runtime.launcher import Launcher
 from cutlass_templates.runtime.packing import call_slots, tma_view
-from cutlass_templates.runtime.reductions import ReducingLauncher
-from cutlass_templates.spec.arguments import result_shape
+from cutlass_templates.runtime.reducing_launcher import ReducingLauncher
 from cutlass_templates.spec.collective import AlignedArg
 from cutlass_templates.spec.epilogue.ops import REDUCTIONS
-from cutlass_templates.spec.launch import Launch, TensorMapArg, round_up
+from cutlass_templates.spec.launch import Launch, ReducingLaunch, TensorMapArg, round_up
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 from cutlass_templates.spec.siblings import Siblings
+from cutlass_templates.spec.signature import result_shape
 
 MAX_PLANS = 4096
 _T = TypeVar("_T")
@@ -155,7 +155,7 @@ class Plan:
     def _launch(self, values: Sequence[Any]) -> None:
         if (launcher := self._launcher) is None:
             p = self._program
-            launcher = (ReducingLauncher if p.launch.finish else Launcher)(
+            launcher = (ReducingLauncher if isinstance(p.launch, ReducingLaunch) else Launcher)(
                 p.problem, p.job, p.launch, p.runtime_values, self._bindings, values
             )
             if not launcher.is_untried:

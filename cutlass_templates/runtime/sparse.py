@@ -113,6 +113,7 @@ class SparseWeight(PackedWeight):
         return weight
 
     def to_dense(self) -> torch.Tensor:
+        """The k x n matrix, with its zeros."""
         k, n = self.shape
         values, stored, _ = self._packed.tensor_split([k * n, packed_bytes(k, n)])
         axes = _metadata_axes(k, n)

@@ -9,13 +9,13 @@ import torch
 
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.runtime.packed_weight import PackedWeight
-from cutlass_templates.spec.arguments import Argument, extent
 from cutlass_templates.spec.dtypes import DType, find_dtype
 from cutlass_templates.spec.launch import round_up
 from cutlass_templates.spec.problem import (
     ALIGNMENTS,
     TMA_ALIGNMENT_BYTES,
 )
+from cutlass_templates.spec.signature import Argument, extent
 
 _MAX_TMA_STRIDE_BYTES = 2**40
 

@@ -6,9 +6,9 @@ Each has a class in runtime/formats/ for all that needs torch.
 from dataclasses import dataclass
 from typing import ClassVar
 
-from cutlass_templates.spec.arguments import SCALE_BLOCK, Argument
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.features import Feature
+from cutlass_templates.spec.signature import SCALE_BLOCK, Argument
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Format:
     #: Whether the batch is groups of A's rows. The result then has no batch dimension, and its
     #: rows past the last group are not written.
     has_row_groups: ClassVar[bool] = False
+    #: Whether B is a `PackedWeight`. A graph holds it as a tensor that only its own operator reads.
+    packs_b: ClassVar[bool] = False
 
     @property
     def extras(self) -> tuple[Argument, ...]:
@@ -37,6 +39,7 @@ class TwoFour(Format):
     """B is a `SparseWeight`, with at most two values in each four along K."""
 
     feature = Feature.SPARSE
+    packs_b = True
 
 
 @dataclass(frozen=True)

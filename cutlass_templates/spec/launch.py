@@ -108,9 +108,6 @@ class Launch:
         cluster: The CTAs of one cluster, along x.
         dependent: The kernel may start early, and runs `griddepcontrol.wait` before it touches
             global memory (programmatic dependent launch).
-        entry: What follows the kernel's name in the name of its function.
-        finish: A second function of the same binary, launched next, that combines the partials of
-            reductions. It has parameters of its own.
     """
 
     args: tuple[KernelArg, ...]
@@ -119,8 +116,22 @@ class Launch:
     smem_bytes: int = 0
     cluster: int = 1
     dependent: bool = False
-    entry: str = ""
-    finish: "Launch | None" = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinishLaunch(Launch):
+    """Of a second function in the same binary, which combines the partials of reductions."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReducingLaunch(Launch):
+    #: Launched next, with parameters of its own.
+    finish: FinishLaunch
+
+
+def entry_suffix(launch: Launch) -> str:
+    """What follows the kernel's name in the name of the function that is launched."""
+    return "_finish" if isinstance(launch, FinishLaunch) else ""
 
 
 def field_offsets(args: Sequence[KernelArg]) -> tuple[list[int], int]:

@@ -9,13 +9,13 @@ from typing import Any
 import sympy
 
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.spec.arguments import Argument as Argument  # pickles name it here
 from cutlass_templates.spec.dtypes import DTYPES, FP8, DType, stored_dtype, to_dtype
 from cutlass_templates.spec.epilogue.expression import parse, unparse
 from cutlass_templates.spec.epilogue.ir import GATED, Epilogue
 from cutlass_templates.spec.epilogue.ops import REDUCTIONS
 from cutlass_templates.spec.features import Feature
 from cutlass_templates.spec.formats import BlockScaled, Dense, Format, Grouped, TwoFour
+from cutlass_templates.spec.signature import Argument as Argument  # pickles name it here
 
 LAYOUTS = ("rc", "rr", "cr", "cc")
 SIZE_NAMES = ("batch", "m", "n", "k")
@@ -207,6 +207,7 @@ class GemmProblem:
 
     @cached_property
     def outputs(self) -> tuple[Argument, ...]:
+        """One for each result of the epilogue, with its type and dimensions."""
         result = []
         for i, usual in enumerate(self._usual_types(self.dtype)):
             given = self.out_dtype[i] if isinstance(self.out_dtype, tuple) else self.out_dtype

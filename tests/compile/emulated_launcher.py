@@ -15,7 +15,7 @@ import torch
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.build.toolchain import find_toolchain
 from cutlass_templates.runtime import packing
-from cutlass_templates.spec.launch import TENSOR_FORMAT
+from cutlass_templates.spec.launch import TENSOR_FORMAT, ReducingLaunch, entry_suffix
 from tests.host.torch_kernel import products_of, viewed
 
 EMULATION = Path(__file__).with_name("emulation")
@@ -56,7 +56,7 @@ class Compiler:
         if job.name not in self._libraries:
             source = '#include "threads.h"\n' + job.source
             source += ENTRY.format(name=job.name, entry="", params="Members")
-            if launch.finish:
+            if isinstance(launch, ReducingLaunch):
                 source += ENTRY.format(name=job.name, entry="_finish", params="FinishParams")
             path = self._folder / f"{job.name}.so"
             command = [*self._command, "-shared", "-Wl,-Bsymbolic", "-xc++", "-", "-o", path]
@@ -69,7 +69,7 @@ class EmulatedLauncher:
     is_untried = False
 
     def __init__(self, compiler, problem, job, launch, runtime_values, bindings, values):
-        self._problem, self._entry, (self._binding,) = problem, launch.entry, bindings
+        self._problem, self._entry, (self._binding,) = problem, entry_suffix(launch), bindings
         self._library = compiler.library(job, launch)
         self._geometry = packing.geometry(launch, bindings, RESIDENT_CLUSTERS)
         self._layout = packing.layout(problem, launch, runtime_values, bindings)

@@ -9,7 +9,7 @@ import torch
 import cutlass_templates as ct
 from cutlass_templates.bench.reference import Reference
 from cutlass_templates.codegen.families.registry import candidate_families
-from cutlass_templates.runtime import program, reductions, tensors
+from cutlass_templates.runtime import program, reducing_launcher, tensors
 from tests import kernel_cases as cases
 from tests.compile.emulated_launcher import Compiler, EmulatedLauncher
 from tests.drawn import calls, kernels
@@ -27,7 +27,7 @@ def compiler(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def emulated(compiler, monkeypatch):
     monkeypatch.setattr(tensors, "require_on_gpu", lambda *_: None)
-    for module in (program, reductions):
+    for module in (program, reducing_launcher):
         monkeypatch.setattr(module, "Launcher", partial(EmulatedLauncher, compiler))
 
 

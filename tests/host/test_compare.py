@@ -124,6 +124,7 @@ def test_errors():
     ("kernel", "kind"),
     [
         ("cutlass_0123abcd", "our kernels"),
+        ("cutlass_0123abcd_finish", "our kernels"),
         ("nvjet_sm90_tst_128x256_64x4_2x1_v_bz_coopA_TNT", "other GEMMs"),
         ("void cutlass::Kernel2<cutlass_80_wmma_tensorop_bf16_s161616gemm>", "other GEMMs"),
         ("triton_tem_fused_addmm_gelu_3", "other GEMMs"),

@@ -185,6 +185,21 @@ def test_the_pointwise_rewrite_is_next_if_the_extended_one_loses(gpu):
     assert epilogues(gpu) == ["max(acc, 0.0)"]
 
 
+@pytest.mark.parametrize(("extended_us", "is_extended"), [(4.0, True), (6.0, False)])
+def test_of_two_rewrites_that_win_the_larger_saving_is_taken(gpu, extended_us, is_extended):
+    gpu.ours_us = lambda task, against: extended_us if task.problem.features else 5.0
+    rewritten(lambda x, w: F.linear(x, w).relu().sum(-1), X, W)
+    assert epilogues(gpu) == ["sum(max(bf16(acc), 0.0), n)" if is_extended else "max(acc, 0.0)"]
+    assert len(gpu.subgraphs) == 2
+    assert ("a smaller fusion saves 5.0 us" in str(ct.report())) != is_extended
+
+
+def test_a_reduction_must_also_save_more_than_our_plain_gemm(gpu):
+    gpu.ours_us = lambda task, against: 6.0 if task.problem.features else 5.0
+    rewritten(lambda a, w: (a @ w.T).sum(-1), A, W)
+    assert len(gpu.subgraphs) == 2 and not reduced(gpu)
+
+
 def statistics(x, w, gate, skip):
     y = gated_residual(x, w, gate, skip)
     return y, y.mean(-1), y.abs().amax((0, 1)) + 1
@@ -207,6 +222,13 @@ def test_a_recording_holds_the_extended_rewrite_and_the_pointwise_one(tmp_path):
         recording.note_graph(survey.trace(lambda a, w: (a @ w.T).relu().sum(0), A, W).graph)
     found = [json.loads(line).get("epilogue") for line in path.read_text().splitlines()]
     assert sorted(filter(None, found)) == ["max(acc, 0.0)", "sum(max(bf16(acc), 0.0), m)"]
+
+
+def test_a_recording_holds_the_plain_gemm_that_a_reduction_must_beat(tmp_path):
+    with ct.record(path := tmp_path / "workload.jsonl"):
+        recording.note_graph(survey.trace(lambda a, w: (a @ w.T).sum(0), A, W).graph)
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    assert [x.get("epilogue") for x in rows if x.get("subgraph")] == ["sum(bf16(acc), m)", None]
 
 
 def test_a_call_that_has_no_kernel_reduces_in_eager_torch(gpu, monkeypatch):

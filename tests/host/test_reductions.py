@@ -17,7 +17,7 @@ from cutlass_templates.runtime import packing
 from cutlass_templates.runtime.artifact import Artifact
 from cutlass_templates.runtime.binding import bind
 from cutlass_templates.spec.epilogue.expression import parse, unparse
-from cutlass_templates.spec.launch import PartialsArg
+from cutlass_templates.spec.launch import PartialsArg, entry_suffix
 from cutlass_templates.spec.siblings import Siblings
 from cutlass_templates.workload.row import Row, from_fields
 from examples.custom_template import SimpleGemmTemplate
@@ -89,7 +89,7 @@ def test_a_stored_kernel_keeps_its_second_launch(gpu):
     binding = bind(request.problem, inputs, None)
     assert packing.geometry(finish, [binding], 1).grid == (3 * 2 * (4 + 7),)
     assert [x.span for x in finish.args if isinstance(x, PartialsArg)] == [64, 16, 64, 16]
-    assert f"{request.name}{finish.entry}(" in request.source and finish.entry
+    assert f"{request.name}_finish(" in request.source and entry_suffix(finish) == "_finish"
 
 
 @pytest.mark.parametrize("epilogue", ["sum(acc, n)", "acc * g[m // 4, n]"])

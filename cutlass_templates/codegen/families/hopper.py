@@ -28,6 +28,7 @@ from cutlass_templates.spec.launch import (
     Launch,
     M,
     N,
+    ReducingLaunch,
     SizeArg,
     TensorArg,
     TensorMapArg,
@@ -166,15 +167,16 @@ class CuteGemmTemplate(CUTLASSTemplate):
             teams = (across + BATCH) * down if config.swap_ab else (down + BATCH) * across
         if config.split_k == 1:
             teams = sympy.Min(teams, RESIDENT_CLUSTERS, evaluate=False)
-        return Launch(
+        launch = Launch(
             args=tuple(args),
             grid=(teams * kernel.team,),
             threads=kernel.threads,
             smem_bytes=kernel.smem_bytes,
             cluster=kernel.cluster,
             dependent=True,
-            finish=hopper_reductions.finish_launch(self.problem, kernel),
         )
+        finish = hopper_reductions.finish_launch(self.problem, kernel)
+        return ReducingLaunch(**vars(launch), finish=finish) if finish else launch
 
     def context(self, config: GemmConfig) -> Mapping[str, Any]:
         problem, kernel = self.problem, self._kernel(config)

@@ -9,13 +9,14 @@ from cutlass_templates.space import sm90
 from cutlass_templates.spec.epilogue.ops import REDUCTIONS
 from cutlass_templates.spec.launch import (
     BATCH,
+    FinishLaunch,
     KernelArg,
-    Launch,
     M,
     N,
     PartialsArg,
     SizeArg,
     TensorArg,
+    entry_suffix,
 )
 from cutlass_templates.spec.problem import GemmProblem
 
@@ -30,7 +31,7 @@ def partials_args(problem: GemmProblem, kernel: sm90.Kernel) -> list[PartialsArg
     ]
 
 
-def finish_launch(problem: GemmProblem, kernel: sm90.Kernel) -> Launch | None:
+def finish_launch(problem: GemmProblem, kernel: sm90.Kernel) -> FinishLaunch | None:
     if not problem.reduced_outputs:
         return None
     args: list[KernelArg] = []
@@ -47,12 +48,11 @@ def finish_launch(problem: GemmProblem, kernel: sm90.Kernel) -> Launch | None:
             SizeArg(f"{output.field}_size", "int", size),
         ]
         blocks.append(sympy.ceiling(size / _WARP_THREADS))
-    return Launch(
+    return FinishLaunch(
         args=(*args, SizeArg("batches", "int", BATCH)),
         grid=(BATCH * sum(blocks),),
         threads=_FINISH_WARPS * _WARP_THREADS,
         dependent=True,
-        entry="_finish",
     )
 
 
@@ -67,7 +67,7 @@ def describe_reductions(problem: GemmProblem, kernel: sm90.Kernel) -> dict[str, 
         reductions.append({"index": index, "field": field, "op": op, "type": cpp})
     finish = (launch := finish_launch(problem, kernel)) and {
         "params": print_params(problem, launch.args, "FinishParams"),
-        "entry": launch.entry,
+        "entry": entry_suffix(launch),
         "warps": _FINISH_WARPS,
     }
     return {"reductions": reductions, "finish": finish}

@@ -21,7 +21,7 @@ from cutlass_templates.inductor.autotune.subgraph import (
 from cutlass_templates.inductor.autotune.subgraph_text import GraphInput
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.inductor.task import Task
-from cutlass_templates.runtime import cusparselt, driver
+from cutlass_templates.runtime import driver
 from cutlass_templates.tune import api
 from cutlass_templates.tune.gpu_benchmarker import contender
 
@@ -46,9 +46,7 @@ def with_one_weight(inputs: Sequence[Any]) -> list[Any]:
 
 
 def as_in_a_graph(task: Task, inputs: Sequence[Any]) -> Sequence[Any]:
-    if task.problem.sparse:
-        return [inputs[0], cusparselt.compress(inputs[1].to_dense()), *inputs[2:]]
-    return with_one_weight(inputs) if task.is_stacked else inputs
+    return with_one_weight(inputs) if task.is_stacked else task.operands.to_graph(inputs)
 
 
 def _task_inputs(task: Task, device: torch.device) -> Sequence[Any]:
@@ -60,8 +58,11 @@ def of_task(task: Task, ours: CUTLASSTemplateCaller, device: torch.device) -> Co
     """For a task with no graph, such as a row that a user wrote. Its baseline is rebuilt."""
     sets = [as_in_a_graph(task, x) for x in timing_sets(task.problem, device, task.siblings)]
     kernel = contender(ours)
-    own = (lambda *inputs: kernel(*cusparselt.around(inputs))) if task.problem.sparse else kernel
-    return Contenders(own, partial(baseline.as_compiled, task, sets[0]), sets)
+    return Contenders(
+        lambda *inputs: kernel(*task.operands.from_graph(inputs)),
+        partial(baseline.as_compiled, task, sets[0]),
+        sets,
+    )
 
 
 def _random(wanted: GraphInput, depth: int, generator: torch.Generator) -> torch.Tensor:

@@ -26,6 +26,10 @@ class Outcome:
     def is_won(self) -> bool:
         return self.ours_us + self.spread_us < self.stock_us
 
+    @property
+    def saving_us(self) -> float:
+        return self.stock_us - self.ours_us if self.is_won else 0.0
+
     def __str__(self) -> str:
         spread = f", spread {self.spread_us:.1f} us" if self.spread_us else ""
         return f"ours {self.ours_us:.1f} us, baseline {self.stock_us:.1f} us{spread}"

@@ -22,7 +22,6 @@ from cutlass_templates.inductor.autotune.outcome import Outcome, Route
 from cutlass_templates.inductor.autotune.subgraph import Subgraph
 from cutlass_templates.inductor.fallback import runs_hoppers_kernels
 from cutlass_templates.inductor.task import Task
-from cutlass_templates.runtime import cusparselt
 from cutlass_templates.tune import api, loop
 
 #: The largest M of each bucket, and the M that it is tuned at.
@@ -91,8 +90,7 @@ def compare(
     if task.order == "repeatable" and not is_proven:
         raise CantImplementError("deterministic algorithms allow no timing against the baseline")
     with baseline.real_tensors(device):
-        if task.problem.sparse:
-            cusparselt.require_our_order(task.problem, device)
+        task.operands.require_graph_format(device)
         if settings.frozen() and task.siblings.axis != "m":
             nearby = _at_bucket(task, _bucket_of(task))
             if not loop.stored(task.template(device)) and loop.stored(nearby.template(device)):
@@ -114,7 +112,7 @@ def prepare(tasks: Sequence[tuple[Task, torch.device, Subgraph | None]]) -> None
     new = [
         (task, device, subgraph)
         for task, device, subgraph in tasks
-        if subgraph and not task.problem.sparse and not loop.stored(task.template(device))
+        if subgraph and not task.problem.format.packs_b and not loop.stored(task.template(device))
     ]
     if len(new) < 2 or "TRITON" not in config.max_autotune_gemm_backends.upper():
         return

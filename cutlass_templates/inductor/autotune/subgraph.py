@@ -38,7 +38,7 @@ def structured_inputs(task: Task, inputs: Sequence[_T]) -> dict[int, _T]:
     return {
         position: inputs[position]
         for position, each in enumerate(task.problem.inputs)
-        if each.role == "offsets" or (task.problem.sparse and position == 1)
+        if each.role == "offsets" or (task.problem.format.packs_b and position == 1)
     }
 
 

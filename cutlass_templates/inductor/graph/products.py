@@ -11,10 +11,10 @@ from cutlass_templates.inductor.fallback import require_worth_building
 from cutlass_templates.inductor.graph import nodes, semi_structured, shapes
 from cutlass_templates.inductor.graph.schemas import arguments
 from cutlass_templates.runtime.cusparselt import has_whole_blocks
-from cutlass_templates.spec.arguments import SCALE_BLOCK
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.launch import ceil_div
 from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.signature import SCALE_BLOCK
 
 #: Values of `torch.nn.functional.ScalingType`.
 _TENSOR_WISE, _ROW_WISE, _BLOCKS_1X128, _BLOCKS_128X128 = 0, 1, 4, 5

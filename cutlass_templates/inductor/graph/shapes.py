@@ -105,7 +105,7 @@ def plain_problem(
         return problem
     starts = (offset * dtype.itemsize for _, _, offset in (a, b))
     alignment = math.gcd(*filter(None, found), *starts)
-    needs_tma = dtype.itemsize not in (2, 8) or problem.grouped or problem.sparse
+    needs_tma = dtype.itemsize not in (2, 8) or problem.format.feature is not None
     problem = replace(problem, operand_alignment=alignment)
     is_refused = alignment < TMA_ALIGNMENT_BYTES and needs_tma
     if is_refused and not registry.has_registered_template(problem.with_usual_types()):

@@ -15,7 +15,6 @@ from cutlass_templates.inductor.fallback import report_failure
 from cutlass_templates.inductor.lowering import custom_ops, eager
 from cutlass_templates.inductor.lowering.call_spec import kernels_of, make_spec, task_of
 from cutlass_templates.inductor.task import Task
-from cutlass_templates.runtime import cusparselt
 from cutlass_templates.runtime.program import Program
 from cutlass_templates.workload import recorder
 
@@ -47,13 +46,13 @@ def _runner(task: Task, program: Program | None, device: torch.device) -> Runner
     def packing(inputs: Sequence[Any]) -> list[torch.Tensor]:
         results = task.empty_results(inputs)
         outs = task.outputs_in(results)
-        inputs = cusparselt.around(inputs) if task.problem.sparse else inputs
+        inputs = task.operands.from_graph(inputs)
         program.plan(inputs, outs)(inputs, outs, are_fresh=True)
         return results
 
-    if task.problem.sparse:
-        cusparselt.require_our_order(task.problem, device)
-        return packing if task.packed else lambda inputs: program(cusparselt.around(inputs))
+    task.operands.require_graph_format(device)
+    if task.problem.format.packs_b and not task.packed:
+        return lambda inputs: program(task.operands.from_graph(inputs))
     return packing if task.packed else program
 
 

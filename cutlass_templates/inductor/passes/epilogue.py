@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -178,11 +179,11 @@ def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:
     would it meet the sum that Inductor makes of a GEMV.
     """
     region = region_of(gemm)
-    if extended := _extended(gemm, region):
-        rewrite = _rewrite_alone(extended)
-        if _has_kernels(rewrite.calls[0]):
-            yield rewrite
     rewrite = _rewrite_alone(region)
+    if extended := _extended(gemm, region):
+        larger = _rewrite_alone(extended)
+        if _has_kernels(larger.calls[0]):
+            yield replace(larger, smaller=rewrite)
     is_plain = region.members == (gemm,) and nodes.op_name(gemm) in CHOICE_OPS
     is_fixed = "m" not in rewrite.calls[0].symbolic and nodes.WAS_A_SUM not in gemm.meta
     if not (is_plain and is_fixed and can_be_a_choice()):

@@ -77,14 +77,29 @@ class _Compiling:
     def require(self, gemm: Node) -> None:
         require_usable(nodes.value(gemm).device)
 
-    def take(self, rewrite: Rewrite, notes: list[str]) -> Mapping[Call, str] | None:
+    def _selections(self, rewrite: Rewrite) -> list[Selection] | str:
         subgraph = _subgraph(rewrite)
         key = (subgraph, *((x.task, x.symbolic, x.device) for x in rewrite.calls))
         if key not in self._known:
             self._known[key] = _select(rewrite, subgraph)
-        if isinstance(selections := self._known[key], str):
+        return self._known[key]
+
+    def _saving_us(self, rewrite: Rewrite) -> float:
+        found = self._selections(rewrite)
+        return 0.0 if isinstance(found, str) or not found[0].outcome else found[0].outcome.saving_us
+
+    def take(self, rewrite: Rewrite, notes: list[str]) -> Mapping[Call, str] | None:
+        if isinstance(selections := self._selections(rewrite), str):
             notes.append(selections)
             return None
+        if rewrite.smaller and selections[0].outcome:
+            own_us, smaller_us = self._saving_us(rewrite), self._saving_us(rewrite.smaller)
+            if own_us < smaller_us:
+                notes.append(
+                    f"a smaller fusion saves {smaller_us:.1f} us, "
+                    f"and {rewrite.calls[0].task} only {own_us:.1f} us"
+                )
+                return None
         chosen = dict(zip(rewrite.calls, selections, strict=True))
         specs = {call: dispatch.make_spec(call.task, x.routes) for call, x in chosen.items()}
         for call, found in chosen.items():
@@ -101,9 +116,12 @@ def _prebuild(graph: Graph, policy: _Compiling) -> None:
     likely: dict[tuple[Task, torch.device], None] = {}
     timed: dict[Task, Rewrite] = {}
     for gemm, rewrite in rewrite_driver.preview(graph, policy):
-        tasks = [call.task for call in rewrite.calls] if rewrite else []
+        tasks = []
         if rewrite:
-            timed.setdefault(tasks[0], rewrite)
+            smaller = None if rewrite.calls[0].task.is_forced else rewrite.smaller
+            for each in filter(None, (rewrite, smaller)):
+                tasks += [call.task for call in each.calls]
+                timed.setdefault(each.calls[0].task, each)
         elif len(gemm.args) == 2 or nodes.value(gemm.all_input_nodes[0]).dim() == 1:
             bias = None if len(gemm.args) == 2 else "acc + x0[n]"
             tasks = [Task(replace(products.plain_problem(gemm), epilogue=bias))]

@@ -41,6 +41,8 @@ def _note(rewrite: Rewrite) -> None:
             subgraph=text if call is rewrite.calls[0] and len(text) <= MAX_SUBGRAPH_CHARS else "",
         )
         recorder.note(row)
+    if rewrite.smaller:
+        _note(rewrite.smaller)
 
 
 class _Recording:
@@ -51,8 +53,7 @@ class _Recording:
 
     def take(self, rewrite: Rewrite, notes: list[str]) -> Mapping[Call, str]:
         _note(rewrite)
-        larger = (x for x in rewrite.calls if x.task.siblings.sizes or x.task.problem.features)
-        for gemm in (x for call in larger for x in call.gemms):
+        for gemm in (x for call in rewrite.calls if call.task.siblings.sizes for x in call.gemms):
             for alone in epilogue.propose(gemm):
                 _note(alone)
         return {call: dispatch.make_spec(call.task, ()) for call in rewrite.calls}

@@ -62,6 +62,8 @@ class Rewrite:
     calls: tuple[Call, ...]
     #: What takes the place of each node that the rest of the graph reads.
     results: Mapping[Node, Value]
+    #: A rewrite of fewer of the same nodes. This one is taken only if it saves more than that.
+    smaller: "Rewrite | None" = None
 
     @property
     def gemms(self) -> list[Node]:

@@ -8,8 +8,8 @@ import torch
 from cutlass_templates import compat
 from cutlass_templates.runtime import tensors
 from cutlass_templates.runtime.formats.dense import Block, Folded, Operands
-from cutlass_templates.spec.arguments import SCALE_BLOCK, Argument
 from cutlass_templates.spec.formats import BlockScaled
+from cutlass_templates.spec.signature import SCALE_BLOCK, Argument
 
 
 class BlockScaledOperands(Operands):

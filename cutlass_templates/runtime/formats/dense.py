@@ -9,9 +9,9 @@ import torch
 from cutlass_templates import compat
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import tensors
-from cutlass_templates.spec.arguments import Argument
 from cutlass_templates.spec.dtypes import FP8
 from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.signature import Argument
 
 
 class Block(NamedTuple):

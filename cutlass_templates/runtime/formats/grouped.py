@@ -9,7 +9,7 @@ from cutlass_templates import compat
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime.formats.dense import Block, Folded, Operands
 from cutlass_templates.runtime.tensors import View
-from cutlass_templates.spec.arguments import Argument
+from cutlass_templates.spec.signature import Argument
 
 
 class GroupedOperands(Operands):

@@ -9,7 +9,7 @@ from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import cusparselt, tensors
 from cutlass_templates.runtime.formats.dense import Folded, Operands
 from cutlass_templates.runtime.sparse import SparseWeight, pruned
-from cutlass_templates.spec.arguments import Argument
+from cutlass_templates.spec.signature import Argument
 
 
 class TwoFourOperands(Operands):

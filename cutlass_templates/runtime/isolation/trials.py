@@ -13,7 +13,7 @@ from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.errors import DeviceError
 from cutlass_templates.runtime import calls, driver, packing
 from cutlass_templates.runtime.isolation import supervisor, worker
-from cutlass_templates.runtime.sparse import SparseWeight
+from cutlass_templates.runtime.packed_weight import PackedWeight
 from cutlass_templates.runtime.tensors import Binding
 from cutlass_templates.spec.problem import Argument, GemmProblem
 
@@ -93,7 +93,7 @@ def _stand_in(
         return float(value)
     size_bytes = binding.views[argument.field].span * argument.dtype.size_bytes
     return worker.Buffer(
-        max(least_bytes, value._packed.numel() if isinstance(value, SparseWeight) else size_bytes),
+        max(least_bytes, value._packed.numel() if isinstance(value, PackedWeight) else size_bytes),
         value.data_ptr() % worker.BLOCK_BYTES,
         argument.role == "output",
         _even_offsets(binding) if argument.role == "offsets" else b"",
@@ -101,7 +101,7 @@ def _stand_in(
 
 
 def _limit_s(problem: GemmProblem, bindings: Sequence[Binding]) -> float:
-    names = ("m", "n", "k") if problem.grouped else ("batch", "m", "n", "k")
+    names = ("m", "n", "k") if problem.format.has_row_groups else ("batch", "m", "n", "k")
     multiply_adds = sum(math.prod(each.sizes[name] for name in names) for each in bindings)
     return settings.trial_seconds() + multiply_adds / SLOWEST_MULTIPLY_ADDS_PER_S
 

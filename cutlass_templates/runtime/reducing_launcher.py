@@ -12,7 +12,7 @@ from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.runtime.isolation import trials
 from cutlass_templates.runtime.launcher import Launcher
 from cutlass_templates.runtime.tensors import Binding, View
-from cutlass_templates.spec.launch import Launch, PartialsArg, ceil_div
+from cutlass_templates.spec.launch import Launch, PartialsArg, ReducingLaunch, ceil_div
 from cutlass_templates.spec.problem import GemmProblem
 
 
@@ -50,7 +50,7 @@ class ReducingLauncher:
         ]
         bindings = [replace(binding, views=binding.views | views)]
         values = self._with_partials(values)
-        assert launch.finish
+        assert isinstance(launch, ReducingLaunch)
         # The first function to pass its isolated run would otherwise vouch for the second.
         with trials.insisting() if trials.is_due(job) else contextlib.nullcontext():
             self._gemm = Launcher(problem, job, launch, runtime_values, bindings, values)
