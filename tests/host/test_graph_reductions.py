@@ -228,7 +228,7 @@ def test_a_recording_holds_the_plain_gemm_that_a_reduction_must_beat(tmp_path):
     with ct.record(path := tmp_path / "workload.jsonl"):
         recording.note_graph(survey.trace(lambda a, w: (a @ w.T).sum(0), A, W).graph)
     rows = [json.loads(line) for line in path.read_text().splitlines()]
-    assert [x.get("epilogue") for x in rows if x.get("subgraph")] == ["sum(bf16(acc), m)", None]
+    assert [x["epilogue"] for x in rows if x.get("subgraph")] == ["sum(bf16(acc), m)", "acc"]
 
 
 def test_a_call_that_has_no_kernel_reduces_in_eager_torch(gpu, monkeypatch):
