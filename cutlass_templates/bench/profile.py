@@ -10,6 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from cutlass_templates import compat
+from cutlass_templates.spec.launch import FINISH_SUFFIX
 
 #: cuBLAS has kernels named cutlass_80_..., which this does not match.
 _OURS = re.compile(r"cutlass_[0-9a-f]{8}")
@@ -18,7 +19,7 @@ _OURS = re.compile(r"cutlass_[0-9a-f]{8}")
 _MAY_BE_A_GEMV = re.compile(r"^triton_(red|per)_.*_(add)?mm_")
 #: A kernel is of the first kind whose pattern is in its name.
 _KINDS = (
-    ("our kernels", re.compile(f"^{_OURS.pattern}(_finish)?$")),
+    ("our kernels", re.compile(f"^{_OURS.pattern}({FINISH_SUFFIX})?$")),
     ("the rest", re.compile(r"^triton_(poi|red|per|for|spl)_")),
     ("attention", re.compile(r"flash|fmha|attention|attn|sdpa", re.IGNORECASE)),
     (

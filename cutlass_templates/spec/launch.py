@@ -30,6 +30,7 @@ SCALAR_FORMATS = {
 }
 TENSOR_FORMAT = "Qqqq"
 TENSOR_MAP_BYTES = 128
+FINISH_SUFFIX = "_finish"
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ class ReducingLaunch(Launch):
 
 def entry_suffix(launch: Launch) -> str:
     """What follows the kernel's name in the name of the function that is launched."""
-    return "_finish" if isinstance(launch, FinishLaunch) else ""
+    return FINISH_SUFFIX if isinstance(launch, FinishLaunch) else ""
 
 
 def field_offsets(args: Sequence[KernelArg]) -> tuple[list[int], int]:

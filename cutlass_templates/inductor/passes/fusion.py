@@ -69,6 +69,10 @@ def _select(rewrite: Rewrite, subgraph: Subgraph | None) -> list[Selection] | st
     return reasons[0]
 
 
+def _saving_us(found: list[Selection] | str) -> float:
+    return 0.0 if isinstance(found, str) or not found[0].outcome else found[0].outcome.saving_us
+
+
 class _Compiling:
     def __init__(self) -> None:
         #: A loss or a failure is met once, not once a layer.
@@ -84,16 +88,13 @@ class _Compiling:
             self._known[key] = _select(rewrite, subgraph)
         return self._known[key]
 
-    def _saving_us(self, rewrite: Rewrite) -> float:
-        found = self._selections(rewrite)
-        return 0.0 if isinstance(found, str) or not found[0].outcome else found[0].outcome.saving_us
-
     def take(self, rewrite: Rewrite, notes: list[str]) -> Mapping[Call, str] | None:
         if isinstance(selections := self._selections(rewrite), str):
             notes.append(selections)
             return None
         if rewrite.smaller and selections[0].outcome:
-            own_us, smaller_us = self._saving_us(rewrite), self._saving_us(rewrite.smaller)
+            own_us = _saving_us(selections)
+            smaller_us = _saving_us(self._selections(rewrite.smaller))
             if own_us < smaller_us:
                 notes.append(
                     f"a smaller fusion saves {smaller_us:.1f} us, "
