@@ -10,7 +10,7 @@ DEVICE = "cuda"
 #: How many samples of each must run on our kernels. Inductor turns a product with a vector, or
 #: with K = 1, into a reduction, and we leave empty products to it.
 LEAST_OURS = {"mm": 1, "addmm": 8, "bmm": 1, "baddbmm": 6, "matmul": 5, "nn.functional.linear": 10}
-REASONS = ("it is empty",)
+REASONS = ("it is empty", "Inductor computes it as a sum")
 
 
 @pytest.fixture(scope="module")

@@ -43,8 +43,8 @@ def test_it_is_timed_beside_our_kernels_and_loses():
     assert isinstance(result.winner.config, ct.GemmConfig)
 
 
-def test_the_example_reports_its_own_kernels():
-    env = os.environ | {"PYTHONPATH": str(Path(ct.__file__).parents[1])}
-    out = subprocess.check_output([sys.executable, custom_template.__file__], env=env, text=True)
+def test_the_example_reports_its_own_kernels(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(ct.__file__).parents[1]), prepend=os.pathsep)
+    out = subprocess.check_output([sys.executable, custom_template.__file__], text=True)
     assert out.count("(SimpleGemmTemplate: SimpleConfig") == 2
     assert "2 of 2 calls run on our kernels" in out

@@ -78,7 +78,16 @@ def test_a_host_that_is_late_with_every_launch_adds_nothing(monkeypatch):
     assert measure({"kernel": spin(20)}, sets, warmup_ms=1)["kernel"] < 2 * prompt
 
 
+@pytest.fixture
+def _heeding_ctrl_c():
+    """A shell starts a background job with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("step", ["after capture_begin", "before capture_end", "after capture_end"])
+@pytest.mark.usefixtures("_heeding_ctrl_c")
 def test_ctrl_c_leaves_no_stream_captured(step, monkeypatch):
     when, name = step.split()
 
