@@ -233,7 +233,8 @@ class TwoLayers(torch.nn.Module):
         return [F.linear(y, q), F.linear(y, k)]
 
 
-def two_layer_inputs(m=300):
+def two_layer_inputs(m=304):
+    """Inductor may pad an M that is no multiple of 8, which gives each GEMM its own operand."""
     return ints(m, 32), ints(256, 32), ints(256, 256), ints(64, 256)
 
 

@@ -1,6 +1,7 @@
 """Hugging Face jobs as users run them: from empty caches, with every setting at its default."""
 
 import copy
+import re
 from functools import partial
 
 import pytest
@@ -30,7 +31,7 @@ def _defaults(cache_dir, setting, logged):
     assert [x.message for x in records if x.levelname != "INFO"] == []
     for entry in ct.report():
         reasons = " ".join(entry.notes)
-        was_timed = entry.stock_us or "the baseline is faster at" in reasons
+        was_timed = entry.stock_us or re.search(r"ours [\d.]+ us, baseline [\d.]+ us", reasons)
         assert entry.kernel or was_timed or any(x in reasons for x in NO_KERNEL), entry
 
 

@@ -42,3 +42,23 @@ def test_an_impossible_time_is_refused_and_not_stored(run, us):
 def test_a_baseline_that_is_far_too_slow_is_not_believed(run):
     assert run(ours=5.0, baseline=30.0, plain=6.0) == benchmark.Outcome(5.0, 6.0)
     assert run() == benchmark.Outcome(5.0, 6.0)
+
+
+@pytest.mark.parametrize(
+    ("first_us", "second_us", "expected"),
+    [
+        (9.5, 9.5, benchmark.Outcome(9.5, 10.0)),
+        (9.5, 10.5, benchmark.Outcome(10.5, 10.0)),
+        (8.0, None, benchmark.Outcome(8.0, 10.0, 1.0)),
+        (10.5, None, benchmark.Outcome(10.5, 10.0, 1.0)),
+    ],
+)
+@pytest.mark.usefixtures("run")
+def test_only_a_gain_within_the_spread_is_timed_again(first_us, second_us, expected, monkeypatch):
+    def measure(_timed, _sets, rounds=None):
+        if rounds:
+            return {"ours": Timing([second_us]), "baseline": Timing([10.0])}
+        return {"ours": Timing([first_us]), "baseline": Timing([9.0, 10.0, 11.0])}
+
+    monkeypatch.setattr(benchmark, "measure", measure)
+    assert benchmark.run(TASK, OURS, benchmark.Against.INDUCTOR, torch.device("cpu")) == expected

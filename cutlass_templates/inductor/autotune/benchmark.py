@@ -24,6 +24,8 @@ from cutlass_templates.workload.row import BASELINE_OPTIONS
 #: Inductor's timer counts the host, so on a busy one its search can pick a kernel that is several
 #: times too slow. A baseline this far behind is timed again, beside plain torch.compile.
 _SUSPECT_RATIO = 2.0
+#: A few disturbed samples widen a short timing's spread, so a gain within it is timed at length.
+_CLOSE_ROUNDS = 41
 
 
 class Against(enum.Enum):
@@ -116,7 +118,13 @@ def _measure(
         theirs = baseline.for_any_m(task.at(0), device)
     theirs(*sides.sets[0])  # it may compile more, which must not keep others from the benchmarker
     timed = {"ours": sides.ours, "baseline": theirs}
-    times = measure(timed, sides.sets)
-    if against is Against.INDUCTOR and times["baseline"] > _SUSPECT_RATIO * times["ours"]:
-        times = measure(timed | {"plain": sides.compile_baseline(**baseline.UNTUNED)}, sides.sets)
-    return Outcome.of(times.pop("ours"), min(times.values()))
+
+    def timing(**options: Any) -> Outcome:
+        times = measure(timed, sides.sets, **options)
+        return Outcome.of(times.pop("ours"), min(times.values()))
+
+    outcome = timing()
+    if against is Against.INDUCTOR and outcome.stock_us > _SUSPECT_RATIO * outcome.ours_us:
+        timed["plain"] = sides.compile_baseline(**baseline.UNTUNED)
+        outcome = timing()
+    return timing(rounds=_CLOSE_ROUNDS) if outcome.is_close else outcome

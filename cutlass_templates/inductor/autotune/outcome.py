@@ -27,6 +27,11 @@ class Outcome:
         return self.ours_us + self.spread_us < self.stock_us
 
     @property
+    def is_close(self) -> bool:
+        """Whether ours is ahead, but by too little to win."""
+        return self.ours_us <= self.stock_us and not self.is_won
+
+    @property
     def saving_us(self) -> float:
         return self.stock_us - self.ours_us if self.is_won else 0.0
 

@@ -62,8 +62,7 @@ def _select(rewrite: Rewrite, subgraph: Subgraph | None) -> list[Selection] | st
             rest = (selection.decide(x.task, x.symbolic, x.device, against=None) for x in others)
             return [found, *rest]
         assert found.outcome
-        is_close = found.outcome.ours_us <= found.outcome.stock_us
-        why = "our gain is within the noise" if is_close else "the baseline is faster"
+        why = "our gain is within the noise" if found.outcome.is_close else "the baseline is faster"
         reasons.append(f"{why} at {first.task}: {found.outcome}")
         log.logger().info("%s", reasons[0])
     return reasons[0]
