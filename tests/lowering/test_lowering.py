@@ -66,6 +66,18 @@ def test_a_gemv_meets_the_sum_that_inductor_makes_of_it(compiled):
     assert [(library_calls(x), "tl.sum" in x) for x in baselines] == [([], True)] * 4
 
 
+@pytest.mark.parametrize(("name", "in_comparisons"), [("prefill", False), ("decode", True)])
+def test_coordinate_descent_is_kept_for_the_model_and_for_gemvs(compiled, name, in_comparisons):
+    def descends(code):
+        return {
+            "'coordinate_descent_tuning': True" in x for x in re.findall("inductor_meta=.*", code)
+        }
+
+    found = compiled(name)
+    assert descends(found["code"]) == {True}
+    assert descends("".join(found["nested"])) == {in_comparisons}
+
+
 def test_a_training_step_keeps_no_gemm_of_the_baseline(compiled):
     found = compiled("training")
     assert [bool(entry["kernel"]) for entry in found["report"]] == [True] * 5

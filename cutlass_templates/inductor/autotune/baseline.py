@@ -114,6 +114,20 @@ def lower_only(compile_with: Callable[..., Baseline]) -> None:
         compile_with(_pre_fusion_custom_pass=_stop)
 
 
+def _stop_descending(nodes: list[Any]) -> list[Any]:
+    compat.config.coordinate_descent_tuning = False  # until the compilation's options are undone
+    return nodes
+
+
+def without_coordinate_descent() -> dict[str, Any]:
+    """Options that spare pointwise kernels and reductions that search, which builds serially.
+
+    It stays on through lowering, so Triton's GEMM candidates share their timings with the model's.
+    """
+    is_on = compat.config.coordinate_descent_tuning
+    return {"coordinate_descent_tuning": is_on, "_pre_fusion_custom_pass": _stop_descending}
+
+
 def _shape(argument: Argument, m: Any, n: int) -> tuple[Any, ...]:
     """A weight stands for its product."""
     rows, cols = argument.dims

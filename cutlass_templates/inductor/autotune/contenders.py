@@ -26,7 +26,7 @@ from cutlass_templates.tune import api
 from cutlass_templates.tune.gpu_benchmarker import contender
 
 #: Inductor's patterns have already run on a post-grad graph, and must not change a piece of it.
-_AS_IT_STANDS = {"pattern_matcher": False}
+_AS_IT_STANDS: dict[str, Any] = {"pattern_matcher": False}
 
 
 @dataclass(frozen=True)
@@ -93,11 +93,17 @@ def subgraph_inputs(subgraph: Subgraph, device: torch.device, seed: int = 0) -> 
     return list(values.values())
 
 
+def _options(subgraph: Subgraph) -> dict[str, Any]:
+    """A GEMV's baseline is itself a reduction, so that one is tuned in full."""
+    has_gemv = any(task.problem.m == 1 or task.problem.n == 1 for task, _ in subgraph.calls)
+    return _AS_IT_STANDS | ({} if has_gemv else baseline.without_coordinate_descent())
+
+
 def _compiled_before(
     subgraph: Subgraph, inputs: Sequence[Any], device: torch.device, **options: Any
 ) -> baseline.Baseline:
     before = subgraph.function("before", device)
-    return baseline.nested_compile(before, inputs, **_AS_IT_STANDS, **options)
+    return baseline.nested_compile(before, inputs, **_options(subgraph) | options)
 
 
 def of_subgraph(
@@ -118,7 +124,7 @@ def of_subgraph(
     inputs = subgraph_inputs(subgraph, device)
     after: Callable[..., Any] = subgraph.function("after", device, run)
     if subgraph.needs_inductor:
-        after = baseline.nested_compile(after, inputs, **_AS_IT_STANDS)
+        after = baseline.nested_compile(after, inputs, **_options(subgraph))
     set_bytes = tensor_bytes([*inputs, *after(*inputs)])
     count = set_count(set_bytes, driver.describe(device.index).l2_bytes)
     sets: list[Sequence[Any]] = [inputs]
