@@ -31,6 +31,8 @@ NAMES = {
     # Graphs.
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "OpOverload": "torch._ops:OpOverload",
+    "CUDNN_ATTENTION": "torch:ops.aten._scaled_dot_product_cudnn_attention.default",
+    "FLASH_ATTENTION": "torch:ops.aten._scaled_dot_product_flash_attention.default",
     "GROUPED_MM": "torch:ops.aten._grouped_mm.default",
     "INT_MM": "torch:ops.aten._int_mm.default",
     "SCALED_MM": "torch:ops.aten._scaled_mm.default",

@@ -40,10 +40,13 @@ class Decision:
     notes: tuple[str, ...] = ()
     #: How many calls in the compiled graphs are like this one.
     count: int = 1
+    #: Work of the baseline's that is left out, where the kernel stays the baseline's.
+    dropped: str | None = None
 
     @property
     def summary(self) -> str:
         winner = f"{self.kernel} ({self.config})" if self.kernel else "baseline"
+        winner += f", without {self.dropped}" if self.dropped else ""
         if self.ours_us is None or self.stock_us is None:
             return winner
         ratio = self.stock_us / self.ours_us
@@ -63,7 +66,7 @@ class Decision:
 
 def saved_us(entries: Iterable[Decision]) -> float:
     """What one run of each compiled graph should gain, by these entries' own timings."""
-    timed = ((x.count, x.stock_us, x.ours_us) for x in entries if x.kernel)
+    timed = ((x.count, x.stock_us, x.ours_us) for x in entries if x.kernel or x.dropped)
     return sum(count * (theirs - ours) for count, theirs, ours in timed if theirs and ours)
 
 
@@ -72,7 +75,7 @@ class Report(tuple[Decision, ...]):
         if not self:
             return "No GEMM has been compiled with the cutlass backend."
         ours = sum(each.count for each in self if each.kernel)
-        total = sum(each.count for each in self)
+        total = sum(each.count for each in self if not each.dropped)
         return "\n".join([*map(str, self), f"{ours} of {total} calls run on our kernels."])
 
 
@@ -113,6 +116,12 @@ def record(gemms: Sequence[Node], decision: Decision) -> Decision:
         counters["inductor"][_key(previous)] -= 1
     gemms[0].meta[_META] = decision = revise(None, gemms, decision)
     return decision
+
+
+def hand_over(old: Node, new: Node) -> None:
+    """For a node that takes another's place."""
+    if found := take(old):
+        new.meta[_META] = found
 
 
 def as_passed_over(note: str) -> str:

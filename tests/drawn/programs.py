@@ -34,6 +34,15 @@ PRODUCTS = [
     "a = $y.to(N); (a @ $z.to(N).mT * 0.05).softmax(-1) @ a",
     "$y.to(W) @ $w.t().to(W)",
 ]
+#: These are GEMMs in another spelling. `image` and `rows` move the channels first, and back.
+RESPELLED = [
+    "rows(F.conv2d(image($y.to(N)), $w[..., None, None], $b))",
+    "rows((F.conv2d(image($y.to(N)), $w[..., None, None]) * $b[:, None, None] + image($z)).relu())",
+    "a = F.conv2d(image($y.to(N)), $w[..., None, None]); rows(F.silu(a) - a.mean(1, True))",
+    "F.gelu(F.conv1d($y.to(N).flatten(1)[:, None], $w[:, None], $b, x.shape[-1])).mT",
+    "a = $y.to(N).flatten(0, 1); F.linear(F.pad(a, (0, 0, 0, 3)), $w, $b)[:-3].view_as(x)",
+    "a = $y.to(N); (F.pad(a.flatten(0, 1), (0, 0, 0, 5)) @ $w)[:-5].view_as(x) * (a @ $w).tanh()",
+]
 POINTWISE = [
     *("F.gelu($y)", "F.gelu($y, approximate='tanh')", "F.silu($y)", "$y.relu() ** 2 * 0.1"),
     *("$y + $z", "$y + $z", "$y * $b", "$y * $row", "$y * 1.1", "$y * $z.sigmoid()"),
@@ -97,9 +106,10 @@ class Program:
         return f"{fields}\n{self.source}"
 
 
-def draw(seed, has_statistics=False):
-    """`has_statistics` adds gates for each image, and reductions that no kernel applies."""
-    rng = random.Random(seed)
+def draw(seed):
+    """A fifth have gates for each image and reductions that no kernel applies."""
+    rng, has_statistics = random.Random(seed), seed % 5 == 4
+    products = RESPELLED if seed % 5 == 3 else PRODUCTS
     sizes = rng.sample([(2, 24), (3, 43), (2, 100), (4, 3)], rng.choice([1, 1, 1, 2]))
     dtype = rng.choice([torch.bfloat16] * 4 + [torch.float16])
     program = Program(seed, dtype, rng.choice([64, 96]), sizes, rng.random() < 0.4)
@@ -145,7 +155,7 @@ def draw(seed, has_statistics=False):
             statistics.append(f"s{len(statistics)}")
             lines.append(f"{statistics[-1]} = {filled(each, values[-1])[0]}")
     for _ in range(0 if has_statistics else rng.choice([1, 1, 2])):
-        add([rng.choice(PRODUCTS), *rng.choices(POINTWISE, k=rng.randrange(3))], True)
+        add([rng.choice(products), *rng.choices(POINTWISE, k=rng.randrange(3))], True)
         for _ in range(rng.randrange(4)):
             kind = rng.choice([POINTWISE, POINTWISE, VIEWS, REDUCTIONS, DRAWS, MUTATIONS])
             add([rng.choice(kind)], kind not in (DRAWS, MUTATIONS))
@@ -191,6 +201,7 @@ def _inputs(program, batch, tokens):
 
 def _function(program, narrow, wide):
     names = {"torch": torch, "F": F, "checkpoint": checkpoint, "add_one_": add_one_}
+    names |= {"image": lambda y: y.mT[..., None], "rows": lambda y: y[..., 0].mT}
     exec(program.source, names := names | {"N": narrow, "W": wide, "__name__": __name__})
     return names["program"]
 

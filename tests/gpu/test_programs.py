@@ -23,7 +23,7 @@ def _few_builds(monkeypatch, setting):
 
 
 def test_a_drawn_program(seed, monkeypatch, record_property, logged):
-    program = programs.draw(seed, has_statistics=seed % 5 == 4)
+    program = programs.draw(seed)
     ours_us = programs.rigged_outcome(program)
     monkeypatch.setattr(benchmark, "run", lambda task, *_: benchmark.Outcome(ours_us(task), 10.0))
     record_property("of their calls on our kernels", programs.check(program, "cuda"))

@@ -8,9 +8,10 @@ from cutlass_templates import log
 from cutlass_templates.bench.timer import Timing
 from cutlass_templates.direct import call
 from cutlass_templates.inductor import survey
-from cutlass_templates.inductor.autotune import baseline, benchmark, choices
+from cutlass_templates.inductor.autotune import baseline, benchmark, choices, contenders
+from cutlass_templates.inductor.autotune.subgraph import Subgraph
 from cutlass_templates.inductor.lowering import dispatch
-from cutlass_templates.inductor.passes import fusion
+from cutlass_templates.inductor.passes import fusion, grouped_query
 from cutlass_templates.runtime import driver, program, tensors
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.tune import api, loop
@@ -60,7 +61,7 @@ class StandIn:
             log.counters["benchmarked"] += 2
             return benchmark.Outcome(self.ours_us(task, against), 10.0)
 
-        for module in (choices, fusion):
+        for module in (choices, fusion, grouped_query):
             monkeypatch.setattr(module, "require_usable", lambda device: None)
         monkeypatch.setattr(
             benchmark, "give_head_start", lambda task, *_: self.head_starts.append(task)
@@ -87,6 +88,16 @@ class StandIn:
             monkeypatch.setattr(loop, "prebuild", lambda *_: None)
             monkeypatch.setattr(dispatch.pool, "submit", lambda job: built)
             monkeypatch.setattr(benchmark, "run", run_comparison)
+
+    def assert_sides_agree(self, subgraph):
+        """From its text alone, with one launch of ours."""
+        subgraph, cpu = Subgraph(subgraph.text), torch.device("cpu")
+        sides = contenders.of_subgraph(subgraph, subgraph.calls[0][0].template(cpu).generate(), cpu)
+        launches = len(self.launches)
+        found, expected = sides.ours(*sides.sets[1]), sides.compile_baseline()(*sides.sets[1])
+        assert (len(self.launches) - launches, len(found)) == (1, len(expected))
+        for ours, theirs in zip(found, expected, strict=True):
+            assert (ours - theirs).float().norm() < 0.03 * theirs.float().norm()
 
     @property
     def problems(self):

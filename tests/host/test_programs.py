@@ -11,7 +11,7 @@ def pytest_generate_tests(metafunc):
 
 
 def test_a_drawn_program(gpu, seed, record_property):
-    program = programs.draw(seed, has_statistics=seed % 5 == 4)
+    program = programs.draw(seed)
     gpu.ours_us = lambda task, _: programs.rigged_outcome(program)(task)
     calls = programs.check(program, "cpu")
     assert gpu.launches or not calls

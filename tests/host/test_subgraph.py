@@ -123,13 +123,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_both_sides_compute_the_same_from_the_text_alone(gpu, name):
     rewritten(*MODELS[name])
-    subgraph = Subgraph(gpu.subgraphs[0].text)
-    sides = contenders.of_subgraph(subgraph, subgraph.calls[0][0].template(CPU).generate(), CPU)
-    launches = len(gpu.launches)
-    found, expected = sides.ours(*sides.sets[1]), sides.compile_baseline()(*sides.sets[1])
-    assert (len(gpu.launches) - launches, len(found)) == (1, len(expected))
-    for ours, theirs in zip(found, expected, strict=True):
-        assert (ours - theirs).float().norm() < 0.03 * theirs.float().norm()
+    gpu.assert_sides_agree(gpu.subgraphs[0])
 
 
 def test_offsets_are_valid_even_if_the_model_computes_them(gpu):

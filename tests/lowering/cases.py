@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import cutlass_templates as ct
-from tests import narrow_models
+from tests import attention_models, convolution_models, narrow_models
 from tests.lowering.fake_gpu import FakeGpu
 
 WIDTH, HEADS = 256, 4
@@ -55,6 +55,16 @@ def only_gemms(x, _gain, first, second):
     return F.linear(F.linear(x, first[:512]).relu(), second)
 
 
+def grouped_query(q, k, v):
+    k, v = (attention_models.expanded(x * 2, 4) for x in (k, v))
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, False)[0]
+
+
+def padded_qkv(x, _gain, _stacked, _down, q, k, v, _out):
+    x = x[0]
+    return F.linear(F.pad(x, (0, 0, 0, 4)), q)[:-4] * 2, x @ k.T * 2, x @ v.T * 2
+
+
 #: A function, inputs on the CPU that show what it is given, and the arguments of torch.compile.
 CASES = {
     "prefill": (block, block_inputs(128), SEARCH),
@@ -63,6 +73,11 @@ CASES = {
     "decode": (block, block_inputs(1), SEARCH),
     "training": (*training_step(), SEARCH),
     "cpp_wrapper": (only_gemms, block_inputs(128)[:4], {"options": {"cpp_wrapper": True}}),
+    "grouped query": (grouped_query, [torch.empty(2, n, 32, 64).half() for n in (8, 2, 2)], {}),
+    "padded": (padded_qkv, block_inputs(4), {}),
+    **{
+        name: (*convolution_models.MODELS[name][:2], SEARCH) for name in ("as tokens", "bottleneck")
+    },
     **{name: (model, inputs, {}) for name, (model, inputs, _) in narrow_models.MODELS.items()},
 }
 

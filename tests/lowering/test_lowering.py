@@ -100,3 +100,20 @@ def test_each_format_is_one_launch(compiled, name):
         ["cutlass_fused_one"],
         False,
     )
+
+
+def test_attention_reads_k_and_v_with_their_own_heads(compiled):
+    found = compiled("grouped query")
+    assert [bool(entry["dropped"]) for entry in found["report"]] == [True]
+    allocated = re.findall(r"empty_strided_cuda\((\(.*?\))", found["code"])
+    assert allocated == ["(2, 2, 32, 64)"] * 2
+
+
+def test_a_padded_q_is_in_the_launch_of_k_and_v(compiled):
+    found = compiled("padded")
+    assert (library_calls(found["code"]), ".run(" in found["code"]) == (["cutlass_fused"], False)
+
+
+@pytest.mark.parametrize("name", ["as tokens", "bottleneck"])
+def test_a_convolution_is_a_launch_of_ours(compiled, name):
+    assert library_calls(compiled(name)["code"]) == ["cutlass_fused_one"]

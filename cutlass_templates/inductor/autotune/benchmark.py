@@ -116,6 +116,12 @@ def _measure(
         theirs = sides.compile_baseline()
     else:
         theirs = baseline.for_any_m(task.at(0), device)
+    return outcome_of(sides, theirs, is_inductors=against is Against.INDUCTOR)
+
+
+def outcome_of(
+    sides: contenders.Contenders, theirs: baseline.Baseline, *, is_inductors: bool
+) -> Outcome:
     theirs(*sides.sets[0])  # it may compile more, which must not keep others from the benchmarker
     timed = {"ours": sides.ours, "baseline": theirs}
 
@@ -124,7 +130,7 @@ def _measure(
         return Outcome.of(times.pop("ours"), min(times.values()))
 
     outcome = timing()
-    if against is Against.INDUCTOR and outcome.stock_us > _SUSPECT_RATIO * outcome.ours_us:
+    if is_inductors and outcome.stock_us > _SUSPECT_RATIO * outcome.ours_us:
         timed["plain"] = sides.compile_baseline(**baseline.UNTUNED)
         outcome = timing()
     return timing(rounds=_CLOSE_ROUNDS) if outcome.is_close else outcome

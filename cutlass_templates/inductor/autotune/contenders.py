@@ -125,6 +125,13 @@ def of_subgraph(
     after: Callable[..., Any] = subgraph.function("after", device, run)
     if subgraph.needs_inductor:
         after = baseline.nested_compile(after, inputs, **_options(subgraph))
+    return beside_baseline(after, subgraph, inputs, device)
+
+
+def beside_baseline(
+    after: Callable[..., Any], subgraph: Subgraph, inputs: Sequence[Any], device: torch.device
+) -> Contenders:
+    """`after` runs the subgraph as it is rewritten."""
     set_bytes = tensor_bytes([*inputs, *after(*inputs)])
     count = set_count(set_bytes, driver.describe(device.index).l2_bytes)
     sets: list[Sequence[Any]] = [inputs]

@@ -45,7 +45,8 @@ def is_sparse_gemm_op(target: Any) -> bool:
 
 
 def _is_allowed(target: Any) -> bool:
-    return is_neighbour_op(target) or is_sparse_gemm_op(target) or target in nodes.GEMMS
+    library_calls = (*nodes.GEMMS, *nodes.GROUPED_QUERY_ATTENTIONS, nodes.aten.convolution.default)
+    return is_neighbour_op(target) or is_sparse_gemm_op(target) or target in library_calls
 
 
 def is_known(value: Any) -> bool:

@@ -27,6 +27,8 @@ GEMMS = (
     compat.INT_MM,
     compat.GROUPED_MM,
 )
+#: These take fewer heads of K and V than of Q. The memory-efficient one does not.
+GROUPED_QUERY_ATTENTIONS = [compat.CUDNN_ATTENTION, compat.FLASH_ATTENTION]
 CONVERT = torch.ops.prims.convert_element_type.default
 REDUCTIONS = ("sum", "mean", "var_mean", "amax", "amin", "prepare_softmax_online")
 #: Inductor stores a value before it has inlined this many operations.
@@ -34,6 +36,8 @@ _MAX_KERNEL_DEPTH = 48
 _INHERITED = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "custom")
 #: Marks, in its meta, an mm that the baseline runs as a sum. See `passes.gemv`.
 WAS_A_SUM = "cutlass_templates_was_a_sum"
+#: In a GEMM's meta, the rows of zeros that the baseline adds to its A. See `passes.padding`.
+PADDED_ROWS = "cutlass_templates_padded_rows"
 #: What may follow an integer product. In torch too, they convert it to floating point.
 _DEQUANTISERS = ("convert_element_type", "mul", "div", "add", "sub")
 RESHAPES = (aten.reshape.default, aten.view.default, compat.UNSAFE_VIEW)
@@ -173,11 +177,12 @@ def downstream(node: Node, passes: Callable[[Node], bool]) -> Iterator[Node]:
             return
 
 
-def add_node(graph: Graph, like: Node, target: Any, *args: Any) -> Node:
+def add_node(graph: Graph, like: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
     """A new node on the stream of `like`, with the fake value that Inductor expects it to have."""
-    node = graph.call_function(target, args)
+    node = graph.call_function(target, args, kwargs)
+    fake_args, fake_kwargs = map_arg((args, kwargs), lambda each: each.meta["val"])
     with value(like).fake_mode:
-        node.meta["val"] = target(*map_arg(args, lambda each: each.meta["val"]))
+        node.meta["val"] = target(*fake_args, **fake_kwargs)
     node.meta |= {key: copy.copy(like.meta[key]) for key in _INHERITED if key in like.meta}
     return node
 
@@ -196,6 +201,13 @@ def operands(gemm: Node) -> tuple[Node, Node]:
     a, b = gemm.args[-2:] if gemm.target in DENSE_GEMMS else gemm.args[:2]
     assert isinstance(a, Node) and isinstance(b, Node)
     return a, b
+
+
+def symbolic_sizes(gemm: Node) -> frozenset[str]:
+    """The sizes that may differ in later calls."""
+    a, n = value(operands(gemm)[0]), value(gemm).shape[-1]
+    sizes = {"batch": (1, *a.shape)[-3], "m": a.shape[-2], "n": n, "k": a.shape[-1]}
+    return frozenset(name for name, size in sizes.items() if not isinstance(size, int))
 
 
 def without_reshapes(node: Node) -> Node:
@@ -229,7 +241,9 @@ def layout(node: Node) -> shapes.Operand:
 
 
 def title(gemm: Node) -> str:
-    """Sizes, type and layout, for any GEMM at all."""
+    """Sizes, type and layout, for any GEMM at all. A convolution has its result's shape."""
+    if gemm.target is aten.convolution.default:
+        return f"{'x'.join(map(shapes.text, value(gemm).shape))} convolution"
     a, b = map(value, operands(gemm))
     is_sparse = bool(semi_structured.linear(gemm))
     b = b.T if is_sparse else b

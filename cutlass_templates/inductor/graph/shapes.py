@@ -42,9 +42,13 @@ def same_shape(left: Sequence[Any], right: Sequence[Any]) -> bool:
 
 def is_contiguous(tensor: Any, by_columns: bool = False) -> bool:
     """`by_columns` asks whether it would be with its last dimension first."""
-    shape, strides = hints(tensor.shape), hints(tensor.stride())
-    if by_columns:
-        shape, strides = shape[-1:] + shape[:-1], strides[-1:] + strides[:-1]
+    order = [*range(tensor.dim())]
+    return is_contiguous_in(tensor, order[-1:] + order[:-1] if by_columns else order)
+
+
+def is_contiguous_in(tensor: Any, order: Sequence[int]) -> bool:
+    """Whether it would be with its dimensions in that order."""
+    shape, strides = (hints([each[i] for i in order]) for each in (tensor.shape, tensor.stride()))
     return all(n == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape))
 
 

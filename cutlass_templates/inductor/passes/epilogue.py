@@ -131,6 +131,7 @@ def rewrite_of(
         task,
         tuple(value for region in regions for value in _inputs(region, read)),
         tuple(gemms or (gemm for region in regions for gemm in region.gemms)),
+        nodes.symbolic_sizes(regions[0].gemms[0]),
     )
     results = {
         node: _result(result, node, shape, regions[0].gemms[0])
@@ -160,11 +161,16 @@ def _extended(gemm: Node, pointwise: Region) -> Region | None:
     return None if region is pointwise else region
 
 
-def _has_kernels(call: Call) -> bool:
-    """Where nvcc cannot run, a cache that holds only the pointwise rewrite is still complete."""
+def can_build() -> bool:
     with contextlib.suppress(BuildError):
-        if recorder.targets() or (not settings.frozen() and find_toolchain()):
-            return True
+        return bool(recorder.targets() or (not settings.frozen() and find_toolchain()))
+    return False
+
+
+def has_kernels(call: Call) -> bool:
+    """Where nvcc cannot run, a cache from before a kind of rewrite existed is still complete."""
+    if can_build():
+        return True
     tasks = [call.task, *(x for x, _ in selection.bucket_tasks(call.task, call.symbolic))]
     with contextlib.suppress(CantImplementError):
         return any(loop.stored(each.template(call.device)) for each in tasks)
@@ -176,15 +182,16 @@ def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:
 
     A plain GEMM has no rewrite, as it becomes one of Inductor's own autotune choices. But such a
     choice is for one M, exists only for CHOICE_OPS, and is closed to us under some options. Nor
-    would it meet the sum that Inductor makes of a GEMV.
+    would it meet the sum that Inductor makes of a GEMV, or its padded GEMM.
     """
     region = region_of(gemm)
     rewrite = _rewrite_alone(region)
     if extended := _extended(gemm, region):
         larger = _rewrite_alone(extended)
-        if _has_kernels(larger.calls[0]):
+        if has_kernels(larger.calls[0]):
             yield replace(larger, smaller=rewrite)
     is_plain = region.members == (gemm,) and nodes.op_name(gemm) in CHOICE_OPS
     is_fixed = "m" not in rewrite.calls[0].symbolic and nodes.WAS_A_SUM not in gemm.meta
+    is_fixed = is_fixed and nodes.PADDED_ROWS not in gemm.meta
     if not (is_plain and is_fixed and can_be_a_choice()):
         yield rewrite

@@ -18,6 +18,7 @@ from cutlass_templates.compat import pytree
 from cutlass_templates.inductor.autotune import subgraph_text
 from cutlass_templates.inductor.autotune.subgraph import Subgraph, structured_inputs
 from cutlass_templates.inductor.graph import effects, nodes, rounding, shapes
+from cutlass_templates.inductor.passes import padding
 from cutlass_templates.inductor.passes.rewrite import Rewrite
 
 #: Inductor puts no more than this many operations into one kernel.
@@ -185,6 +186,8 @@ def extract(rewrite: Rewrite) -> Subgraph:
 
     def copy(node: Node, changed: dict[Node, Any]) -> Any:
         args, kwargs = map_arg((node.args, node.kwargs), lambda x: changed.get(x) or read(x))
+        if nodes.PADDED_ROWS in node.meta:
+            return padding.padded(node, args, lambda op, *own, **named: writer.op(op, own, named))
         return writer.op(node.target, args, kwargs)
 
     def outputs(changed: dict[Node, Any], among: Iterable[Node]) -> list[Any]:
@@ -194,7 +197,7 @@ def extract(rewrite: Rewrite) -> Subgraph:
         before[node] = copy(node, {})
     after = rewrite.build(
         read,
-        lambda op, args: writer.op(op.target, args, {}),
+        lambda op, args: writer.op(op.target, args, op.kwargs),
         lambda call, inputs: writer.call(call.task, inputs),
     )
     replaced = {*rewrite.subgraph, *rewrite.results}

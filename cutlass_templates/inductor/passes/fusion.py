@@ -18,7 +18,15 @@ from cutlass_templates.inductor.autotune.subgraph import Subgraph
 from cutlass_templates.inductor.fallback import falling_back, require_usable
 from cutlass_templates.inductor.graph import nodes, products, rounding
 from cutlass_templates.inductor.lowering import dispatch
-from cutlass_templates.inductor.passes import extraction, gemv, rewrite_driver, unsupported
+from cutlass_templates.inductor.passes import (
+    epilogue,
+    extraction,
+    gemv,
+    grouped_query,
+    padding,
+    rewrite_driver,
+    unsupported,
+)
 from cutlass_templates.inductor.passes.rewrite import Call, Rewrite
 from cutlass_templates.inductor.report import Decision
 from cutlass_templates.inductor.task import Task
@@ -122,6 +130,8 @@ def _prebuild(graph: Graph, policy: _Compiling) -> None:
             for each in filter(None, (rewrite, smaller)):
                 tasks += [call.task for call in each.calls]
                 timed.setdefault(each.calls[0].task, each)
+        elif not nodes.is_gemm(gemm):
+            continue
         elif len(gemm.args) == 2 or nodes.value(gemm.all_input_nodes[0]).dim() == 1:
             bias = None if len(gemm.args) == 2 else "acc + x0[n]"
             tasks = [Task(replace(products.plain_problem(gemm), epilogue=bias))]
@@ -133,12 +143,24 @@ def _prebuild(graph: Graph, policy: _Compiling) -> None:
         selection.prepare([(task, x.calls[0].device, _subgraph(x)) for task, x in timed.items()])
 
 
+def _remove_padding(graph: Graph, policy: _Compiling) -> None:
+    """Where nvcc cannot run, the cache may hold only the padded GEMM's kernels."""
+    unpadded = padding.remove(graph)
+    if unpadded and not epilogue.can_build():
+        calls = (x.calls[0] for _, x in rewrite_driver.preview(graph, policy) if x)
+        served = {gemm for call in calls if epilogue.has_kernels(call) for gemm in call.gemms}
+        padding.restore(gemm for gemm in unpadded if gemm not in served)
+
+
 def fuse(graph: Graph) -> None:
     policy = _Compiling()
+    grouped_query.drop_repeats(graph)
     gemv.recompose(graph)
+    _remove_padding(graph, policy)
     with falling_back("the graph", []):
         _prebuild(graph, policy)
     rewrite_driver.run(graph, policy)
     unsupported.record(graph)
+    padding.restore(nodes.gemms_in(graph))
     gemv.decompose(graph)
     rounding.keep_in_templates(graph)

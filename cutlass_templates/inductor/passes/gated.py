@@ -3,20 +3,18 @@
 The two weights are views of the one, so nothing is copied.
 """
 
-import contextlib
 import operator
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from cutlass_templates.compat import config
 from cutlass_templates.inductor.graph import effects, nodes, shapes
 from cutlass_templates.inductor.graph.nodes import aten
 from cutlass_templates.inductor.passes import epilogue, matcher
-from cutlass_templates.inductor.passes.rewrite import Op, Rewrite, Value
+from cutlass_templates.inductor.passes.rewrite import Rewrite
+from cutlass_templates.inductor.passes.temporary_edit import TemporaryEdit
 from cutlass_templates.inductor.task import Task
 
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
@@ -91,15 +89,12 @@ def find(gemm: Node) -> Stacked | None:
     return Stacked(gemm, biased[1], (*views, *splits), halves)
 
 
-class _Unstacked:
-    """The graph with two GEMMs in place of the one, for the matcher to see, until `undo`."""
+class _Unstacked(TemporaryEdit):
+    """The graph with two GEMMs in place of the one."""
 
     def __init__(self, stacked: Stacked) -> None:
+        super().__init__(stacked.gemm)
         self._stacked = stacked
-        self._saved: dict[Node, tuple[Any, Any]] = {}
-        self.added: list[Node] = []
-        #: The new node for each half and, if anything else reads it, for the whole.
-        self.stand_ins: dict[Node, Node] = {}
 
     def edit(self) -> list[Node]:
         """Gives the two GEMMs."""
@@ -110,77 +105,48 @@ class _Unstacked:
             half = pair[index]
             if parent is not whole:
                 shape = [*parent.args[1][:-1], width]  # type: ignore[index,misc]
-                half = self._add(node, aten.reshape.default, half, shape)
-            self._redirect(node, half)
-        self._detach(*stacked.halves, *reversed(stacked.chain))
+                half = self.add(node, aten.reshape.default, half, shape)
+            self.redirect(node, half)
+        self.detach(*stacked.halves, *reversed(stacked.chain))
         if whole.users:
-            self._redirect(whole, self._add(whole, aten.cat.default, pair, -1))
-        self._detach(whole, stacked.gemm)
+            self.redirect(whole, self.add(whole, aten.cat.default, pair, -1))
+        self.detach(whole, stacked.gemm)
         return [each if nodes.is_gemm(each) else each.all_input_nodes[0] for each in pair]
-
-    def undo(self) -> None:
-        for node, arguments in self._saved.items():
-            node.args, node.kwargs = arguments
-        for node in reversed(self.added):
-            node.graph.erase_node(node)
-
-    def _add(self, before: Node, target: Any, *args: Any) -> Node:
-        with before.graph.inserting_before(before):
-            self.added.append(nodes.add_node(before.graph, self._stacked.gemm, target, *args))
-        return self.added[-1]
 
     def _product(self, start: int, end: int) -> Node:
         """addmm rounds once, and a product with its bias added afterwards twice."""
         gemm, whole = self._stacked.gemm, self._stacked.chain[0]
         a, b = nodes.operands(gemm)
         weight, bias = (
-            x and self._add(whole, aten.slice.Tensor, x, -1, start, end)
+            x and self.add(whole, aten.slice.Tensor, x, -1, start, end)
             for x in (b, self._stacked.bias)
         )
         if bias and whole is gemm:
-            return self._add(whole, aten.addmm.default, bias, a, weight)
-        result = self._add(whole, aten.mm.default, a, weight)
-        return self._add(whole, aten.add.Tensor, result, bias) if bias else result
-
-    def _redirect(self, node: Node, stand_in: Node) -> None:
-        for user in list(node.users):
-            self._saved.setdefault(user, (user.args, user.kwargs))
-            user.replace_input_with(node, stand_in)
-        self.stand_ins[node] = stand_in
-
-    def _detach(self, *candidates: Node) -> None:
-        for node in candidates:
-            if not node.users:
-                self._saved.setdefault(node, (node.args, node.kwargs))
-                node.args, node.kwargs = (), {}
+            return self.add(whole, aten.addmm.default, bias, a, weight)
+        result = self.add(whole, aten.mm.default, a, weight)
+        return self.add(whole, aten.add.Tensor, result, bias) if bias else result
 
 
 def _rewrite(stacked: Stacked, edited: _Unstacked) -> Rewrite | None:
     """The epilogue pass's rewrite of the pair, in terms of the user's own nodes."""
     if not (region := matcher.match_all(edited.edit(), config.emulate_precision_casts)):
         return None
-    results: dict[Node, Value] = {}
-
-    def read(node: Node) -> Value:
-        if node not in edited.added:
-            return node
-        return results.get(node) or Op(node.target, map_arg(node.args, read))  # type: ignore[arg-type]
-
     cat, packed = epilogue.packing_cat(region)
     task = Task(region.problem, is_stacked=True, packed=packed)
-    inner = epilogue.rewrite_of(task, [region], cat, read, [stacked.gemm])
-    results.update(inner.results)
+    inner = epilogue.rewrite_of(task, [region], cat, edited.read, [stacked.gemm])
+    edited.results.update(inner.results)
     inside = {*region.members, *edited.added}
-    escaping = {x: read(new) for x, new in edited.stand_ins.items() if new.users.keys() - inside}
+    escaping = {
+        x: edited.read(new) for x, new in edited.stand_ins.items() if new.users.keys() - inside
+    }
     members = [node for node in region.members if node not in edited.added]
-    own = {node: value for node, value in results.items() if node not in edited.added}
+    own = {node: value for node, value in inner.results.items() if node not in edited.added}
     subgraph = tuple(dict.fromkeys([stacked.gemm, stacked.chain[0], *members]))
     return Rewrite(subgraph, inner.calls, own | escaping)
 
 
 def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:
     if stacked := find(gemm):
-        with contextlib.ExitStack() as stack:
-            stack.callback((edited := _Unstacked(stacked)).undo)
+        with _Unstacked(stacked) as edited:
             rewrite = _rewrite(stacked, edited)
         yield from filter(None, [rewrite])

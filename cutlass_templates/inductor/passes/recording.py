@@ -11,6 +11,8 @@ from cutlass_templates.inductor.passes import (
     epilogue,
     extraction,
     gemv,
+    grouped_query,
+    padding,
     rewrite_driver,
     unsupported,
 )
@@ -64,6 +66,8 @@ class _Recording:
 
 def note_graph(original: Graph) -> None:
     graph = nodes.copy_of(original)
+    grouped_query.assume_dropped(graph)
     gemv.recompose(graph)
+    padding.remove(graph)
     unsupported.record_all(graph, "left to the baseline, since it is being recorded")
     rewrite_driver.run(graph, _Recording())

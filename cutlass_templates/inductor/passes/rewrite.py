@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ class Op:
 
     target: Any
     args: tuple[Any, ...]
+    #: These hold no tensor.
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,8 @@ class Call:
     inputs: tuple["Value", ...]
     #: The user's GEMMs that it computes.
     gemms: tuple[Node, ...]
+    #: The sizes that may differ in later calls.
+    symbolic: frozenset[str]
 
     @property
     def has_one_result(self) -> bool:
@@ -43,13 +47,6 @@ class Call:
     def device(self) -> torch.device:
         device: torch.device = nodes.value(self.gemms[0]).device
         return device
-
-    @property
-    def symbolic(self) -> frozenset[str]:
-        """The sizes that may differ in later calls."""
-        a, n = nodes.value(nodes.operands(self.gemms[0])[0]), nodes.value(self.gemms[0]).shape[-1]
-        sizes = {"batch": (1, *a.shape)[-3], "m": a.shape[-2], "n": n, "k": a.shape[-1]}
-        return frozenset(name for name, size in sizes.items() if not isinstance(size, int))
 
 
 Value = Node | Op | Call

@@ -4,6 +4,7 @@ Compiling and recording differ only in their `Policy`.
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Protocol
 
@@ -11,8 +12,15 @@ from torch.fx import Graph, Node
 
 from cutlass_templates.errors import CantImplementError, CutlassTemplatesError
 from cutlass_templates.inductor.fallback import falling_back
-from cutlass_templates.inductor.graph import effects, nodes
-from cutlass_templates.inductor.passes import epilogue, gated, horizontal, matcher, splice
+from cutlass_templates.inductor.graph import convolutions, effects, nodes
+from cutlass_templates.inductor.passes import (
+    convolution,
+    epilogue,
+    gated,
+    horizontal,
+    matcher,
+    splice,
+)
 from cutlass_templates.inductor.passes.rewrite import Call, Rewrite
 
 #: Yields the rewrites that start at a GEMM, the best first. It is also given the GEMMs of those
@@ -46,13 +54,18 @@ def check(rewrite: Rewrite) -> None:
 
 
 def _proposals(gemm: Node, passes: Sequence[Pass], rejected: Collection[Node]) -> Iterator[Rewrite]:
+    passes = passes if nodes.is_gemm(gemm) else (convolution.propose,)
     return (rewrite for propose in passes for rewrite in propose(gemm, rejected))
+
+
+def _products_in(graph: Graph) -> Iterator[Node]:
+    return itertools.chain(convolutions.products_in(graph), nodes.gemms_in(graph))
 
 
 def preview(graph: Graph, policy: Policy) -> Iterator[tuple[Node, Rewrite | None]]:
     """Each GEMM that `run` is likely to start from, with the first rewrite that it would try."""
     covered: set[Node] = set()
-    for gemm in nodes.gemms_in(graph):
+    for gemm in _products_in(graph):
         if gemm in covered:
             continue
         with contextlib.suppress(CutlassTemplatesError):  # `run` will meet it, and report it
@@ -78,7 +91,7 @@ def run(graph: Graph, policy: Policy) -> None:
     notes: dict[Node, list[str]] = {}
     for passes in STAGES:
         is_last, rejected = passes is STAGES[-1], set[Node]()
-        for gemm in nodes.gemms_in(graph):
+        for gemm in _products_in(graph) if is_last else nodes.gemms_in(graph):
             own, rewrites = notes.setdefault(gemm, []), list[Rewrite]()
             with falling_back(gemm, own if is_last else []):
                 policy.require(gemm)

@@ -39,7 +39,7 @@ def apply(rewrite: Rewrite, specs: Mapping[Call, str]) -> None:
     graph, added = gemm.graph, list[Node]()
 
     def add_op(op: Op, args: tuple[Any, ...]) -> Node:
-        return nodes.add_node(graph, gemm, op.target, *args)
+        return nodes.add_node(graph, gemm, op.target, *args, **op.kwargs)
 
     def add_call(call: Call, inputs: list[Node]) -> Node:
         target = dispatch.FUSED_ONE_OP if call.has_one_result else dispatch.FUSED_OP

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from cutlass_templates.compat import pytree
 from cutlass_templates.inductor import report
-from cutlass_templates.inductor.graph import nodes, shapes
+from cutlass_templates.inductor.graph import convolutions, nodes, shapes
 from cutlass_templates.inductor.report import Decision
 
 #: Operators of torch and of other libraries, and the functions that Inductor's patterns put in.
@@ -22,7 +22,7 @@ _SPELLED_OUT = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "vdot")
 
 def _describe(node: Node) -> tuple[str, str] | None:
     """The kind of product, and why it is left."""
-    if node.op != "call_function" or nodes.is_gemm(node):
+    if node.op != "call_function" or nodes.is_gemm(node) or convolutions.patches(node):
         return None
     if node.target is nodes.aten.sum.dim_IntList or node.target is nodes.aten.sum.default:
         origin = nodes.origin(node)
@@ -37,7 +37,7 @@ def _describe(node: Node) -> tuple[str, str] | None:
 
 def record_all(graph: Graph, reason: str) -> None:
     """For a graph of which the pass takes nothing, its GEMMs included."""
-    for gemm in nodes.gemms_in(graph):
+    for gemm in (*convolutions.products_in(graph), *nodes.gemms_in(graph)):
         report.record([gemm], Decision(gemm=nodes.title(gemm), notes=(reason,)))
     record(graph)
 
