@@ -139,3 +139,9 @@ def is_mutable(op: Any) -> bool:
 def call_subgraph_choice(choice: Any, inputs: Any) -> Any:
     """Runs a `SubgraphChoiceCaller` that Inductor has already compiled and timed."""
     return choice._compiled_module.call([*choice.sym_input_values, *inputs])
+
+
+def is_training(graph: Any) -> bool:
+    """Whether an FX graph is a forward or a backward pass, by the names that AOTAutograd gives."""
+    inputs = graph.find_nodes(op="placeholder")
+    return any(each.name.startswith(("primals_", "tangents_")) for each in inputs)

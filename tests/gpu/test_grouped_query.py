@@ -25,7 +25,7 @@ def test_each_query_meets_its_own_head_at_every_size(setting, kernel, queries, r
     setting("FORCE", 1)
     compiled = torch.compile(attend, backend="cutlass")
     for batch, keys in ((2, 256), (3, 200), (5, 333)):
-        q, k, v = normal(batch, 8, queries, 64), *normal(2, batch, 2, keys, 64)
+        q, k, v = normal(batch, 8, queries, 64), *(normal(batch, 2, keys, 64) for _ in "kv")
         mask = torch.rand(batch, 1, queries, keys, device="cuda") > 0.3
         mask = mask if kernel == "CUDNN_ATTENTION" else None
         expected = attend(q.double(), k.double(), v.double(), mask)

@@ -137,10 +137,10 @@ def _apply(node: Node, repeats: list[Repeat]) -> None:
             node.graph.erase_node(copy)
 
 
-def _decide(title: str, subgraph: Subgraph, device: Any) -> Decision:
+def _decide(title: str, subgraph: Subgraph, device: Any, is_training: bool) -> Decision:
     notes: list[str] = []
     with falling_back(title, notes):
-        if (outcome := attention.compare(subgraph, device)) is None:
+        if (outcome := attention.compare(subgraph, device, is_training)) is None:
             return Decision(gemm=title, dropped=_DROPPED)
         times = {"ours_us": outcome.ours_us, "stock_us": outcome.stock_us}
         if outcome.is_won:
@@ -160,7 +160,7 @@ def drop_repeats(graph: Graph) -> None:
             _check(node, repeats)
             subgraph = _subgraph(node, repeats)
         if not notes and subgraph not in known:
-            known[subgraph] = _decide(title, subgraph, query.device)
+            known[subgraph] = _decide(title, subgraph, query.device, compat.is_training(graph))
         decision = Decision(gemm=title, notes=tuple(notes)) if notes else known[subgraph]
         log.logger().info("%s: %s", title, report.record([node], decision).summary)
         if decision.dropped:
