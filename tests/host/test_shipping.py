@@ -9,6 +9,7 @@ import cutlass_templates as ct
 from cutlass_templates import log
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.workload.reader import read_workload
+from tests.convolution_models import BIAS, FILTERS, IMAGE
 from tests.host.helpers import command, snapshot
 from tests.host.stand_in import StandIn, ints
 
@@ -43,7 +44,7 @@ def gpu(monkeypatch, fake_nvcc):
 def ship(gpu, tmp_path, capsys, setting):
     """Records a run, warms it, and leaves the process frozen on an imported cache."""
 
-    def do(**how):
+    def do(run=run, **how):
         with ct.record(tmp_path / "work.jsonl"):
             run(**how)
         assert not gpu.launches
@@ -109,6 +110,26 @@ def test_a_base_cache_is_read_and_never_written(gpu, ship, tmp_path, setting, fa
     run(m=48)
     assert log.counters["tuned"] == 3
     assert snapshot(tmp_path / "moved") == before
+
+
+@pytest.mark.parametrize("is_won", [True, False])
+def test_convolutions_and_padded_gemms_are_served_frozen(gpu, ship, is_won):
+    def function(image, filters, bias, weight):
+        rows = F.conv2d(image, filters, bias, stride=4).mean((2, 3))
+        return F.linear(F.pad(rows, (0, 0, 0, 6)), weight)[:-6].relu()
+
+    def run():
+        torch.compiler.reset()
+        inputs = IMAGE, FILTERS, BIAS, ints(32, 24)
+        with fresh_cache():
+            found = torch.compile(function, backend="cutlass")(*inputs)
+        torch.testing.assert_close(found, function(*inputs), rtol=0.02, atol=0.1)
+
+    gpu.ours_us = lambda *_: 1.0 if is_won else 11.0
+    ship(run)
+    run()
+    assert len(gpu.launches) == 2 * is_won
+    assert not log.counters["benchmarked"] and not log.counters["tuned"]
 
 
 def test_a_compiled_model_is_seen_and_is_not_left_on_the_baseline(gpu, tmp_path):
