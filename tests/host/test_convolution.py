@@ -8,10 +8,10 @@ import cutlass_templates as ct
 from cutlass_templates.inductor import survey
 from cutlass_templates.inductor.graph import convolutions
 from cutlass_templates.inductor.passes import convolution
-from tests.convolution_models import MODELS, channels_last
+from tests.convolution_models import FEATURES as X
+from tests.convolution_models import MIX as W
+from tests.convolution_models import MODELS
 from tests.host.stand_in import ints, rewritten
-
-X, W = channels_last(ints(2, 16, 6, 6)), ints(24, 16, 1, 1)
 
 
 @pytest.mark.parametrize("name", MODELS)

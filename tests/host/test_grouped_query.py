@@ -91,26 +91,28 @@ def test_rows_that_only_the_copy_aligns_stay(times):
     assert "aligned" in str(ct.report())
 
 
-def test_a_kernel_that_pairs_the_heads_otherwise_is_found_out(times, monkeypatch):
+def spoil(monkeypatch, change):
+    """Attention with no repeats then reads `change(k, v)`."""
+
     def function(self, side, device, real=attention.Subgraph.function):
         run = real(self, side, device)
-        return run if side == "before" else lambda k, v, *rest: run(k.flip(1), v.flip(1), *rest)
+        return run if side == "before" else lambda k, v, *rest: run(*change(k, v), *rest)
 
     monkeypatch.setattr(attention.Subgraph, "function", function)
+
+
+def test_a_kernel_that_pairs_the_heads_otherwise_is_found_out(times, monkeypatch):
+    spoil(monkeypatch, lambda k, v: (k.flip(1), v.flip(1)))
     assert heads_of_k(rewritten(attend(REPEATS["expand"]), Q, K, V)) == [6]
     assert "another result" in str(ct.report())
 
 
 @pytest.mark.parametrize("is_training", [False, True])
 def test_only_inference_may_differ_in_its_last_bits(times, monkeypatch, is_training):
-    def function(self, side, device, real=attention.Subgraph.function):
-        run = real(self, side, device)
-        return run if side == "before" else lambda k, v, *rest: run(k, v * 1.005, *rest)
-
     def scaled(gain, *inputs):
         return attend(REPEATS["expand"])(*inputs) * gain
 
-    monkeypatch.setattr(attention.Subgraph, "function", function)
+    spoil(monkeypatch, lambda k, v: (k, v * 1.005))
     torch.compile(scaled, backend="cutlass")(ints(16).requires_grad_(is_training), Q, K, V)
     (entry,) = ct.report()
     assert ("another result" in str(entry), bool(entry.dropped)) == (is_training, not is_training)

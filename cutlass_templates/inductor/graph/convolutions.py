@@ -1,5 +1,6 @@
 """Recognises a convolution that is one GEMM: no value of its input is in two of its windows."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -59,5 +60,6 @@ def patches(node: Node) -> Patches | None:
 
 
 def products_in(graph: Graph) -> Iterator[Node]:
+    """The convolutions that are GEMMs, then the GEMMs, less any that a rewrite has since taken."""
     found = [node for node in graph.nodes if patches(node)]
-    return (node for node in found if not compat.is_erased(node))
+    return itertools.chain((x for x in found if not compat.is_erased(x)), nodes.gemms_in(graph))

@@ -243,11 +243,11 @@ def layout(node: Node) -> shapes.Operand:
 def title(gemm: Node) -> str:
     """Sizes, type and layout, for any GEMM at all. A convolution has its result's shape."""
     if gemm.target is aten.convolution.default:
-        return f"{'x'.join(map(shapes.text, value(gemm).shape))} convolution"
+        return f"{shapes.shape_text(value(gemm).shape)} convolution"
     a, b = map(value, operands(gemm))
     is_sparse = bool(semi_structured.linear(gemm))
     b = b.T if is_sparse else b
-    sizes = "x".join(map(shapes.text, (*a.shape[:-1], b.shape[-1], a.shape[-1])))
+    sizes = shapes.shape_text((*a.shape[:-1], b.shape[-1], a.shape[-1]))
     strides = [[1 if shapes.equal(step, 1) else 0 for step in x.stride()] for x in (a, b)]
     layout = layout_of(*strides) + " sparse" * is_sparse
     return f"{sizes} {shapes.dtype_text(a.dtype)} {layout}"

@@ -32,6 +32,10 @@ def text(size: Any) -> str:
     return str(size if isinstance(size, int) or size.node.hint is None else size.node.hint)
 
 
+def shape_text(shape: Sequence[Any]) -> str:
+    return "x".join(map(text, shape))
+
+
 def equal(left: Any, right: Any) -> bool:
     return bool(statically_known_true(left == right))
 

@@ -142,9 +142,10 @@ def _decide(title: str, subgraph: Subgraph, device: Any, is_training: bool) -> D
     with falling_back(title, notes):
         if (outcome := attention.compare(subgraph, device, is_training)) is None:
             return Decision(gemm=title, dropped=_DROPPED)
-        times = {"ours_us": outcome.ours_us, "stock_us": outcome.stock_us}
         if outcome.is_won:
-            return Decision(gemm=title, dropped=_DROPPED, **times)  # type: ignore[arg-type]
+            return Decision(
+                gemm=title, dropped=_DROPPED, ours_us=outcome.ours_us, stock_us=outcome.stock_us
+            )
         notes.append(f"it is no faster without {_DROPPED}: {outcome}")
     return Decision(gemm=title, notes=tuple(notes))
 
@@ -154,7 +155,7 @@ def drop_repeats(graph: Graph) -> None:
     known: dict[Subgraph, Decision] = {}
     for node, repeats in _found(graph):
         query = nodes.value(arguments(node)["query"])
-        title, notes = f"{'x'.join(map(shapes.text, query.shape))} attention", list[str]()
+        title, notes = f"{shapes.shape_text(query.shape)} attention", list[str]()
         with falling_back(title, notes):
             require_usable(query.device)
             _check(node, repeats)

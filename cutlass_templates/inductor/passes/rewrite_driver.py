@@ -4,7 +4,6 @@ Compiling and recording differ only in their `Policy`.
 """
 
 import contextlib
-import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Protocol
 
@@ -58,14 +57,10 @@ def _proposals(gemm: Node, passes: Sequence[Pass], rejected: Collection[Node]) -
     return (rewrite for propose in passes for rewrite in propose(gemm, rejected))
 
 
-def _products_in(graph: Graph) -> Iterator[Node]:
-    return itertools.chain(convolutions.products_in(graph), nodes.gemms_in(graph))
-
-
 def preview(graph: Graph, policy: Policy) -> Iterator[tuple[Node, Rewrite | None]]:
     """Each GEMM that `run` is likely to start from, with the first rewrite that it would try."""
     covered: set[Node] = set()
-    for gemm in _products_in(graph):
+    for gemm in convolutions.products_in(graph):
         if gemm in covered:
             continue
         with contextlib.suppress(CutlassTemplatesError):  # `run` will meet it, and report it
@@ -91,7 +86,7 @@ def run(graph: Graph, policy: Policy) -> None:
     notes: dict[Node, list[str]] = {}
     for passes in STAGES:
         is_last, rejected = passes is STAGES[-1], set[Node]()
-        for gemm in _products_in(graph) if is_last else nodes.gemms_in(graph):
+        for gemm in convolutions.products_in(graph) if is_last else nodes.gemms_in(graph):
             own, rewrites = notes.setdefault(gemm, []), list[Rewrite]()
             with falling_back(gemm, own if is_last else []):
                 policy.require(gemm)

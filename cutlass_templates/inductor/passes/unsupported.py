@@ -37,7 +37,7 @@ def _describe(node: Node) -> tuple[str, str] | None:
 
 def record_all(graph: Graph, reason: str) -> None:
     """For a graph of which the pass takes nothing, its GEMMs included."""
-    for gemm in (*convolutions.products_in(graph), *nodes.gemms_in(graph)):
+    for gemm in convolutions.products_in(graph):
         report.record([gemm], Decision(gemm=nodes.title(gemm), notes=(reason,)))
     record(graph)
 
@@ -47,5 +47,5 @@ def record(graph: Graph) -> None:
         if found := _describe(node):
             results = pytree.tree_leaves(node.meta.get("val"))
             shape = next((x.shape for x in results if isinstance(x, torch.Tensor)), ())
-            title = f"{'x'.join(map(shapes.text, shape))} {found[0]}".strip()
+            title = f"{shapes.shape_text(shape)} {found[0]}".strip()
             report.record([node], Decision(gemm=title, notes=(found[1],)))
