@@ -83,6 +83,19 @@ def test_groups_with_other_offsets_are_no_gated_pair(gpu):
     assert len(gpu.problems) == 2
 
 
+@pytest.mark.parametrize(
+    ("name", "title"),
+    [("grouped", f"4x{M}x{N}x64 bf16 rc grouped"), ("by_tensor", f"{M}x{N}x512 e5m2xe4m3 rc")],
+)
+def test_the_report_gives_groups_and_types_whoever_wins(gpu, name, title):
+    function, inputs, _ = MODELS[name]
+    for time in (1.0, 11.0):
+        gpu.ours_us = lambda *_, time=time: time
+        fusion.fuse(survey.trace(lambda *values: function(*values), *inputs).graph)
+        (entry,) = ct.report(clear=True)
+        assert (entry.gemm, bool(entry.kernel)) == (title, time < 10)
+
+
 def test_compiling_rounds_to_tf32_only_while_that_is_allowed(gpu, tf32, logged, setting):
     setting("FORCE", 1)
     a = ints(16, 16, dtype=torch.float)

@@ -245,9 +245,11 @@ def title(gemm: Node) -> str:
     if gemm.target is aten.convolution.default:
         return f"{shapes.shape_text(value(gemm).shape)} convolution"
     a, b = map(value, operands(gemm))
-    is_sparse = bool(semi_structured.linear(gemm))
+    is_sparse, is_grouped = bool(semi_structured.linear(gemm)), gemm.target is compat.GROUPED_MM
     b = b.T if is_sparse else b
-    sizes = shapes.shape_text((*a.shape[:-1], b.shape[-1], a.shape[-1]))
+    groups = (b.shape[:-2] or value(gemm).shape[:-2]) if is_grouped and a.dim() == 2 else ()
+    sizes = shapes.shape_text((*groups, *a.shape[:-1], b.shape[-1], a.shape[-1]))
+    types = "x".join(dict.fromkeys(shapes.dtype_text(x.dtype) for x in (a, b)))
     strides = [[1 if shapes.equal(step, 1) else 0 for step in x.stride()] for x in (a, b)]
-    layout = layout_of(*strides) + " sparse" * is_sparse
-    return f"{sizes} {shapes.dtype_text(a.dtype)} {layout}"
+    layout = layout_of(*strides) + " sparse" * is_sparse + " grouped" * is_grouped
+    return f"{sizes} {types} {layout}"
