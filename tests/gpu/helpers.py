@@ -12,6 +12,10 @@ def ints(*shape, dtype=torch.bfloat16):
     return torch.randint(-1, 2, shape, device="cuda").to(dtype)
 
 
+def randn(*shape):
+    return torch.randn(shape, device="cuda").bfloat16()
+
+
 def exact(a, b):
     return a.double() @ b.double()
 

@@ -11,7 +11,7 @@ import cutlass_templates as ct
 from cutlass_templates.direct import call
 from cutlass_templates.inductor.autotune import benchmark
 from tests.contract_cases import Contract, ours
-from tests.gpu.helpers import assert_exact, exact, ints, our_launches
+from tests.gpu.helpers import assert_exact, exact, ints, our_launches, randn
 from tests.switches import deterministic, without_split_k
 
 MAX_AUTOTUNE = "max-autotune-no-cudagraphs"
@@ -19,10 +19,6 @@ MAX_AUTOTUNE = "max-autotune-no-cudagraphs"
 
 class TestThroughInductor(Contract):
     device = "cuda"
-
-
-def randn(*shape):
-    return torch.randn(shape, device="cuda").bfloat16()
 
 
 @pytest.mark.parametrize("ours_us", [1.0, 100.0])

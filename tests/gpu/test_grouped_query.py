@@ -8,10 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import cutlass_templates as ct
 from tests.attention_models import REPEATS
 from tests.drawn.programs import distance
-
-
-def normal(*shape):
-    return torch.randn(shape, device="cuda").bfloat16()
+from tests.gpu.helpers import randn
 
 
 @pytest.mark.parametrize("repeat", ["expand", "tokens first"])
@@ -25,7 +22,7 @@ def test_each_query_meets_its_own_head_at_every_size(setting, kernel, queries, r
     setting("FORCE", 1)
     compiled = torch.compile(attend, backend="cutlass")
     for batch, keys in ((2, 256), (3, 200), (5, 333)):
-        q, k, v = normal(batch, 8, queries, 64), *(normal(batch, 2, keys, 64) for _ in "kv")
+        q, k, v = randn(batch, 8, queries, 64), *(randn(batch, 2, keys, 64) for _ in "kv")
         mask = torch.rand(batch, 1, queries, keys, device="cuda") > 0.3
         mask = mask if kernel == "CUDNN_ATTENTION" else None
         expected = attend(q.double(), k.double(), v.double(), mask)
@@ -42,7 +39,7 @@ def test_it_is_timed_and_a_cache_is_read_after_it_is_written():
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return F.scaled_dot_product_attention(q, k, v)
 
-    inputs = [normal(4, 8, 1, 128), normal(4, 2, 512, 128), normal(4, 2, 512, 128)]
+    inputs = [randn(4, 8, 1, 128), randn(4, 2, 512, 128), randn(4, 2, 512, 128)]
     inputs += [torch.tensor([3], device="cuda"), inputs[0][:, ::4].clone()]
     own = [each.clone() for each in inputs]
     assert distance(torch.compile(step, backend="cutlass")(*own), step(*inputs)) < 0.01

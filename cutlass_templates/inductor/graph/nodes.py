@@ -194,6 +194,19 @@ def is_fusible_by_inductor(node: Node) -> bool:
     return is_elementwise(node) or is_pointwise(node) or is_reduction(node)
 
 
+def erase_unused(replaced: Iterable[Node]) -> None:
+    """These nodes, and then the producers and views that only they read."""
+    known = set(replaced)
+    unused = sorted(known)
+    while unused:
+        node = unused.pop()
+        is_ours = node in known or is_pointwise(node) or is_view(node)
+        is_ours = is_ours or op_name(node) == "_cslt_sparse_mm"
+        if is_ours and not node.users and not compat.is_erased(node):
+            unused = [*node.all_input_nodes, *unused]
+            node.graph.erase_node(node)
+
+
 def operands(gemm: Node) -> tuple[Node, Node]:
     """A sparse B is packed, so its shape says nothing."""
     if sparse := semi_structured.linear(gemm):

@@ -132,9 +132,7 @@ def _apply(node: Node, repeats: list[Repeat]) -> None:
             for target, argument in each.steps:
                 operand = nodes.add_node(node.graph, each.expand, target, operand, argument)
         node.replace_input_with(each.chain[-1], operand)
-    for copy in sorted({x for each in repeats for x in (each.expand, *each.chain)}, reverse=True):
-        if not copy.users and not compat.is_erased(copy):
-            node.graph.erase_node(copy)
+    nodes.erase_unused(x for each in repeats for x in (each.expand, *each.chain))
 
 
 def _decide(title: str, subgraph: Subgraph, device: Any, is_training: bool) -> Decision:

@@ -52,9 +52,7 @@ def remove(graph: Graph) -> list[Node]:
                 unpadded.append(nodes.add_node(graph, old, old.target, *args, **old.kwargs))
             unpadded[-1].meta[nodes.PADDED_ROWS] = rows
             cut.replace_all_uses_with(unpadded[-1])
-            for node in (cut, old, pad):
-                if not node.users:
-                    graph.erase_node(node)
+            nodes.erase_unused((cut, old, pad))
     return unpadded
 
 

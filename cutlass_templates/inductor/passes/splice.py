@@ -1,12 +1,11 @@
 """Applies a rewrite to its graph."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from cutlass_templates import compat
 from cutlass_templates.inductor.graph import nodes, rounding
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.inductor.passes.rewrite import Call, Op, Rewrite
@@ -19,19 +18,6 @@ def _move_after(call: Node, last: Node, results: Collection[Node]) -> None:
         rounding.keep_stores(node, call)
     for node in sorted(early, reverse=True):
         last.append(node)
-
-
-def _erase_unused(replaced: Iterable[Node]) -> None:
-    """These nodes, and then the producers and views that only they read."""
-    known = set(replaced)
-    unused = sorted(known)
-    while unused:
-        node = unused.pop()
-        is_ours = node in known or nodes.is_pointwise(node) or nodes.is_view(node)
-        is_ours = is_ours or nodes.op_name(node) == "_cslt_sparse_mm"
-        if is_ours and not node.users and not compat.is_erased(node):
-            unused = [*node.all_input_nodes, *unused]
-            node.graph.erase_node(node)
 
 
 def apply(rewrite: Rewrite, specs: Mapping[Call, str]) -> None:
@@ -56,4 +42,4 @@ def apply(rewrite: Rewrite, specs: Mapping[Call, str]) -> None:
     for each in rewrite.gemms:
         rounding.keep_stores(each, added[0])
     _move_after(added[0], following.prev, set(replacements.values()))
-    _erase_unused([*rewrite.subgraph, *replacements])
+    nodes.erase_unused([*rewrite.subgraph, *replacements])
