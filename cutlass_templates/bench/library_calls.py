@@ -120,18 +120,20 @@ class LibraryCalls:
             products.append(self._operands.baseline(a, b, extras, folded))
         return products
 
-    def finish(self, products: Sequence[torch.Tensor], inputs: Sequence[Any]) -> list[torch.Tensor]:
+    def finish(
+        self, products: Sequence[torch.Tensor], inputs: Sequence[Any], first_column: int = 0
+    ) -> list[torch.Tensor]:
         if self.is_one_call:
             return list(products)
         leaves = dict(zip((*self._graph.products, *self._names), (*products, *inputs), strict=True))
-        results = evaluate(
-            self._graph, leaves, torch.float64 if self._graph.is_wide else torch.float32
-        )
+        dtype = torch.float64 if self._graph.is_wide else torch.float32
+        results = evaluate(self._graph, leaves, dtype, first_column)
         outputs = self._graph.outputs  # equal ones must not share memory
         return [
             result.to(dtype, copy=outputs[i] in outputs[:i])
             for i, (result, dtype) in enumerate(zip(results, self._dtypes, strict=True))
         ]
 
-    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
-        return self.finish(self.multiply(*inputs), inputs[1 + self._count :])
+    def __call__(self, *inputs: Any, first_column: int = 0) -> list[torch.Tensor]:
+        """`first_column` is that of a sibling, among the whole problem's."""
+        return self.finish(self.multiply(*inputs), inputs[1 + self._count :], first_column)

@@ -4,11 +4,9 @@ import math
 
 import torch
 
-from cutlass_templates.bench.evaluation import Interval
+from cutlass_templates.bench.evaluation import FP32_ROUNDING, Interval
 from cutlass_templates.spec.epilogue.ir import Reduction
 from cutlass_templates.spec.epilogue.ops import OPS, REDUCTIONS
-
-_FP32_ROUNDING = 2.0**-24
 
 
 def _longest_chain(count: int) -> float:
@@ -51,7 +49,7 @@ class ReductionBounds:
         exact, low, high = self._totals
         is_unknown = self._is_unknown | (low.isnan() != high.isnan())
         if OPS[self._definition.step].error:
-            margin = self._magnitude * (_longest_chain(self._count) * _FP32_ROUNDING)
+            margin = self._magnitude * (_longest_chain(self._count) * FP32_ROUNDING)
             low, high = low - margin, high + margin
             is_unknown |= self._magnitude.float().isinf()  # the order decides whether it overflows
         return Interval(

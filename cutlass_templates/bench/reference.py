@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from cutlass_templates.bench.evaluation import Interval, bound, spread_runs
+from cutlass_templates.bench.evaluation import Interval, bound, spread
 from cutlass_templates.bench.inputs import make_inputs
 from cutlass_templates.bench.reduction_bounds import ReductionBounds
 from cutlass_templates.runtime import tensors
@@ -101,10 +101,11 @@ class Reference:
         for name, weight in zip(graph.products, self.problem.inputs[1:], strict=False):
             b = self._operands.values(weight.field, views, block)
             columns = max(1, _BLOCK_VALUES // max(1, b.shape[0] * b.shape[1]))
-            products[name] = torch.cat([a @ part.double() for part in b.split(columns, -1)], -1)
+            sums = torch.cat([a @ part.double() for part in b.split(columns, -1)], -1)
+            products[name] = self._operands.scaled(sums, views, block)
 
         cheap_cores = gelu_cores(graph) if self.problem.allows_cheap_forms else ()
-        leaves = spread_runs(graph, leaves | products, rows.start)
+        leaves = spread(graph, leaves | products, rows.start)
         ranges = bound(graph, leaves, self._slack, cheap_cores, self._is_fp32)
         place = (slice(None) if self.problem.format.has_row_groups else batches, rows)
         for i, found in enumerate(ranges):

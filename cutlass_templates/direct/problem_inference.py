@@ -72,7 +72,9 @@ def describe(
     variant: Variant,
     extras: Collection[str],
 ) -> GemmProblem:
-    names = [each.name for each in graph_of(epilogue).inputs]
+    graph = graph_of(epilogue)
+    gains = [graph.norm.gain] if graph.norm and graph.norm.gain else []
+    names = [*(each.name for each in graph.inputs), *gains]
     if missing := [name for name in names if name not in inputs]:
         raise InvalidInputError(f"the epilogue uses `{missing[0]}`, but no value is given for it")
     if unused := [name for name in inputs if name not in (*names, *extras)]:
@@ -92,7 +94,7 @@ def describe(
     input_dtypes = {
         name: tensors.dtype_of(name, value).name
         for name, value in inputs.items()
-        if isinstance(value, torch.Tensor) and name not in extras
+        if isinstance(value, torch.Tensor) and name not in (*extras, *gains)
     }
     problem = GemmProblem(
         **fields, epilogue=epilogue, out_dtype=out_dtype, input_dtypes=input_dtypes

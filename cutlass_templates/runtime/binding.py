@@ -55,6 +55,8 @@ def bind(
     a, b = inputs[:2]
     sizes = tensors.product_sizes(a, b)
     _check_declared_sizes(problem, sizes)
+    if fault := problem.size_fault(sizes):
+        raise InvalidInputError(fault)
     out_shape = product_shape(problem, a, b)
     for _, name, axis in problem.graph.reductions:
         if not sizes[axis] and not REDUCTIONS[name].allows_empty:

@@ -1,6 +1,7 @@
 """A kernel as a function of tensors: outputs are allocated, and awkward tensors are copied."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from cutlass_templates.runtime.packing import call_slots, tma_view
 from cutlass_templates.runtime.reducing_launcher import ReducingLauncher
 from cutlass_templates.spec.collective import AlignedArg
 from cutlass_templates.spec.epilogue.ops import REDUCTIONS
-from cutlass_templates.spec.launch import Launch, ReducingLaunch, TensorMapArg, round_up
+from cutlass_templates.spec.launch import EARLY_B, Launch, ReducingLaunch, TensorMapArg, round_up
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 from cutlass_templates.spec.siblings import Siblings
 from cutlass_templates.spec.signature import result_shape
@@ -69,6 +70,20 @@ class Program:
     def for_any_size(self) -> "Program":
         problem = self.problem.with_free_sizes()
         return Program(problem, self.job, self.launch, self.runtime_values, self.siblings)
+
+    @cached_property
+    def loading_b_early(self) -> "Program":
+        """For a caller who knows that no kernel in flight writes B, or the gain of A's norm."""
+        args = tuple(replace(EARLY_B, value=1) if x == EARLY_B else x for x in self.launch.args)
+        launch = replace(self.launch, args=args)
+        program = Program(self.problem, self.job, launch, self.runtime_values, self.siblings)
+        program.for_copies = self.for_copies
+        return program
+
+    @cached_property
+    def for_copies(self) -> "Program":
+        """What runs on the copies of awkward tensors, which the previous kernel has just made."""
+        return self.for_any_size
 
 
 def _allocator(
@@ -199,7 +214,7 @@ class Plan:
                 staged[position] = copy.copy_(tensor) if is_read else copy
 
         inputs, outs = staged[:first_output], staged[first_output:]
-        self._program.for_any_size.plan(inputs, outs)._launch(staged)
+        self._program.for_copies.plan(inputs, outs)._launch(staged)
         for result, copy in zip(values[first_output:], outs, strict=True):
             if copy is not result:
                 result.copy_(copy)

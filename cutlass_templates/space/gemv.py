@@ -12,7 +12,7 @@ from cutlass_templates.spec.problem import GemmProblem
 
 #: The values along K that a warp loads at once.
 _WARP_DEPTH = 256
-_DTYPES = ("bf16", "fp16")
+DTYPES = ("bf16", "fp16")
 #: Together, these keep a thread's loads within its registers.
 _MAX_WARPS, _MAX_LOADS = 16, 8
 _BEST_WARPS, _BEST_LOADS = 4, 4
@@ -25,11 +25,19 @@ _SEARCH_SPACE = [
 ]
 
 
+_SUPPORTED = f"the GEMV kernel is for {' and '.join(DTYPES)} in layout rc, on a Hopper GPU"
+
+
+def check_types(problem: GemmProblem) -> None:
+    if problem.dtype not in DTYPES or problem.layout != "rc":
+        raise CantImplementError(_SUPPORTED)
+    sm90.check_types(problem)
+
+
 def check_problem(problem: GemmProblem, device: Device) -> None:
-    if device.capability != 90 or problem.dtype not in _DTYPES or problem.layout != "rc":
-        raise CantImplementError(
-            f"the GEMV kernel is for {' and '.join(_DTYPES)} in layout rc, on a Hopper GPU"
-        )
+    if device.capability != 90:
+        raise CantImplementError(_SUPPORTED)
+    check_types(problem)
     sm90.check_problem(problem, device)
 
 

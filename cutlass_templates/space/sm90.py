@@ -168,6 +168,8 @@ def check_problem(problem: GemmProblem, device: Device) -> None:
     )
     check_types(problem)
     _require(max(problem.sizes().values()) <= MAX_SIZE, f"a size is more than {MAX_SIZE}")
+    known = {name: size for name, size in problem.sizes().items() if getattr(problem, name) == size}
+    _require(not (fault := problem.size_fault(known)), str(fault))
 
 
 def stores_sums(problem: GemmProblem) -> bool:
@@ -188,7 +190,9 @@ def check_types(problem: GemmProblem) -> None:
     if problem.block_scales:
         _require(len(problem.graph.products) == 1, "a gated pair cannot have block scales")
         _require(not problem.grouped, "a grouped GEMM cannot have block scales")
-    for feature in (Feature.REDUCTIONS, Feature.RUN_INPUTS) if problem.grouped else ():
+    for feature in (
+        (Feature.REDUCTIONS, Feature.RUN_INPUTS, Feature.HEADS) if problem.grouped else ()
+    ):
         _require(feature not in problem.features, f"a grouped GEMM cannot {feature.value}")
     for output in problem.outputs:
         what, names = (
@@ -242,7 +246,8 @@ def _scratch(
             pitch = cols * dtype.size_bytes + (0 if problem.is_aligned else _ROW_MARGIN_BYTES)
             end += round_up(chunks * CHUNK_ROWS * pitch, 1024)
     for each in problem.inputs:
-        vectors = int(each.dims == (("m", "") if config.swap_ab else ("", "n")))
+        is_by_column = each.role == "input" and not each.dims[0] and bool(each.dims[1])
+        vectors = int(each.dims == ("m", "") if config.swap_ab else is_by_column)
         if each.run and not config.swap_ab:
             vectors = runs_in_tile(config, each.run)
         if 0 < vectors <= _MAX_STAGED_RUNS:
@@ -266,7 +271,8 @@ def _stagings(problem: GemmProblem, config: GemmConfig) -> list[_Staging]:
     is_only_stored = all(each.role == "output" for each, _ in problem.matrices)
     if problem.is_aligned and config.schedule == "pingpong" and is_only_stored and value_bytes == 2:
         widest = 32
-    widths = [cols for cols in (64, 32) if cols <= widest and config.tile_n % cols == 0] or [16]
+    whole = problem.graph.head or config.tile_n
+    widths = [cols for cols in (64, 32) if cols <= widest and whole % cols == 0] or [16]
     slots = (2, 1) if problem.is_aligned else (1,)
     return [_Staging(cols, count) for count in slots for cols in widths]
 
@@ -292,6 +298,9 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
         "past 32, int8 needs a tile_n that is a multiple of 16",
     )
     _require(not problem.grouped or config.split_k == 1, "a grouped GEMM cannot split K")
+    has_heads, head = problem.graph.has_heads, problem.graph.head
+    _require(not (has_heads and config.swap_ab), "an epilogue with heads cannot swap A and B")
+    _require(not head or config.tile_n % head == 0, f"tile_n must be whole heads of {head}")
     is_scaled = bool(problem.block_scales)
     promotes = is_scaled or (problem.dtype in ("e4m3", "e5m2") and not problem.fast_accum)
     _require(
@@ -309,7 +318,7 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
     _require(held <= _REGISTERS[consumers][2], "the tile does not fit the registers")
 
     tma_outputs = problem.is_aligned and not config.swap_ab
-    tma_inputs = tma_outputs and config.split_k == 1
+    tma_inputs = tma_outputs and (config.split_k == 1 or has_heads)
     # Two small CTAs fit an SM, so the next kernel can be resident and ready before this ends.
     ctas_per_sm = 2 if consumers == 1 and config.swap_ab and config.tile_n <= 64 else 1
     budget = (device.smem_bytes + _SMEM_RESERVED_BYTES) // ctas_per_sm - _SMEM_RESERVED_BYTES

@@ -11,3 +11,5 @@ class Feature(enum.Enum):
     GROUPS = "take groups"
     REDUCTIONS = "reduce in its epilogue"
     RUN_INPUTS = "take an input by runs of rows"
+    HEADS = "work on heads"
+    NORM = "normalise A"

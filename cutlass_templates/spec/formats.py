@@ -63,6 +63,21 @@ class BlockScaled(Format):
 
 
 @dataclass(frozen=True)
+class Normed(Format):
+    """The kernel applies an RMSNorm to each row of A. The epilogue's `Norm` describes it."""
+
+    feature = Feature.NORM
+    gain: str | None
+    dtype: str
+
+    @property
+    def extras(self) -> tuple[Argument, ...]:
+        if self.gain is None:
+            return ()
+        return (Argument("gain", self.gain, "gain", DTYPES[self.dtype], ("", "k")),)
+
+
+@dataclass(frozen=True)
 class Grouped(Format):
     """Each group of A's rows meets its own matrix of B, as in a mixture of experts."""
 

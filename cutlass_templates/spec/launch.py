@@ -6,7 +6,7 @@ expressions in the symbols below, and get their values from the tensors of each 
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
@@ -52,6 +52,10 @@ class SizeArg(ArgInfo):
     """A number worked out from the sizes of the call."""
 
     value: Any
+
+
+#: A kernel that has this argument may be told to load B before it waits for the previous kernel.
+EARLY_B = SizeArg("early_b", "bool", 0)
 
 
 @dataclass(frozen=True)
@@ -128,6 +132,10 @@ class FinishLaunch(Launch):
 class ReducingLaunch(Launch):
     #: Launched next, with parameters of its own.
     finish: FinishLaunch
+
+
+def without_early_b(launch: Launch) -> Launch:
+    return replace(launch, args=tuple(each for each in launch.args if each != EARLY_B))
 
 
 def entry_suffix(launch: Launch) -> str:

@@ -14,13 +14,15 @@ from cutlass_templates.spec.epilogue.expression import parse, unparse
 from cutlass_templates.spec.epilogue.ir import GATED, Epilogue
 from cutlass_templates.spec.epilogue.ops import REDUCTIONS
 from cutlass_templates.spec.features import Feature
-from cutlass_templates.spec.formats import BlockScaled, Dense, Format, Grouped, TwoFour
+from cutlass_templates.spec.formats import BlockScaled, Dense, Format, Grouped, Normed, TwoFour
 from cutlass_templates.spec.signature import Argument as Argument  # pickles name it here
 
 LAYOUTS = ("rc", "rr", "cr", "cc")
 SIZE_NAMES = ("batch", "m", "n", "k")
 TMA_ALIGNMENT_BYTES = 16
 ALIGNMENTS = (16, 8, 4, 2, 1)
+#: A row that is normalised is read in place, 16 bytes at a time.
+NORM_MULTIPLE = 8
 BLOCK_SCALES = ("1x128", "128x128")
 #: Stored winners are found by a problem's JSON, which has these fields only where they are set.
 _RARE_FIELDS = (
@@ -164,6 +166,7 @@ class GemmProblem:
         found: list[Format] = [TwoFour()] * self.sparse
         found += [] if self.block_scales is None else [BlockScaled(self.block_scales)]
         found += [Grouped()] * self.grouped
+        found += [Normed(self.graph.norm.gain, self.dtype)] if self.graph.norm else []
         return tuple(found) or (Dense(),)
 
     @property
@@ -176,6 +179,7 @@ class GemmProblem:
         found = [each.feature for each in self.formats if each.feature]
         found += [Feature.REDUCTIONS] * bool(self.reduced_outputs)
         found += [Feature.RUN_INPUTS] * any(each.run for each in self.inputs)
+        found += [Feature.HEADS] * self.graph.has_heads
         return tuple(found)
 
     @cached_property
@@ -197,7 +201,7 @@ class GemmProblem:
 
     @cached_property
     def extras(self) -> tuple[Argument, ...]:
-        """What the product needs beside its operands: block scales, or the groups' offsets."""
+        """What the product needs beside its operands: block scales, groups' offsets or a gain."""
         return tuple(x for each in self.formats for x in each.extras)
 
     def _usual_types(self, floats: str) -> list[str]:
@@ -230,9 +234,9 @@ class GemmProblem:
 
     @cached_property
     def matrices(self) -> tuple[tuple[Argument, DType], ...]:
-        """The m x n inputs and outputs, with their types."""
-        every = (*self.inputs, *self.outputs)
-        return tuple((x, x.dtype) for x in every if x.dims == ("m", "n") and x.dtype)
+        """The inputs and outputs that vary with both m and n, with their types."""
+        every = (x for x in (*self.inputs, *self.outputs) if x.dims[0] == "m")
+        return tuple((x, x.dtype) for x in every if (x.dims[1] == "n" or x.head) and x.dtype)
 
     @property
     def is_aligned(self) -> bool:
@@ -246,10 +250,10 @@ class GemmProblem:
     def allows_cheap_forms(self) -> bool:
         """Whether every result is rounded to 16 bits or fewer, which hides a cheap form's error.
 
-        In a reduction such errors may add up, so there each term must be rounded.
+        In a reduction such errors may add up, so there each term must be rounded. Heads take none.
         """
         nodes = self.graph.nodes
-        return all(
+        return not self.graph.has_heads and all(
             nodes[nodes[index].args[0]].op in ("bf16", "fp16")
             if output.reduced_axis
             else output.dtype and output.dtype.size_bytes <= 2
@@ -269,6 +273,14 @@ class GemmProblem:
         """Whole numbers for every size, with a typical value in place of a symbolic one."""
         values = {name: getattr(self, name) for name in SIZE_NAMES}
         return {k: int(v) if v.is_Integer else _TYPICAL_SIZES[k] for k, v in values.items()}
+
+    def size_fault(self, sizes: Mapping[str, int]) -> str | None:
+        """Why the epilogue cannot be computed at these sizes, if it cannot."""
+        if (head := self.graph.head) and sizes.get("n", 0) % head:
+            return f"n is {sizes['n']}, which is no whole number of heads of {head}"
+        if self.graph.norm and (sizes.get("k") == 0 or sizes.get("k", 0) % NORM_MULTIPLE):
+            return f"rms_norm() needs a k that is a multiple of {NORM_MULTIPLE}, not {sizes['k']}"
+        return None
 
     def with_sizes(self, sizes: Mapping[str, Any]) -> "GemmProblem":
         """The same kernels' problem at other sizes."""

@@ -28,6 +28,11 @@ class Siblings:
     def count(self) -> int:
         return len(self.sizes) or 1
 
+    @property
+    def first_columns(self) -> list[int]:
+        """Where each member starts among the whole problem's columns."""
+        return [sum(self.sizes[:i]) * (self.axis == "n") for i in range(self.count)]
+
     def members(self, whole: GemmProblem) -> list[GemmProblem]:
         return [whole.with_sizes({self.axis: size}) for size in self.sizes] or [whole]
 

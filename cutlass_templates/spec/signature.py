@@ -13,6 +13,8 @@ SCALE_BLOCK = 128
 
 def extent(dim: str, sizes: Mapping[str, int]) -> int:
     """The length of one of an argument's `dims`."""
+    if head := dim.partition("%")[2]:
+        return int(head)
     name, _, run = dim.replace("_blocks", f"//{SCALE_BLOCK}").partition("//")
     return ceil_div(sizes[name], int(run or 1)) if dim else 1
 
@@ -29,18 +31,23 @@ class Argument:
     field: str
     #: The name in a message, and the keyword of an epilogue input.
     name: str
-    role: Literal["operand", "input", "scale", "offsets", "output"]
+    role: Literal["operand", "input", "scale", "offsets", "gain", "output"]
     #: None for a Python number.
     dtype: DType | None
     #: The sizes that it spans, as (rows, columns). It is broadcast along a "". Scales span
-    #: "k_blocks" and "n_blocks", and runs of 8 rows are "m//8". The offsets have one value for each
-    #: of the batch.
+    #: "k_blocks" and "n_blocks", runs of 8 rows are "m//8", and a head of 64 columns is "n%64".
+    #: The offsets have one value for each of the batch.
     dims: tuple[str, str]
 
     @property
     def run(self) -> int:
         """How many rows of the result share one of its rows, if it is indexed by runs. Else 0."""
         return int(self.dims[0].partition("//")[2] or 0)
+
+    @property
+    def head(self) -> int:
+        """Its columns, if every head of the result reads the same ones. Else 0."""
+        return int(self.dims[1].partition("%")[2] or 0)
 
     @property
     def reduced_axis(self) -> str:

@@ -14,6 +14,7 @@ from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.codegen.template import CUTLASSTemplate, is_ours
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime.artifact import Artifact
+from cutlass_templates.spec.launch import EARLY_B, without_early_b
 from cutlass_templates.spec.problem import GemmProblem
 
 _TILE = {"tile_m", "tile_n", "cluster_m", "cluster_n"}
@@ -34,6 +35,10 @@ _INTERFACE = re.compile(
     r"|\bk(?:ChunkCols|WorkspaceBytes|SmemBytes|Warps|Cols|Alignment) = .*"
     r"|^    (?:members|join_rows|chunk_cols|smem_bytes)=.*|__launch_bounds__.*|block=\(.*?\)",
     re.MULTILINE,
+)
+#: That release had no such field, and its `Params` were today's less that one.
+_NEWER_FIELD = re.compile(
+    rf"^  bool {EARLY_B.name};\n|(?<=^static_assert\(sizeof\(Params\) == )\d+", re.M
 )
 _PRINTED_EPILOGUE = re.compile(r"^CT_INLINE void epilogue\(.*?^\}$", re.MULTILINE | re.DOTALL)
 
@@ -71,6 +76,8 @@ def unrounded(problem: GemmProblem) -> GemmProblem | None:
 
 def has_same_interface(old: str, new: str, template: CUTLASSTemplate) -> bool:
     """Whether the launch of the new source suits the binary of the old one."""
+    if f"bool {EARLY_B.name};" in new:
+        old, new = (_NEWER_FIELD.sub("", each) for each in (old, new))
     if is_ours(type(template)):
         return _INTERFACE.findall(old) == _INTERFACE.findall(new) != []
     # A user's launch may depend on anything in the source, and on headers that were not stored.
@@ -83,5 +90,7 @@ def artifact(name: str, today: CUTLASSTemplateCaller, template: CUTLASSTemplate)
     if (key := stored_jobs.key_of(name)) is None:
         return None
     found = replace(Artifact.of(today.request._job, today.request._launch), name=name, key=key)
-    job = found.job()
-    return found if job and has_same_interface(job.source, today.source, template) else None
+    if not (job := found.job()) or not has_same_interface(job.source, today.source, template):
+        return None
+    is_newer = f"bool {EARLY_B.name};" in job.source
+    return found if is_newer else replace(found, launch=without_early_b(found.launch))

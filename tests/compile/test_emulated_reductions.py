@@ -1,4 +1,4 @@
-"""Reductions and inputs by runs: the kernels' own code for them, run on the CPU."""
+"""Reductions, heads and inputs by runs: the kernels' own code for them, run on the CPU."""
 
 import math
 from functools import partial

@@ -82,9 +82,10 @@ def test_siblings_index_their_parameters_in_place(axis, layout, config):
 def test_a_gemv_has_all_its_weights_in_flight_before_it_uses_one(name):
     template, config = kernels.draw(name, 0)
     binary = get_binary(template.generate(config).request._job)
-    before, after = sass(binary.path).split("ACQBULK")  # the wait for the previous kernel
+    # It waits for the previous kernel before its weights' loads or, with `early_b`, after them.
+    before, *_, after = parts = sass(binary.path).split("ACQBULK")
     loads = len(template.problem.graph.products) * config.columns * config.unroll
-    assert "LDG" not in before
+    assert len(parts) == 3 and "LDG" not in before
     assert after.partition("FFMA")[0].count("LDG.E.NA.128") == loads
     assert " 0 bytes stack frame" in binary.report
 

@@ -47,7 +47,9 @@ class Call:
             shared = {x: first[x] for x in first if (x == "a") == (siblings.axis == "n")}
             own = self._sizes()[siblings.axis]
             if (sizes["batch"] or 1) > largest:
-                own = min(own, 16)  # or the reference would take tens of gigabytes
+                own = min(
+                    own, self.problem.graph.head or 16
+                )  # or the reference would take tens of gigabytes
             self.members.append(self._member(sizes | {siblings.axis: own}, shared))
 
     def _size(self, tile, most, multiple):
@@ -89,6 +91,10 @@ class Call:
             sizes[rng.choice("m" if problem.sparse else "k" if self.siblings.sizes else "mnk")] = 0
         for axis in re.findall(r"amax\(.*?,([mn])\)", problem.epilogue or ""):
             sizes[axis] = sizes[axis] or 1
+        if head := problem.graph.head:
+            sizes["n"] += -sizes["n"] % head
+        if problem.graph.norm:
+            sizes["k"] = max(8, sizes["k"] // 8 * 8)
         return sizes
 
     def _strides(self, shape, size_bytes, order):
@@ -157,6 +163,8 @@ class Call:
         sizes = sizes | {f"{x}_blocks": math.ceil(sizes[x] / 128) for x in "nk"}
         if argument.run:
             sizes[argument.dims[0]] = math.ceil(sizes["m"] / argument.run)
+        if argument.head:
+            sizes[argument.dims[1]] = argument.head
         shape = tuple(sizes.get(dim, 1) for dim in argument.dims)
         if argument.role == "offsets":
             return (batch,)
@@ -176,7 +184,8 @@ class Call:
     def _order(self, argument):
         if argument.role == "operand":
             return self.problem.layout[argument.field != "a"]
-        if argument.dims == ("m", "n") and (self.problem.aligned or self.shapes.random() < 0.2):
+        is_matrix = argument.dims[0] == "m" and (argument.dims[1] == "n" or argument.head)
+        if is_matrix and (self.problem.aligned or self.shapes.random() < 0.2):
             return "r"
         return None
 
@@ -236,20 +245,28 @@ class Call:
         for each in self.problem.inputs:
             value = torch.as_tensor(inputs[each.name], device=self.device).double().clone()
             values[each.name] = value[:, None] if each.dims[0] and value.dim() == 1 else value
+            if each.head:
+                weight = inputs[self.problem.inputs[1].name]
+                values[each.name] = value.tile(weight.shape[-1] // each.head)
             if each.run:
                 spread = values[each.name].repeat_interleave(each.run, -2)
                 values[each.name] = spread[..., : inputs["a"].shape[-2], :]
         return values
 
     def _launch(self, inputs, outs):
-        self.caller.request._program(inputs, outs)
+        program = self.caller.request._program
+        if self.values.random() < 0.5:
+            program = program.loading_b_early
+            torch.get_device_module(self.device).synchronize()  # B is written by then
+        program(inputs, outs)
 
     def fault(self):
         """Makes the call, and says what is wrong with it, if anything."""
-        expected, arguments = [], []
+        expected, arguments, first_column = [], [], 0
         for inputs, outs in self.members:
             ends = inputs["offsets"].tolist() if self.problem.grouped else None
-            results = fp64.results(self.problem, self._widened(inputs), ends)
+            results = fp64.results(self.problem, self._widened(inputs), ends, first_column)
+            first_column += outs[0].shape[-1] * (self.siblings.axis == "n")
             for out, (result, slack) in zip(outs, results, strict=True):
                 written = out[: ends[-1]] if ends else out
                 expected.append((written, _bits(written).clone(), result, slack))

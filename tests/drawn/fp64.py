@@ -18,10 +18,24 @@ _ACTIVATIONS = {
 }
 _FUNCTIONS = {
     **{name: getattr(torch, name) for name in ("where", "abs", "relu", "floor")},
-    "max": torch.maximum,
-    "min": torch.minimum,
+    "max": lambda x, y: torch.maximum(x, torch.as_tensor(y).to(x)),
+    "min": lambda x, y: torch.minimum(x, torch.as_tensor(y).to(x)),
     "bf16": lambda x: x.bfloat16().double(),
 }
+
+
+def _head_sum(terms, heads):
+    """`heads` says which one each column is in."""
+    terms, heads = terms.double(), heads - heads[:1]
+    return torch.zeros_like(terms).index_add(-1, heads, terms)[..., heads]
+
+
+def _swap(x, distance, head):
+    order = list(range(x.shape[-1]))
+    for start in range(0, len(order), head):
+        for low in (i for i in range(head - distance) if i % (2 * distance) < distance):
+            order[start + low], order[start + low + distance] = start + low + distance, start + low
+    return x[..., order]
 
 
 def _spread(scales, rows, cols, like):
@@ -34,6 +48,9 @@ def _product(problem, values, b):
     if problem.block_scales:
         a = a * _spread(values["a_blocks"], 1, 128, a)
         b = b * _spread(values["b_blocks"], 128, int(problem.block_scales.split("x")[0]), b)
+    if norm := re.match(r"a = rms_norm\(a, (.*?)(?:\[k\])?, (.*?)\)", problem.epilogue or ""):
+        factor = (a.square().mean(-1, keepdim=True) + float(norm[2])).rsqrt()
+        return (a * eval(norm[1], dict(values))) @ b * factor
     return a @ b
 
 
@@ -43,7 +60,7 @@ def _reduced(name, terms, axis):
     return result, (name == "sum") * SUM_SLACK * terms.abs().sum(dim) / (1 + result.abs())
 
 
-def results(problem, values, ends=None):
+def results(problem, values, ends=None, first_column=0):
     """Pairs of each output and its slack. `values` are fp64, and broadcast against the output."""
     names = dict(values)
     weights = {"acc": "b"} if "b" in values else {"gate": "gate", "up": "up"}
@@ -51,7 +68,10 @@ def results(problem, values, ends=None):
     shape = names[min(weights)].shape
 
     *steps, last = re.sub(r"\[.*?\]", "", problem.epilogue or "acc").split("; ")
-    names |= _FUNCTIONS | _ACTIVATIONS
+    names |= _FUNCTIONS | _ACTIVATIONS | {"sum": _head_sum, "swap": _swap}
+    names["n"] = torch.arange(shape[-1], device=values["a"].device) + first_column
+    if is_normed := "rms_norm" in "".join(steps):
+        del steps[0]
     exec("\n".join(steps), names)
     found = []
     for text in last.split(", "):
@@ -63,7 +83,7 @@ def results(problem, values, ends=None):
         if ends is not None:  # so far, every row has met every group
             parts = zip(result, [0, *ends], ends, strict=False)
             result = torch.cat([group[start:end] for group, start, end in parts])
-        found.append((result, ACTIVATION_SLACK * (text.split("(")[0] in _ACTIVATIONS)))
+        found.append((result, ACTIVATION_SLACK * (is_normed or text.split("(")[0] in _ACTIVATIONS)))
     return found
 
 

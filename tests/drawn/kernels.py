@@ -1,6 +1,7 @@
 """Seeded kernels with free sizes: one of each schedule for each form of problem."""
 
 import random
+import re
 from dataclasses import asdict, replace
 
 import sympy
@@ -52,9 +53,27 @@ DOMAIN_FORMS = {
     "reduced_8_bit": ({"dtype": (*FP8, "int8"), "domains": ("both",)}, EVERY_SCHEDULE),
     "reduced_blocks": ({**_FP8, "domains": ("both",), "block_scales": ("128x128",)}, PROMOTED),
 }
+#: With sums and swaps within a head.
+_UNSWAPPED = tuple(each for each in EVERY_SCHEDULE if each != "swapped")
+DOMAIN_FORMS |= {
+    "heads": ({**_HALF, "domains": ("heads",), "aligned": (True,)}, _UNSWAPPED),
+    "heads_unaligned": ({**_HALF, "domains": ("heads",), "aligned": (False,)}, _UNSWAPPED),
+    "heads_gated": ({**_HALF, "domains": ("heads",), "product": _GATED}, _UNSWAPPED),
+    "heads_8_bit": ({"dtype": (*FP8, "int8"), "domains": ("heads",)}, _UNSWAPPED),
+}
 _FORMS |= DOMAIN_FORMS
+_FORMS["heads_siblings"] = ({**_HALF, "domains": ("heads",), "members": (2, 3)}, _UNSWAPPED)
+_NORMED = [
+    f"a = rms_norm(a, {gain}, 0.01); {rest}"
+    for gain in ("gain[k]", "gain[k]", "1 + gain[k]", "1")
+    for rest in ("acc", "acc + col[n]", "gate * up")
+]
 _DSL_FORMS = ("fused", "unaligned", "gated", "siblings")
-_GEMV_FORMS = ("plain", "fused", "gated", "siblings")
+_GEMV_FORMS = {
+    **{form: _FORMS[form][0] for form in ("plain", "fused", "gated", "siblings")},
+    "normed": {**_HALF, "epilogue": _NORMED},
+    "normed_siblings": {**_HALF, "epilogue": _NORMED[::3], "members": (2, 3)},
+}
 NAMES = [
     *(f"cute-{form}-{each}" for form, (_, schedules) in _FORMS.items() for each in schedules),
     *(f"dsl-{form}-{each}" for form in _DSL_FORMS for each in WHOLE_K),
@@ -77,12 +96,29 @@ _RUNS = (2, 7, 64, 77, 128, 200, 256)
 _REDUCTIONS = ("sum(y,n)", "sum(y,m)", "amax(y,n)", "amax(y,m)", "sum(y > 1,m)", "amax(abs(y),n)")
 
 
+def _head_steps(rng):
+    """A sum's terms are clamped, so that it is exact. No matrix comes before the swap."""
+    head = rng.choice([16, 32, 64, 64, 80, 96, 128, 128, 256])
+    distance = rng.choice([1, head // 2, 8 * rng.randint(1, head // 8 - 1)])
+    period = rng.choice([2, head, head, 3 * head, 24, 7])
+    limit = rng.choice([rng.randint(1, period - 1), period // 2])
+    total = f"sum(max(min(y, 99), -99), n // {head})"
+    return [
+        rng.choice([f"y * gain[n%{head}]", "y + shift[n]", "y * factor[m]"]),
+        rng.choice(["y", f"y + {total}", f"y + {total} - sum(y > 1, n // {head})"]),
+        f"where(n % {period} < {limit}, y * cos[m,n%{head}] - swap(y, {distance}, {head}), y)",
+    ]
+
+
 def _epilogue(rng, product, output_types, domains=None):
     """The text, and the types of its inputs and outputs."""
     used = rng.choices(_INPUTS, k=rng.randint(1, 4))
     if domains in ("runs", "both"):
         used[0] = f"runs[m//{rng.choice(_RUNS)}{rng.choice([',n', ',n', ''])}]"
     steps = [product, *(rng.choice(_STEPS).format(each) for each in used)]
+    if domains == "heads":
+        steps = [product, *(own := _head_steps(rng)), steps[1]]
+        used = [*re.findall(r"\w+\[", "".join(own)), used[0]]
     results = ["y", "y * 0.5", f"{rng.choice(_ACTIVATIONS)}(y * 0.125)", "y > 1"]
     results = rng.sample(results, rng.choice([2, 3])) if rng.random() < 0.4 else results[:1]
     reduced = []
@@ -111,8 +147,9 @@ def _problem(rng, family, choices):
     domains = fields.pop("domains", None)
     if "epilogue" not in fields:
         fields |= _epilogue(rng, product, _FLOATS * 2 + FP8 * (family != "dsl"), domains)
-    siblings = Siblings(rng.choice("mn"), (16,) * members) if members > 1 else ALONE
-    return ct.GemmProblem(1, 1, 1, **fields).with_free_sizes(), siblings
+    problem = ct.GemmProblem(1, 1, 1, **fields).with_free_sizes()
+    sizes = (problem.graph.head or 16,) * members
+    return problem, Siblings(rng.choice("mn"), sizes) if members > 1 else ALONE
 
 
 def _config(rng):
@@ -143,7 +180,7 @@ def draw(name, seed):
     family, form, schedule = name.split("-")
     rng = random.Random(f"{name} {seed}")
     if family == "gemv":
-        problem, siblings = _problem(rng, family, {**_FORMS[form][0], "layout": ("rc",)})
+        problem, siblings = _problem(rng, family, {**_GEMV_FORMS[form], "layout": ("rc",)})
         template = FAMILIES[family].template(problem, H100, siblings)
         return template, rng.choice([x for x in template.configs() if x.unroll == int(schedule)])
     for _ in range(100):

@@ -90,12 +90,12 @@ class StandIn:
             monkeypatch.setattr(benchmark, "run", run_comparison)
 
     def assert_sides_agree(self, subgraph):
-        """From its text alone, with one launch of ours."""
+        """From its text alone, with one launch for each call of ours."""
         subgraph, cpu = Subgraph(subgraph.text), torch.device("cpu")
         sides = contenders.of_subgraph(subgraph, subgraph.calls[0][0].template(cpu).generate(), cpu)
         launches = len(self.launches)
         found, expected = sides.ours(*sides.sets[1]), sides.compile_baseline()(*sides.sets[1])
-        assert (len(self.launches) - launches, len(found)) == (1, len(expected))
+        assert (len(self.launches) - launches, len(found)) == (len(subgraph.calls), len(expected))
         for ours, theirs in zip(found, expected, strict=True):
             assert (ours - theirs).float().norm() < 0.03 * theirs.float().norm()
 

@@ -1,6 +1,7 @@
 """The differential test with torch for each launch, which leaves binding, planning and copying."""
 
 import itertools
+import re
 from functools import partial
 
 import pytest
@@ -14,7 +15,7 @@ from tests.drawn import calls, direct, kernels
 from tests.host.stand_in import StandIn, ints
 
 CPU = torch.device("cpu")
-FORMS = dict.fromkeys(name.split("-")[1] for name in kernels.NAMES)
+FORMS = [x for x in kernels.NAMES if re.fullmatch(r"cute-.*-multicast|gemv-normed.*-1", x)]
 
 
 def faults_of(callers, count=32):
@@ -47,7 +48,7 @@ def test_drawn_calls_match_fp64(form, around_each_launch):
         launch(plan, values)
 
     around_each_launch(checked)
-    assert not faults_of(kernels.callers(f"cute-{form}-multicast", 0)[:1])
+    assert not faults_of(kernels.callers(form, 0)[:1])
 
 
 @pytest.mark.parametrize("name", ["fp64_sm80", "sm80_2_bytes_gated", "sparse_fused"])

@@ -33,7 +33,11 @@ def products_of(problem, inputs):
         if problem.block_scales:
             a = a * _spread(inputs["a_blocks"], a, 1, 128)
             b = b * _spread(inputs["b_blocks"], b, 128, int(problem.block_scales[:-4]))
-        results.append(a @ b)
+        if norm := problem.graph.norm:
+            gain = inputs[norm.gain].double() + norm.offset if norm.gain else 1
+            results.append((a * gain) @ b * (a.square().mean(-1, True) + norm.eps).rsqrt())
+        else:
+            results.append(a @ b)
     return results
 
 
@@ -47,7 +51,8 @@ def compute(plan, values):
         if problem.grouped:
             ends = leaves["offsets"].flatten().tolist()
             parts = [(i, slice(*rows)) for i, rows in enumerate(itertools.pairwise([0, *ends]))]
-        results = evaluate(problem.graph, leaves, torch.float64)
+        first_column = plan._program.siblings.first_columns[member]
+        results = evaluate(problem.graph, leaves, torch.float64, first_column)
         for argument, result in zip(problem.outputs, results, strict=True):
             out = leaves[argument.name]
             if argument.reduced_axis:

@@ -120,8 +120,11 @@ class FakeGpu:
             return [self.empty(x.shape, x.strides, x.dtype, x.device_beside(device)) for x in found]
 
         def measure(*args, real=benchmark._measure):
-            has_subgraph = args[-1] is not None
-            return real(*args) if has_subgraph else benchmark.Outcome(9.0, 10.0)
+            """Two calls save more together than apart."""
+            if (subgraph := args[-1]) is None:
+                return benchmark.Outcome(9.0, 10.0)
+            outcome = real(*args)
+            return outcome if len(subgraph.calls) == 1 else benchmark.Outcome(1.0, 10.0)
 
         def times(timed, sets):
             return {name: Timing([9.0 if name == "ours" else 10.0]) for name in timed}

@@ -5,6 +5,7 @@ from cutlass_templates.build.toolchain import find_toolchain
 from cutlass_templates.codegen.families import collective, dsl, gemv, hopper
 from cutlass_templates.codegen.families.family import Family
 from cutlass_templates.space import collective as collective_space
+from cutlass_templates.space import gemv as gemv_space
 from cutlass_templates.space import sm90
 from cutlass_templates.spec.collective import CollectiveConfig
 from cutlass_templates.spec.config import GemmConfig
@@ -47,6 +48,9 @@ _GEMV = Family(
     config_type=GemvConfig,
     find_compiler=find_toolchain,
     capabilities=(90,),
+    dtypes=gemv_space.DTYPES,
+    features=gemv.GemvTemplate._features,
+    check_types=gemv_space.check_types,
     quotas=gemv.quotas,
     goes_first=True,
 )

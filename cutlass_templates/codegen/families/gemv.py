@@ -1,6 +1,7 @@
 """`GemvTemplate`: the kernel for one row of A, as in decoding with a batch of one."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import sympy
@@ -14,9 +15,11 @@ from cutlass_templates.space import gemv as space
 from cutlass_templates.spec.collective import AlignedArg
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.epilogue.expression import unparse
+from cutlass_templates.spec.features import Feature
 from cutlass_templates.spec.gemv_config import GemvConfig
 from cutlass_templates.spec.launch import (
     BATCH,
+    EARLY_B,
     ArgInfo,
     K,
     KernelArg,
@@ -35,6 +38,7 @@ class GemvTemplate(CUTLASSTemplate):
 
     template_file = TEMPLATES / "gemv" / "gemv.cu.jinja"
     include_dirs = (TEMPLATES / "gemv" / "include", TEMPLATES / "collective" / "include")
+    _features = frozenset({Feature.NORM})
 
     def __init__(self, problem: GemmProblem, gpu: str | Device, siblings: Siblings) -> None:
         super().__init__(problem, gpu)
@@ -58,6 +62,7 @@ class GemvTemplate(CUTLASSTemplate):
             args=(
                 *map(_arg, (*self.problem.inputs, *self.problem.outputs)),
                 *(SizeArg(name, "int", value) for name, value in sizes.items()),
+                EARLY_B,
             ),
             grid=(BATCH * M * sympy.ceiling(N / config.columns, evaluate=False),),
             threads=32 * config.warps,
@@ -77,6 +82,7 @@ class GemvTemplate(CUTLASSTemplate):
                 "kUnroll": config.unroll,
                 "kMembers": self._siblings.count,
             },
+            "norm": self.problem.graph.norm and asdict(self.problem.graph.norm),
             **describe_fusion(self.problem),
         }
 
@@ -99,4 +105,4 @@ def _arg(argument: Argument) -> KernelArg:
         return ArgInfo(field, "float")
     if argument.role == "operand":
         return AlignedArg(field, field, field != "a", has_whole_rows=True)
-    return TensorArg(field, field)
+    return (AlignedArg if argument.role == "gain" else TensorArg)(field, field)

@@ -9,6 +9,7 @@ import sympy
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.codegen.families import hopper_reductions
+from cutlass_templates.codegen.families.hopper_heads import describe_heads
 from cutlass_templates.codegen.families.wgmma import describe_wgmma
 from cutlass_templates.codegen.printers.cpp import instruction_count
 from cutlass_templates.codegen.template import CUTLASSTemplate
@@ -21,6 +22,7 @@ from cutlass_templates.spec.features import Feature
 from cutlass_templates.spec.formats import BlockScaled
 from cutlass_templates.spec.launch import (
     BATCH,
+    EARLY_B,
     RESIDENT_CLUSTERS,
     ArgInfo,
     K,
@@ -69,7 +71,7 @@ def unrolls_chunks(problem: GemmProblem, kernel: sm90.Kernel) -> bool:
             stored = len(problem.outputs) - len(problem.reduced_outputs)
             chunks = 2 * values // kernel.chunk_cols
             count += chunks * stored * _STRIDED_CHUNK_INSTRUCTIONS
-    return count <= _MAX_UNROLLED_INSTRUCTIONS
+    return count <= _MAX_UNROLLED_INSTRUCTIONS or problem.graph.has_heads
 
 
 class CuteGemmTemplate(CUTLASSTemplate):
@@ -80,9 +82,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
     """
 
     template_file = TEMPLATES / "cute" / "gemm.cu.jinja"
-    _features = frozenset(
-        {Feature.BLOCK_SCALES, Feature.GROUPS, Feature.REDUCTIONS, Feature.RUN_INPUTS}
-    )
+    _features = frozenset(Feature) - {Feature.SPARSE, Feature.NORM}
 
     def __init__(
         self,
@@ -158,6 +158,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
         rows, cols = (N, M) if config.swap_ab else (M, N)
         sizes = {"rows": rows, "cols": cols, "depth": K, "batches": BATCH}
         args += [SizeArg(name, "int", value) for name, value in sizes.items()]
+        args.append(EARLY_B)
         if kernel.workspace_bytes:
             args.append(WorkspaceArg("workspace", "uint64_t", kernel.workspace_bytes, kernel.team))
         down = sympy.ceiling(rows / (config.tile_m * config.cluster_m), evaluate=False)
@@ -198,6 +199,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
         }
         return {
             **hopper_reductions.describe_reductions(problem, kernel),
+            "heads": describe_heads(problem.graph),
             "has_run_inputs": Feature.RUN_INPUTS in problem.features,
             "summary": [
                 f"GEMM:     {problem.dtype}, layout {problem.layout}, {self.device.arch}",
@@ -300,6 +302,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
         else:
             name = "Scalar"
         place = "" if offset is None else f", /*Offset*/ {offset}"
+        place += f", /*Head*/ {argument.head}" if argument.head else ""
         cpp = f"ct::{name}<Gemm, {argument.dtype.cutlass_type}{knobs}{place}>"
         if uses_tma:
             return cpp, TensorMapArg(field, field, False, (kernel.chunk_cols, sm90.CHUNK_ROWS))
@@ -311,8 +314,10 @@ class SiblingTemplate(CuteGemmTemplate):
 
     def __init__(self, problem: GemmProblem, gpu: str | Device, siblings: Siblings) -> None:
         super().__init__(problem, gpu)
-        if problem.features:
-            raise CantImplementError(f"a horizontal fusion cannot {problem.features[0].value}")
+        if lacking := [each for each in problem.features if each != Feature.HEADS]:
+            raise CantImplementError(f"a horizontal fusion cannot {lacking[0].value}")
+        if siblings.axis == "n" and any(x % (problem.graph.head or 1) for x in siblings.sizes):
+            raise CantImplementError("each GEMM of a horizontal fusion must have whole heads")
         self._siblings = siblings
 
 

@@ -64,7 +64,8 @@ def check_types(problem: GemmProblem) -> None:
         if not able:
             wanted = " and ".join(each.value for each in problem.features)
             raise CantImplementError(f"no kernel can {wanted}")
-        next((x for x in able if x.multiplies(problem)), able[-1]).check_types(problem)
+        widest = max(reversed(able), key=lambda family: len(family.dtypes))
+        next((x for x in able if x.multiplies(problem)), widest).check_types(problem)
     except CantImplementError:
         if not has_registered_template(problem):
             raise

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from cutlass_templates.spec.epilogue.heads import LOCAL
 from cutlass_templates.spec.epilogue.ir import Epilogue
 from cutlass_templates.spec.epilogue.ops import KERNEL_OPS, OpDef
 
@@ -14,7 +15,8 @@ class Statement(NamedTuple):
 
 
 def parameters(graph: Epilogue) -> list[str]:
-    return [*graph.products, *(f"in_{each.name}" for each in graph.inputs)]
+    supplied = sorted(node.text for node in graph.nodes if node.op == LOCAL)
+    return [*graph.products, *(f"in_{each.name}" for each in graph.inputs), *supplied]
 
 
 def statements(

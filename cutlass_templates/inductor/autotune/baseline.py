@@ -84,7 +84,8 @@ def as_compiled(task: Task, inputs: Sequence[Any], **options: Any) -> Baseline:
     stages = LibraryCalls(task.problem, is_stacked=task.is_stacked)
 
     def apart(*values: Any) -> list[torch.Tensor]:
-        return [x for own in task.siblings.shares(values) for x in task.results_of(stages(*own))]
+        members = zip(task.siblings.shares(values), task.siblings.first_columns, strict=True)
+        return [x for own, at in members for x in task.results_of(stages(*own, first_column=at))]
 
     def stacked(a: torch.Tensor, weight: torch.Tensor, *rest: Any) -> list[torch.Tensor]:
         whole = a @ weight

@@ -22,7 +22,10 @@ from cutlass_templates.inductor.graph import nodes, semi_structured, shapes
 from cutlass_templates.inductor.task import Task
 
 #: Beside pointwise operators, views and reductions, Inductor computes these inside other kernels.
-_OTHER_FUSIBLE = ("cat", "constant_pad_nd", "full", "iota", "select_scatter", "slice_scatter")
+_OTHER_FUSIBLE = (
+    *("cat", "constant_pad_nd", "full", "iota", "rev"),
+    *("select_scatter", "slice_scatter"),
+)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _NUMBERS = {"inf": math.inf, "nan": math.nan}

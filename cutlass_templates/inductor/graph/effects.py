@@ -38,8 +38,12 @@ def interval(node: Node) -> int:
 
 def place(node: Node) -> tuple[object, ...]:
     """Nodes of one place have no effect between them, and share their stream and memory pool."""
+    return interval(node), *placement(node)
+
+
+def placement(node: Node) -> tuple[object, ...]:
     annotations = node.meta.get("custom") or {}
-    return interval(node), *(annotations.get(key) for key in _PLACEMENT)
+    return tuple(annotations.get(key) for key in _PLACEMENT)
 
 
 def are_together(nodes: Iterable[Node]) -> bool:

@@ -69,6 +69,12 @@ def is_transposed_gemm(node: Node) -> bool:
     return sparse is not None and sparse.out_layout == "c"
 
 
+def is_inference(graph: Graph) -> bool:
+    """AOTAutograd names the inputs of a forward graph, and of its backward one."""
+    names = (node.name for node in graph.find_nodes(op="placeholder"))
+    return not any(name.startswith(("primals_", "tangents_")) for name in names)
+
+
 def copy_of(graph: Graph) -> Graph:
     copied = Graph()
     copied.output(copied.graph_copy(graph, {}))
@@ -92,6 +98,12 @@ def is_view(node: Node) -> bool:
     """A part of a list counts too, as those of a split do."""
     is_part = node.target is operator.getitem
     return is_part or is_reshape(node) or getattr(node.target, "is_view", False)
+
+
+def has_strided_reader(node: Node) -> bool:
+    """Whether an `as_strided` reads it or a view of it, and so depends on its layout."""
+    readers = (user for view in reached([node], is_view) for user in view.users)
+    return any("as_strided" in op_name(each) for each in readers)
 
 
 def is_reduction(node: Node) -> bool:

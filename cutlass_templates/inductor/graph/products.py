@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor.fallback import require_worth_building
-from cutlass_templates.inductor.graph import nodes, semi_structured, shapes
+from cutlass_templates.inductor.graph import nodes, norms, semi_structured, shapes
 from cutlass_templates.inductor.graph.schemas import arguments
 from cutlass_templates.runtime.cusparselt import has_whole_blocks
 from cutlass_templates.spec.dtypes import DTYPES
@@ -41,6 +41,8 @@ class Product:
     extras: tuple[Extra, ...] = ()
     #: Those of the problem that the operands do not show.
     fields: tuple[tuple[str, Any], ...] = ()
+    #: What is left to do of a norm that a pass has taken off A.
+    norm: norms.Deferred | norms.RowNorm | None = None
 
 
 def _require(condition: object, reason: str) -> None:
@@ -128,7 +130,9 @@ def product_of(gemm: Node) -> Product:
     if sparse := semi_structured.linear(gemm):
         return Product(sparse.bias, fields=(("sparse", True), ("out_layout", sparse.out_layout)))
     bias: Any = gemm.args[0] if len(gemm.args) == 3 else None
-    return Product(bias, gemm.kwargs.get("alpha", 1), gemm.kwargs.get("beta", 1))
+    alpha, beta, norm = gemm.kwargs.get("alpha", 1), gemm.kwargs.get("beta", 1), norms.left_to(gemm)
+    gains = (Extra(norm.gain),) if isinstance(norm, norms.RowNorm) and norm.gain else ()
+    return Product(bias, alpha, beta, extras=gains, norm=norm)
 
 
 def can_pair(gemm: Node, other: Node) -> bool:
@@ -138,7 +142,7 @@ def can_pair(gemm: Node, other: Node) -> bool:
     except CantImplementError:
         return False
     dtypes = {nodes.value(nodes.operands(each)[1]).dtype for each in (gemm, other)}
-    is_alike = (first.fields, first.extras) == (second.fields, second.extras) and len(dtypes) == 1
+    is_alike = len({(x.fields, x.extras, x.norm) for x in (first, second)}) == len(dtypes) == 1
     return is_alike and "block_scales" not in dict(first.fields)
 
 

@@ -19,7 +19,8 @@ from cutlass_templates.inductor.graph import nodes
 NARROW = (torch.bfloat16, torch.float16)
 #: In a node's meta, it makes Inductor round that node's 16-bit inputs and result.
 BARRIER = "low_precision_pointwise_barrier"
-_STORE_AT_ONCE = "inductor_realize_to_strides"
+#: There too, it makes Inductor store the value where it is computed.
+STORE_AT_ONCE = "inductor_realize_to_strides"
 _MAGNIFIED = "cutlass_templates_is_magnified"
 _BITCAST = nodes.aten.view.dtype
 _MAGNIFIERS = (
@@ -58,7 +59,7 @@ def keep_stores(delayed: Node, call: Node) -> None:
         readers = {x for view in views for x in view.users if not _loads_from_memory(x)} - {*views}
         first = base if base is operand else delayed  # with no view between, it is stored at once
         if any(first < x < call for x in readers):
-            base.meta[_STORE_AT_ONCE] = True
+            base.meta[STORE_AT_ONCE] = True
 
 
 def _magnifies(reader: Node) -> bool:

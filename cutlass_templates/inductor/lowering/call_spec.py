@@ -47,7 +47,11 @@ def make_spec(task: Task, routes: Sequence[Route]) -> str:
         }
         for route in routes
     ]
-    text = json.dumps({"format": FORMAT, **task.to_json(), "routes": listed}, separators=(",", ":"))
+    return _text({"format": FORMAT, **task.to_json(), "routes": listed})
+
+
+def _text(fields: dict[str, Any]) -> str:
+    text = json.dumps(fields, separators=(",", ":"))
     return text.replace('"', "'")  # cpp_wrapper puts it between double quotes as it is
 
 
@@ -71,6 +75,16 @@ def _reading(spec: str) -> Iterator[dict[str, Any]]:
 def task_of(spec: str) -> Task:
     with _reading(spec) as data:
         return Task.from_json(data)
+
+
+def with_early_b(spec: str) -> str:
+    with _reading(spec) as data:
+        return _text(data | {"early_b": True})
+
+
+def loads_b_early(spec: str) -> bool:
+    with _reading(spec) as data:
+        return data.get("early_b") is True
 
 
 def kernels_of(spec: str, device: torch.device) -> list[tuple[float, CUTLASSTemplateCaller | None]]:

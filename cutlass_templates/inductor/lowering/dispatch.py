@@ -13,7 +13,12 @@ from cutlass_templates.errors import CapturingError, OtherSizesError, TooFewSMsE
 from cutlass_templates.inductor.autotune import baseline
 from cutlass_templates.inductor.fallback import report_failure
 from cutlass_templates.inductor.lowering import custom_ops, eager
-from cutlass_templates.inductor.lowering.call_spec import kernels_of, make_spec, task_of
+from cutlass_templates.inductor.lowering.call_spec import (
+    kernels_of,
+    loads_b_early,
+    make_spec,
+    task_of,
+)
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime.program import Program
 from cutlass_templates.workload import recorder
@@ -28,6 +33,8 @@ def programs_of(spec: str, device: torch.device) -> list[tuple[float, Program | 
     """Pairs of the largest M and its built kernel, or None for the baseline."""
     found = kernels_of(spec, device)
     result = [(max_m, x.request._program.for_any_size if x else None) for max_m, x in found]
+    if loads_b_early(spec):
+        result = [(max_m, x and x.loading_b_early) for max_m, x in result]
     for build in [pool.submit(program.job) for _, program in result if program]:
         build.result()
     return result

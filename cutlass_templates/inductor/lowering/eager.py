@@ -35,7 +35,8 @@ def compute(task: Task, inputs: Sequence[torch.Tensor], outs: Sequence[torch.Ten
     """Fills the problem's outputs, those of each sibling in turn."""
     stages, shares = _stages(task.problem, inputs[0].dim() == 3), task.siblings.shares
     with compat.DisableAutocast(), torch.no_grad():
-        for own, own_outs in zip(shares(inputs), shares(outs), strict=True):
+        members = zip(shares(inputs), shares(outs), task.siblings.first_columns, strict=True)
+        for own, own_outs, at in members:
             values = map(_as_torch_takes_it, task.problem.inputs, own)
-            for out, result in zip(own_outs, stages(*values), strict=True):
+            for out, result in zip(own_outs, stages(*values, first_column=at), strict=True):
                 out.copy_(result)

@@ -131,15 +131,14 @@ def _with_strides_of(node: Node, value: Value) -> Value:
 
 def _rewrite(convolution: Node, patches: Patches, edited: _AsGemm) -> Rewrite:
     region = epilogue.region_of(edited.edit(patches))
-    inner = epilogue.rewrite_of(Task(region.problem), [region], None, edited.read, [convolution])
-    edited.results.update(inner.results)
+    calls = edited.translate(epilogue.rewrite_of(Task(region.problem), [region]))
     replaced = [x for x, twin in edited.twins.items() if x is convolution or twin in region.members]
     results = {
         node: _with_strides_of(node, Op(aten.permute.default, (edited.read(twin), edited.back)))
         for node in replaced
         if (twin := edited.twins[node]).users.keys() - set(region.members)
     }
-    return Rewrite(tuple(replaced), inner.calls, results)
+    return Rewrite(tuple(replaced), calls, results)
 
 
 def propose(convolution: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:

@@ -1,7 +1,7 @@
 """Epilogue fusion: one call for a GEMM, or a gated pair, and the region that follows it."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -91,10 +91,10 @@ def _shape_argument(node: Node, region: Region) -> Any:
     return None if node in region.gemms else node.args[1]
 
 
-def _inputs(region: Region, read: Callable[[Node], Value]) -> Iterator[Value]:
-    yield read(nodes.operands(region.gemms[0])[0])
-    yield from (read(nodes.operands(each)[1]) for each in region.gemms)
-    yield from (_shaped(read(source.node), source.shape) for source in region.sources)
+def _inputs(region: Region) -> Iterator[Value]:
+    yield nodes.operands(region.gemms[0])[0]
+    yield from (nodes.operands(each)[1] for each in region.gemms)
+    yield from (x if isinstance(x, Op) else _shaped(x.node, x.shape) for x in region.sources)
     for extra in products.product_of(region.gemms[0]).extras:
         if extra.is_transposed:
             yield Op(aten.permute.default, (extra.node, [1, 0]))
@@ -104,20 +104,8 @@ def _inputs(region: Region, read: Callable[[Node], Value]) -> Iterator[Value]:
             yield extra.node
 
 
-def rewrite_of(
-    task: Task,
-    regions: Sequence[Region],
-    cat: Node | None = None,
-    read: Callable[[Node], Value] = lambda node: node,
-    gemms: Sequence[Node] = (),
-) -> Rewrite:
-    """One call for these regions.
-
-    Args:
-        cat: The node that the task's packed outputs stand for.
-        read, gemms: For regions in a graph that is changed for the time being: how to get each
-            input from the user's own nodes, and the user's own GEMMs.
-    """
+def rewrite_of(task: Task, regions: Sequence[Region], cat: Node | None = None) -> Rewrite:
+    """One call for these regions. `cat` is the node that the task's packed outputs stand for."""
     readers = [
         {node: _shape_argument(node, region) for node in holders}
         for region in regions
@@ -129,8 +117,8 @@ def rewrite_of(
         readers.append({cat: shape and [*shape[:-1], nodes.value(cat).shape[-1]]})
     call = Call(
         task,
-        tuple(value for region in regions for value in _inputs(region, read)),
-        tuple(gemms or (gemm for region in regions for gemm in region.gemms)),
+        tuple(value for region in regions for value in _inputs(region)),
+        tuple(gemm for region in regions for gemm in region.gemms),
         nodes.symbolic_sizes(regions[0].gemms[0]),
     )
     results = {
@@ -141,7 +129,7 @@ def rewrite_of(
     return Rewrite(tuple(node for each in regions for node in each.members), (call,), results)
 
 
-def _rewrite_alone(region: Region) -> Rewrite:
+def rewrite_alone(region: Region) -> Rewrite:
     cat, packed = packing_cat(region)
     return rewrite_of(Task(region.problem, packed=packed), [region], cat)
 
@@ -185,11 +173,11 @@ def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:
     would it meet the sum that Inductor makes of a GEMV, or its padded GEMM.
     """
     region = region_of(gemm)
-    rewrite = _rewrite_alone(region)
+    rewrite = rewrite_alone(region)
     if extended := _extended(gemm, region):
-        larger = _rewrite_alone(extended)
+        larger = rewrite_alone(extended)
         if has_kernels(larger.calls[0]):
-            yield replace(larger, smaller=rewrite)
+            yield replace(larger, smaller=(rewrite,))
     is_plain = region.members == (gemm,) and nodes.op_name(gemm) in CHOICE_OPS
     is_fixed = "m" not in rewrite.calls[0].symbolic and nodes.WAS_A_SUM not in gemm.meta
     is_fixed = is_fixed and nodes.PADDED_ROWS not in gemm.meta

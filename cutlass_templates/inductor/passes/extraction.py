@@ -19,7 +19,7 @@ from cutlass_templates.inductor.autotune import subgraph_text
 from cutlass_templates.inductor.autotune.subgraph import Subgraph, structured_inputs
 from cutlass_templates.inductor.graph import effects, nodes, rounding, shapes
 from cutlass_templates.inductor.passes import padding
-from cutlass_templates.inductor.passes.rewrite import Rewrite
+from cutlass_templates.inductor.passes.rewrite import Rewrite, fake_value
 
 #: Inductor puts no more than this many operations into one kernel.
 _MAX_NEIGHBOURS = 64
@@ -199,6 +199,9 @@ def extract(rewrite: Rewrite) -> Subgraph:
         read,
         lambda op, args: writer.op(op.target, args, op.kwargs),
         lambda call, inputs: writer.call(call.task, inputs),
+        shared=lambda op: writer.input(
+            fake_value(op)
+        ),  # a graph computes it once, not once a layer
     )
     replaced = {*rewrite.subgraph, *rewrite.results}
     for node in ordered:

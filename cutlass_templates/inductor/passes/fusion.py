@@ -19,6 +19,7 @@ from cutlass_templates.inductor.fallback import falling_back, require_usable
 from cutlass_templates.inductor.graph import nodes, products, rounding
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.inductor.passes import (
+    early_b,
     epilogue,
     extraction,
     gemv,
@@ -95,13 +96,19 @@ class _Compiling:
             self._known[key] = _select(rewrite, subgraph)
         return self._known[key]
 
+    def _smaller_saving_us(self, rewrite: Rewrite) -> float:
+        return sum(
+            max(_saving_us(self._selections(x)), self._smaller_saving_us(x))
+            for x in rewrite.smaller
+        )
+
     def take(self, rewrite: Rewrite, notes: list[str]) -> Mapping[Call, str] | None:
         if isinstance(selections := self._selections(rewrite), str):
             notes.append(selections)
             return None
         if rewrite.smaller and selections[0].outcome:
             own_us = _saving_us(selections)
-            smaller_us = _saving_us(self._selections(rewrite.smaller))
+            smaller_us = self._smaller_saving_us(rewrite)
             if own_us < smaller_us:
                 notes.append(
                     f"a smaller fusion saves {smaller_us:.1f} us, "
@@ -126,8 +133,8 @@ def _prebuild(graph: Graph, policy: _Compiling) -> None:
     for gemm, rewrite in rewrite_driver.preview(graph, policy):
         tasks = []
         if rewrite:
-            smaller = None if rewrite.calls[0].task.is_forced else rewrite.smaller
-            for each in filter(None, (rewrite, smaller)):
+            for each in (tried := [rewrite]):
+                tried += () if each.calls[0].task.is_forced else each.smaller
                 tasks += [call.task for call in each.calls]
                 timed.setdefault(each.calls[0].task, each)
         elif not nodes.is_gemm(gemm):
@@ -163,4 +170,5 @@ def fuse(graph: Graph) -> None:
     unsupported.record(graph)
     padding.restore(nodes.gemms_in(graph))
     gemv.decompose(graph)
+    early_b.allow(graph)
     rounding.keep_in_templates(graph)

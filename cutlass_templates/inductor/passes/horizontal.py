@@ -21,7 +21,7 @@ Axis = Literal["m", "n"]
 #: For each side that siblings may be joined along: its dimension, and the operand that they share.
 _SIDES: dict[Axis, tuple[int, int]] = {"n": (-1, 0), "m": (-2, 1)}
 #: Of the GEMMs that share an operand, so that matching stays linear in their number.
-_MAX_TRIED = 2 * MAX_SIBLINGS
+MAX_TRIED = 2 * MAX_SIBLINGS
 
 
 def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:
@@ -36,17 +36,17 @@ def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:
     if not has_siblings or (first := region_of(gemm)) is None:
         return
     for axis, (_, shared) in _SIDES.items():
-        if (form := _form(first, axis)) is None:
+        if (form := form_of(first, axis)) is None:
             continue
         group = [first]
         later = (x for x in nodes.sharing_operand(first.gemms[0], shared) if x > first.gemms[0])
-        for other in heapq.nsmallest(_MAX_TRIED, later):
+        for other in heapq.nsmallest(MAX_TRIED, later):
             if (
                 len(group) < MAX_SIBLINGS
                 and effects.are_together([first.gemms[0], other])
                 and (region := region_of(other))
-                and _form(region, axis) == form
-                and _are_independent([*group, region])
+                and form_of(region, axis) == form
+                and are_independent([*group, region])
             ):
                 group.append(region)
         if len(group) > 1:
@@ -57,11 +57,14 @@ def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:
 
 
 def _can_join(region: Region) -> bool:
-    device = nodes.value(region.gemms[0]).device
-    return runs_hoppers_kernels(region.problem, device) and not region.problem.extras
+    """A norm is taken only where the GEMV kernel runs, and that has siblings too."""
+    problem, device = region.problem, nodes.value(region.gemms[0]).device
+    return bool(problem.graph.norm) or (
+        runs_hoppers_kernels(problem, device) and not problem.extras
+    )
 
 
-def _form(region: Region, axis: Axis) -> object:
+def form_of(region: Region, axis: Axis) -> object:
     """What siblings must have in common. None for a region that can have none."""
     size = nodes.value(region.gemms[0]).shape[_SIDES[axis][0]]
     is_whole = isinstance(size, int) and size % SIZE_MULTIPLE == 0
@@ -72,7 +75,7 @@ def _form(region: Region, axis: Axis) -> object:
     return region.problem.with_free_sizes([axis]), nodes.value(region.gemms[0]).dim()
 
 
-def _are_independent(regions: Sequence[Region]) -> bool:
+def are_independent(regions: Sequence[Region]) -> bool:
     """Whether all can run at one point, as none needs another."""
     members = [node for region in regions for node in region.members]
     if len(set(members)) < len(members):

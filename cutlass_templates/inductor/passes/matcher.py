@@ -15,7 +15,8 @@ from torch.fx import Node
 from cutlass_templates.codegen.torch_ops import TORCH_OPS
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.inductor.graph import broadcast, effects, nodes, products, reductions, shapes
-from cutlass_templates.inductor.passes.region import Absorb, Region, Rules, build_region, outputs_of
+from cutlass_templates.inductor.passes.region import Region, build_region
+from cutlass_templates.inductor.passes.translation import Absorb, Rules, outputs_of
 
 #: For each value of the result, across its matrix inputs and outputs: so many of 2 bytes, which all
 #: need shared memory, or of 4 for fp32 and 8 for fp64.
@@ -41,7 +42,7 @@ def match_all(
     Nodes are dropped from its end until it is legal. After that, those that Inductor could compute
     inside their readers are dropped if that stores less, as in the backward pass of a norm.
     """
-    grown = _grow(gemms, takes_runs)
+    grown = grow(gemms, takes_runs)
     best = None
     for size in range(len(grown), len(gemms) - 1, -1):
         if best and not all(map(nodes.is_fusible_by_inductor, grown[size].users)):
@@ -54,7 +55,7 @@ def match_all(
             return None if is_worse else best
         stored_bytes = sum(nodes.value(each[0]).dtype.itemsize for each in outputs_of(members))
         if best is None or stored_bytes < best.stored_bytes:
-            best = _cheapest(gemms, members, Rules(emulate_casts, takes_runs)) or best
+            best = cheapest(gemms, members, Rules(emulate_casts, takes_runs)) or best
     return best
 
 
@@ -74,7 +75,7 @@ def with_reductions(region: Region, emulate_casts: bool) -> Region | None:
     kernel then gets the reduction almost for free.
     """
     gemms, result = region.gemms, nodes.value(region.gemms[0]).shape
-    grown = _grow(gemms, takes_runs=True)
+    grown = grow(gemms, takes_runs=True)
     found = [
         user
         for node in grown
@@ -90,10 +91,10 @@ def with_reductions(region: Region, emulate_casts: bool) -> Region | None:
     readers = (x for node in members.difference(found) for x in node.users if x not in members)
     if any(map(nodes.is_fusible_by_inductor, readers)):
         return None
-    return _cheapest(gemms, sorted(members), Rules(emulate_casts, takes_runs=True))
+    return cheapest(gemms, sorted(members), Rules(emulate_casts, takes_runs=True))
 
 
-def _cheapest(gemms: Sequence[Node], members: Sequence[Node], rules: Rules) -> Region | None:
+def cheapest(gemms: Sequence[Node], members: Sequence[Node], rules: Rules) -> Region | None:
     """Of the ways to take in the producers of the inputs, the one that moves the fewest bytes."""
     plain = products.plain_problem(gemms[0])
     options = []
@@ -138,7 +139,7 @@ def _pairs(gemm: Node) -> Iterator[tuple[Node, Node]]:
             yield (gemm, other) if gemm < other else (other, gemm)
 
 
-def _grow(gemms: Sequence[Node], takes_runs: bool) -> list[Node]:
+def grow(gemms: Sequence[Node], takes_runs: bool) -> list[Node]:
     """The GEMMs and the nodes that can follow them, in the graph's order."""
     if not effects.are_together(gemms):
         return []
@@ -167,6 +168,15 @@ def _grow(gemms: Sequence[Node], takes_runs: bool) -> list[Node]:
                 if node in members and _is_step(user):
                     hopeful.add(user)
     return list(members) if members.keys() >= set(gemms) else []
+
+
+def leading_to(last: Node, grown: Sequence[Node]) -> list[Node]:
+    """Of the grown nodes, `last` and those that it is computed from."""
+    needed = {last}
+    for node in reversed(grown):
+        if not needed.isdisjoint(node.users):
+            needed.add(node)
+    return [node for node in grown if node in needed]
 
 
 def _is_matrix(source: Node, reader: Node) -> bool:

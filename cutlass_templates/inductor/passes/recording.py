@@ -43,8 +43,8 @@ def _note(rewrite: Rewrite) -> None:
             subgraph=text if call is rewrite.calls[0] and len(text) <= MAX_SUBGRAPH_CHARS else "",
         )
         recorder.note(row)
-    if rewrite.smaller:
-        _note(rewrite.smaller)
+    for smaller in rewrite.smaller:
+        _note(smaller)
 
 
 class _Recording:

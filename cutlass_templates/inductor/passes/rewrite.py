@@ -22,6 +22,8 @@ class Op:
     args: tuple[Any, ...]
     #: These hold no tensor.
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+    #: Whether an equal node that is there already will do. So every layer reads one rotary table.
+    is_shared: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +54,13 @@ class Call:
 Value = Node | Op | Call
 
 
+def fake_value(value: Any) -> Any:
+    """Of a node, or of an `Op` that reads no `Call`."""
+    if isinstance(value, Op):
+        return value.target(*map_aggregate(value.args, fake_value), **value.kwargs)
+    return value.meta["val"] if isinstance(value, Node) else value
+
+
 @dataclass(frozen=True, eq=False)
 class Rewrite:
     #: The nodes whose work the calls do. The calls go after the last of them.
@@ -59,8 +68,8 @@ class Rewrite:
     calls: tuple[Call, ...]
     #: What takes the place of each node that the rest of the graph reads.
     results: Mapping[Node, Value]
-    #: A rewrite of fewer of the same nodes. This one is taken only if it saves more than that.
-    smaller: "Rewrite | None" = None
+    #: What would be tried for its GEMMs in its place. It is taken only if it saves more than they.
+    smaller: tuple["Rewrite", ...] = ()
 
     @property
     def gemms(self) -> list[Node]:
@@ -78,14 +87,20 @@ class Rewrite:
         node: Callable[[Node], Any],
         op: Callable[[Op, tuple[Any, ...]], Any],
         call: Callable[[Call, list[Any]], Any],
+        shared: Callable[[Op], Any] | None = None,
     ) -> dict[Node, Any]:
-        """`results` in another form. Each `Op` and `Call` is built once, after its arguments."""
+        """`results` in another form. Each `Op` and `Call` is built once, after its arguments.
+
+        `shared` builds those `Op`s that are, with no need of their arguments.
+        """
         built: dict[Op | Call, Any] = {}
 
         def visit(value: Any) -> Any:
             if not isinstance(value, Op | Call):
                 return node(value) if isinstance(value, Node) else value
-            if value not in built and isinstance(value, Op):
+            if value not in built and isinstance(value, Op) and value.is_shared and shared:
+                built[value] = shared(value)
+            elif value not in built and isinstance(value, Op):
                 built[value] = op(value, map_aggregate(value.args, visit))
             elif value not in built and isinstance(value, Call):
                 built[value] = call(value, [*map(visit, value.inputs)])

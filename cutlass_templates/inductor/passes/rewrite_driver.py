@@ -16,18 +16,26 @@ from cutlass_templates.inductor.passes import (
     convolution,
     epilogue,
     gated,
+    heads,
     horizontal,
     matcher,
+    norm,
     splice,
 )
 from cutlass_templates.inductor.passes.rewrite import Call, Rewrite
 
 #: Yields the rewrites that start at a GEMM, the best first. It is also given the GEMMs of those
-#: that were rejected. It raises CantImplementError for a GEMM that we cannot take at all.
-Pass = Callable[[Node, Collection[Node]], Iterator[Rewrite]]
+#: that were rejected. A string tells the report why something that it has found cannot be fused.
+#: It raises CantImplementError for a GEMM that we cannot take at all.
+Pass = Callable[[Node, Collection[Node]], Iterator[Rewrite | str]]
 
 #: Each stage goes over all the GEMMs that are left, and tries its passes on each in order.
-STAGES: Sequence[Sequence[Pass]] = ((gated.propose,), (horizontal.propose, epilogue.propose))
+STAGES: Sequence[Sequence[Pass]] = (
+    (norm.propose,),
+    (heads.propose,),
+    (gated.propose,),
+    (horizontal.propose, epilogue.propose),
+)
 
 
 class Policy(Protocol):
@@ -52,7 +60,9 @@ def check(rewrite: Rewrite) -> None:
         raise CantImplementError("the rewrite needs a value that is computed after it")
 
 
-def _proposals(gemm: Node, passes: Sequence[Pass], rejected: Collection[Node]) -> Iterator[Rewrite]:
+def _proposals(
+    gemm: Node, passes: Sequence[Pass], rejected: Collection[Node]
+) -> Iterator[Rewrite | str]:
     passes = passes if nodes.is_gemm(gemm) else (convolution.propose,)
     return (rewrite for propose in passes for rewrite in propose(gemm, rejected))
 
@@ -65,7 +75,8 @@ def preview(graph: Graph, policy: Policy) -> Iterator[tuple[Node, Rewrite | None
             continue
         with contextlib.suppress(CutlassTemplatesError):  # `run` will meet it, and report it
             policy.require(gemm)
-            rewrite = next(_proposals(gemm, [x for stage in STAGES for x in stage], ()), None)
+            proposals = _proposals(gemm, [x for stage in STAGES for x in stage], ())
+            rewrite = next((x for x in proposals if isinstance(x, Rewrite)), None)
             if rewrite:  # a GEMM that feeds this epilogue will find its own gone
                 covered.update(rewrite.gemms, matcher.feeding(rewrite.subgraph))
             yield gemm, rewrite
@@ -87,11 +98,12 @@ def run(graph: Graph, policy: Policy) -> None:
     for passes in STAGES:
         is_last, rejected = passes is STAGES[-1], set[Node]()
         for gemm in convolutions.products_in(graph) if is_last else nodes.gemms_in(graph):
-            own, rewrites = notes.setdefault(gemm, []), list[Rewrite]()
+            own, proposals = notes.setdefault(gemm, []), list[Rewrite | str]()
             with falling_back(gemm, own if is_last else []):
                 policy.require(gemm)
-                rewrites = list(_proposals(gemm, passes, rejected))
-            for rewrite in rewrites:
+                proposals = list(_proposals(gemm, passes, rejected))
+            own += (x for x in proposals if isinstance(x, str))
+            for rewrite in (x for x in proposals if isinstance(x, Rewrite)):
                 if _try(rewrite, policy, own):
                     break
                 rejected.update(rewrite.gemms)

@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from cutlass_templates.inductor.graph import nodes, rounding
+from cutlass_templates.inductor.graph import nodes, rounding, twins
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.inductor.passes.rewrite import Call, Op, Rewrite
 
@@ -25,7 +25,13 @@ def apply(rewrite: Rewrite, specs: Mapping[Call, str]) -> None:
     graph, added = gemm.graph, list[Node]()
 
     def add_op(op: Op, args: tuple[Any, ...]) -> Node:
-        return nodes.add_node(graph, gemm, op.target, *args, **op.kwargs)
+        node = nodes.add_node(graph, gemm, op.target, *args, **op.kwargs)
+        if op.is_shared and (twin := twins.earliest(node)) is not node:
+            graph.erase_node(node)
+            node = twin
+        if op.is_shared and op.target is nodes.aten.clone.default:
+            node.meta[rounding.STORE_AT_ONCE] = True  # or each call would get a copy of its own
+        return node
 
     def add_call(call: Call, inputs: list[Node]) -> Node:
         target = dispatch.FUSED_ONE_OP if call.has_one_result else dispatch.FUSED_OP

@@ -1,12 +1,14 @@
 """`TemporaryEdit`: shows the matcher a graph in another form, and then puts it back."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from cutlass_templates.inductor.graph import nodes
-from cutlass_templates.inductor.passes.rewrite import Op, Value
+from cutlass_templates.inductor.passes.rewrite import Call, Op, Rewrite, Value
 
 _Self = TypeVar("_Self")
 
@@ -20,8 +22,8 @@ class TemporaryEdit:
         self.added: list[Node] = []
         #: The new node that each of the user's has handed its readers to.
         self.stand_ins: dict[Node, Node] = {}
-        #: What a call of ours gives for a new node.
-        self.results: dict[Node, Value] = {}
+        #: What takes the place of a new node, or of one that a translated rewrite replaces.
+        self._results: dict[Node, Value] = {}
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -41,9 +43,12 @@ class TemporaryEdit:
 
     def redirect(self, node: Node, stand_in: Node) -> None:
         for user in list(node.users):
-            self._saved.setdefault(user, (user.args, user.kwargs))
-            user.replace_input_with(node, stand_in)
+            self.replace_input(user, node, stand_in)
         self.stand_ins[node] = stand_in
+
+    def replace_input(self, user: Node, old: Node, new: Node) -> None:
+        self._saved.setdefault(user, (user.args, user.kwargs))
+        user.replace_input_with(old, new)
 
     def detach(self, *candidates: Node) -> None:
         """Those that nothing reads stop reading their own inputs."""
@@ -54,9 +59,32 @@ class TemporaryEdit:
 
     def read(self, node: Node) -> Value:
         """How to get the node's value once the edit is undone."""
-        if node not in self.added:
-            return node
-        if node not in self.results:
+        if node in self.added and node not in self._results:
             args: Any = map_arg(node.args, self.read)  # type: ignore[arg-type]
-            self.results[node] = Op(node.target, args, node.kwargs)
-        return self.results[node]
+            self._results[node] = Op(node.target, args, node.kwargs)
+        return self._results.get(node, node)
+
+    def translate(self, inner: Rewrite) -> tuple[Call, ...]:
+        """Its calls, in terms of the user's own nodes. From now on, `read` gives their results."""
+        calls: dict[Call, Call] = {}
+
+        def call(old: Call, inputs: list[Value]) -> Call:
+            gemms = dict.fromkeys(self._like if x in self.added else x for x in old.gemms)
+            return calls.setdefault(old, replace(old, inputs=tuple(inputs), gemms=tuple(gemms)))
+
+        self._results |= inner.build(self.read, lambda op, args: replace(op, args=args), call)
+        return tuple(calls[each] for each in inner.calls)
+
+    def rewrite(self, inner: Iterable[Rewrite], replaced: Iterable[Node]) -> Rewrite:
+        """These rewrites as one. The edit has `replaced` some more of the user's nodes."""
+        calls, members, results = list[Call](), list[Node](), dict[Node, Value]()
+        for each in inner:
+            calls += self.translate(each)
+            members += each.subgraph
+            results |= {x: self.read(x) for x in each.results if x not in self.added}
+        inside = {*members, *self.added}
+        results |= {
+            x: self.read(new) for x, new in self.stand_ins.items() if new.users.keys() - inside
+        }
+        own = dict.fromkeys([*replaced, *(x for x in members if x not in self.added)])
+        return Rewrite(tuple(own), tuple(calls), results)

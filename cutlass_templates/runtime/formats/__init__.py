@@ -4,8 +4,9 @@ from cutlass_templates.errors import CantImplementError
 from cutlass_templates.runtime.formats.block_scaled import BlockScaledOperands
 from cutlass_templates.runtime.formats.dense import Operands
 from cutlass_templates.runtime.formats.grouped import GroupedOperands
+from cutlass_templates.runtime.formats.normed import NormedOperands
 from cutlass_templates.runtime.formats.two_four import TwoFourOperands
-from cutlass_templates.spec.formats import BlockScaled, Dense, Format, Grouped, TwoFour
+from cutlass_templates.spec.formats import BlockScaled, Dense, Format, Grouped, Normed, TwoFour
 from cutlass_templates.spec.problem import GemmProblem
 
 __all__ = ["Operands", "operands_of"]
@@ -15,6 +16,7 @@ _CLASSES: dict[type[Format], type[Operands]] = {
     TwoFour: TwoFourOperands,
     BlockScaled: BlockScaledOperands,
     Grouped: GroupedOperands,
+    Normed: NormedOperands,
 }
 
 

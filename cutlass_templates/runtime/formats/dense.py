@@ -91,6 +91,10 @@ class Operands:
         own: torch.Tensor = views[field][block.batches]
         return own[:, block.rows] if field == "a" else own
 
+    def scaled(self, sums: torch.Tensor, views: Mapping[str, Any], block: Block) -> torch.Tensor:
+        """The product, from the exact sums of a block's `values`."""
+        return sums
+
     # The baseline, and compiled graphs
 
     def baseline(

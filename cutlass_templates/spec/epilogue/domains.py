@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 #: Twice this still fits the kernel's 32-bit row numbers.
 MAX_RUN = 2**30
-_INDEX = re.compile(r"(?P<m>m(?://(?P<run>[1-9]\d{0,9}))?)?(?:(?(m),)(?P<n>n))?")
+_INDEX = re.compile(
+    r"(?P<m>m(?://(?P<run>[1-9]\d{0,9}))?)?(?:(?(m),)(?P<n>n(?:%(?P<head>[1-9]\d{0,9}))?))?"
+)
 
 
 @dataclass(frozen=True)
@@ -14,19 +16,23 @@ class Domain:
     #: How many neighbouring rows share a value: 1 if each has its own, and 0 if all share one.
     run: int = 0
     by_column: bool = False
+    #: The columns after which the values repeat, as a table's do in each head. 0 if they never do.
+    head: int = 0
 
     @classmethod
     def parse(cls, index: str) -> "Domain | None":
-        """From an input's index with no spaces: "", "n", "m", "m,n", "m//8" or "m//8,n"."""
+        """From an input's index with no spaces: "", "n", "m", "m,n", "m//8,n" or "m,n%64"."""
         if not (found := _INDEX.fullmatch(index)):
             return None
         run = int(found["run"] or bool(found["m"]))
-        return cls(run, bool(found["n"])) if run <= MAX_RUN else None
+        head = int(found["head"] or 0)
+        return cls(run, bool(found["n"]), head) if run <= (1 if head else MAX_RUN) else None
 
     @property
     def dims(self) -> tuple[str, str]:
         """Those of an `Argument` that holds its values."""
-        return {0: "", 1: "m"}.get(self.run, f"m//{self.run}"), "n" * self.by_column
+        columns = f"n%{self.head}" if self.head else "n" * self.by_column
+        return {0: "", 1: "m"}.get(self.run, f"m//{self.run}"), columns
 
     def __or__(self, other: "Domain") -> "Domain":
         """That of a value that is computed from one of each."""

@@ -12,7 +12,18 @@ from functools import lru_cache
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.spec.epilogue import functions
 from cutlass_templates.spec.epilogue.domains import REDUCED
-from cutlass_templates.spec.epilogue.ir import GATED, PLAIN, Builder, Epilogue, Operand
+from cutlass_templates.spec.epilogue.ir import (
+    COLUMNS,
+    GATED,
+    HEAD_SUM,
+    PLAIN,
+    SWAP,
+    Builder,
+    Epilogue,
+    Norm,
+    Operand,
+    constant_text,
+)
 from cutlass_templates.spec.epilogue.ops import OPS, REDUCTIONS
 
 MAX_LENGTH = 16_384
@@ -28,6 +39,11 @@ def _operator_type(symbol: str) -> type[ast.AST]:
 
 _OPERATORS = {_operator_type(symbol): name for name, symbol in _SYMBOLS.items()}
 _CONSTANTS = {"inf": math.inf, "nan": math.nan}
+_MAX_FP32 = 3.4e38
+_NORM_FORM = (
+    "a norm is the first statement, as in `a = rms_norm(a, gain[k], 1e-6)`; "
+    "its gain may also be `1 + gain[k]`, or 1"
+)
 #: These are the other arguments of a call, so no input can be passed under their names.
 _RESERVED = re.compile(r"a|b|epilogue|out|out_dtype|stream")
 
@@ -40,6 +56,33 @@ def check_input_name(name: str) -> str:
     return name
 
 
+def _whole(node: ast.expr) -> int:
+    if not isinstance(node, ast.Constant) or type(node.value) is not int:
+        raise InvalidInputError(f"`{_shorten(ast.unparse(node))}` must be a whole number")
+    return node.value
+
+
+def _norm(call: ast.Call) -> Norm:
+    def number(node: ast.expr) -> float:
+        match node:
+            case ast.Constant(value=int() | float() as value) if value <= _MAX_FP32:
+                return float(constant_text(value))
+        raise InvalidInputError(_NORM_FORM)
+
+    if call.keywords or len(call.args) != 3 or ast.unparse(call.args[0]) != "a":
+        raise InvalidInputError(_NORM_FORM)
+    gain, offset, eps = call.args[1], 0.0, number(call.args[2])
+    if isinstance(gain, ast.BinOp) and isinstance(gain.op, ast.Add):
+        gain, added = sorted((gain.left, gain.right), key=lambda x: isinstance(x, ast.Constant))
+        offset = number(added)
+    match gain:
+        case ast.Subscript(value=ast.Name(id=name), slice=ast.Name(id="k")):
+            return Norm(check_input_name(name), offset, eps)
+        case ast.Constant(value=1) if not offset:
+            return Norm(None, 0.0, eps)
+    raise InvalidInputError(_NORM_FORM)
+
+
 class _Parser:
     def __init__(self, is_fp64: bool) -> None:
         self.builder = Builder(is_fp64)
@@ -48,6 +91,10 @@ class _Parser:
     def program(self, statements: list[ast.stmt]) -> Epilogue:
         for statement in statements[:-1]:
             match statement:
+                case ast.Assign(
+                    targets=[ast.Name(id="a")], value=ast.Call(func=ast.Name(id="rms_norm")) as call
+                ) if statement is statements[0]:
+                    self.builder.norm = _norm(call)
                 case ast.Assign(targets=[ast.Name(id=name)], value=value):
                     self.locals[name] = self.operand(value, 0)
                 case _:
@@ -83,6 +130,24 @@ class _Parser:
                 return -value if isinstance(value, float) else self.builder.op("neg", value)
             case ast.UnaryOp(op=ast.Invert(), operand=inner):
                 return apply("logical_not", inner)
+            case ast.Compare(
+                left=ast.BinOp(left=ast.Name(id="n"), op=ast.Mod(), right=period),
+                ops=[ast.Lt()],
+                comparators=[limit],
+            ):
+                return self.builder.columns(_whole(period), _whole(limit))
+            case ast.Call(
+                func=ast.Name(id="sum"),
+                args=[terms, ast.BinOp(left=ast.Name(id="n"), op=ast.FloorDiv(), right=head)],
+                keywords=[],
+            ):
+                return self.builder.head_sum(self.operand(terms, depth + 1), _whole(head))
+            case ast.Call(func=ast.Name(id="swap"), args=args, keywords=named):
+                if named or len(args) != 3:
+                    raise InvalidInputError("write swap(x, distance, head), as in swap(x, 64, 128)")
+                return self.builder.swap(self.operand(args[0], depth + 1), *map(_whole, args[1:]))
+            case ast.Call(func=ast.Name(id="rms_norm")):
+                raise InvalidInputError(_NORM_FORM)
             case (
                 ast.BinOp(left=left, op=op, right=right)
                 | ast.Compare(left=left, ops=[op], comparators=[right])
@@ -148,7 +213,13 @@ def unparse(epilogue: Epilogue) -> str:
     needs_brackets: list[bool] = []
     depths: list[int] = []
     for node, uses in zip(epilogue.nodes, epilogue.uses, strict=True):
-        if not node.args:
+        if node.op == COLUMNS:
+            text = "n % {} < {}".format(*node.numbers)
+        elif node.op == HEAD_SUM:
+            text = f"sum({texts[node.args[0]]}, n // {node.text})"
+        elif node.op == SWAP:
+            text = "swap({}, {}, {})".format(texts[node.args[0]], *node.numbers)
+        elif not node.args:
             text = str(inputs[node.text]) if node.op == "input" else node.text
         elif node.op in REDUCTIONS:
             text = f"{node.op}({texts[node.args[0]]}, {node.text})"
@@ -158,7 +229,7 @@ def unparse(epilogue: Epilogue) -> str:
         else:
             text = f"{node.op}({', '.join(texts[arg] for arg in node.args)})"
         depth = 1 + max((depths[arg] for arg in node.args), default=0)
-        brackets = node.op in _SYMBOLS or text.startswith("-")
+        brackets = node.op in (*_SYMBOLS, COLUMNS) or text.startswith("-")
         if node.args and (uses > 1 or depth >= MAX_DEPTH // 2):
             name = f"{prefix}{len(statements)}"
             statements.append(f"{name} = {text}")
@@ -166,4 +237,7 @@ def unparse(epilogue: Epilogue) -> str:
         texts.append(text)
         needs_brackets.append(brackets)
         depths.append(depth)
+    if norm := epilogue.norm:
+        gain = f"{norm.gain}[k]" + f" + {norm.offset}" * bool(norm.offset) if norm.gain else 1
+        statements.insert(0, f"a = rms_norm(a, {gain}, {norm.eps})")
     return "; ".join([*statements, ", ".join(texts[index] for index in epilogue.outputs)])

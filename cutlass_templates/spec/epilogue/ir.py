@@ -2,7 +2,8 @@
 
 A value is a float or a bool. Floats are computed in fp32, or in fp64 if the operands are.
 Each value has a domain. Pointwise operations join those of their arguments, and a reduction
-turns one value for each element into one for each row or column.
+turns one value for each element into one for each row or column. Within a head, a run of columns
+that one tile holds, values may also be summed, and swapped between columns.
 """
 
 import math
@@ -13,7 +14,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.spec.epilogue.domains import ELEMENT, REDUCED, WHOLE, Domain
+from cutlass_templates.spec.epilogue.domains import COLUMN, ELEMENT, REDUCED, WHOLE, Domain
 from cutlass_templates.spec.epilogue.ops import OPS, REDUCTIONS, SELECTIONS
 
 #: An input's index, as `Domain.parse` reads it.
@@ -22,11 +23,20 @@ Kind = str
 MAX_NODES = 128
 PLAIN = ("acc",)
 GATED = ("gate", "up")
+#: The `op`s of `sum(x, n // head)`, `swap(x, distance, head)` and `n % period < limit`.
+HEAD_SUM, SWAP, COLUMNS = "head_sum", "swap", "columns"
+#: A head is whole chunks of the kernel's epilogue, in one tile.
+HEAD_MULTIPLE, MAX_HEAD = 16, 256
+#: A thread holds two neighbouring columns in each eight, and swaps only its own values.
+SWAP_MULTIPLE = 8
+MAX_PERIOD = 2**30
+_LEAF_DOMAINS = {"product": ELEMENT, COLUMNS: COLUMN}
 
 
 @dataclass(frozen=True)
 class Node:
-    #: A key of OPS or of REDUCTIONS, or a leaf: "product", "input" or "const".
+    #: A key of OPS or of REDUCTIONS, HEAD_SUM, SWAP, or a leaf: "product", "input", "const" or
+    #: COLUMNS.
     op: str
     #: The positions of earlier nodes.
     args: tuple[int, ...] = ()
@@ -36,7 +46,12 @@ class Node:
 
     @property
     def is_bool(self) -> bool:
-        return self.op in OPS and OPS[self.op].result == "b"
+        return self.op == COLUMNS or (self.op in OPS and OPS[self.op].result == "b")
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        """Those of a HEAD_SUM, a SWAP or a COLUMNS, in the order in which they are written."""
+        return tuple(map(int, self.text.split(",")))
 
 
 @dataclass(frozen=True)
@@ -48,8 +63,8 @@ class Input:
     def domain(self) -> Domain:
         if (domain := Domain.parse(self.kind)) is None:
             raise InvalidInputError(
-                f"`{self.name}` must be indexed by [n], [m], [m,n], or by runs of rows "
-                "as in [m // 256] and [m // 256, n]"
+                f"`{self.name}` must be indexed by [n], [m], [m,n], by runs of rows as in "
+                "[m // 256] and [m // 256, n], or within a head as in [n % 64] and [m, n % 64]"
             )
         return domain
 
@@ -62,6 +77,16 @@ class Reduction(NamedTuple):
     output: int
     name: str
     axis: str
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Each row of A is multiplied by `rsqrt(mean(a * a) + eps) * (gain[k] + offset)`."""
+
+    #: The name of a vector of A's type, or None for a gain of 1.
+    gain: str | None
+    offset: float
+    eps: float
 
 
 @dataclass(frozen=True)
@@ -78,10 +103,26 @@ class Epilogue:
     #: Whether it computes in fp64. Then its constants keep all their digits, and
     #: its `fp32` rounds a float. Pickled requests hold this name.
     is_wide: bool = False
+    norm: Norm | None = None
 
     @property
     def is_identity(self) -> bool:
-        return len(self.nodes) == 1 and self.outputs == (0,) and self.products == PLAIN
+        is_product = len(self.nodes) == 1 and self.outputs == (0,) and self.products == PLAIN
+        return is_product and not self.norm
+
+    @cached_property
+    def head(self) -> int:
+        """The columns of a head. 0 if it names none."""
+        return max(_heads(self.nodes, self.inputs), default=0)
+
+    @property
+    def has_heads(self) -> bool:
+        """Whether a value depends on another column, or on where its own lies."""
+        return bool(self.head) or any(node.op == COLUMNS for node in self.nodes)
+
+    @property
+    def swap_distance(self) -> int:
+        return next((node.numbers[0] for node in self.nodes if node.op == SWAP), 0)
 
     @property
     def reductions(self) -> tuple[Reduction, ...]:
@@ -103,6 +144,22 @@ class Epilogue:
         for index in (*self.outputs, *(arg for node in self.nodes for arg in node.args)):
             counts[index] += 1
         return tuple(counts)
+
+
+def _heads(nodes: Sequence[Node], inputs: Sequence[Input]) -> set[int]:
+    found = {node.numbers[-1] for node in nodes if node.op in (HEAD_SUM, SWAP)}
+    return found | {each.domain.head for each in inputs if each.domain.head}
+
+
+def _check_heads(graph: Epilogue) -> None:
+    if len(heads := _heads(graph.nodes, graph.inputs)) > 1:
+        raise InvalidInputError(f"it has heads of {min(heads)} columns and of {max(heads)}")
+    if any(head % HEAD_MULTIPLE or not 0 < head <= MAX_HEAD for head in heads):
+        raise InvalidInputError(
+            f"a head must be a multiple of {HEAD_MULTIPLE} columns, up to {MAX_HEAD}"
+        )
+    if len({node.text for node in graph.nodes if node.op == SWAP}) > 1:
+        raise InvalidInputError("each swap() must have the same distance")
 
 
 def to_fp32(value: float) -> float:
@@ -144,6 +201,7 @@ class Builder:
         self._positions: dict[Node, int] = {}
         self._domains: list[Domain] = []
         self._kinds: dict[str, Kind] = {}
+        self.norm: Norm | None = None
 
     def product(self, name: str) -> Value:
         return self._add(Node("product", text=name), ELEMENT)
@@ -156,12 +214,47 @@ class Builder:
             )
         return self._add(Node("input", text=name), domain)
 
+    def copy(self, graph: Epilogue) -> list[Value]:
+        """Adds a graph that has no reduction, and gives its outputs."""
+        kinds, values = {each.name: each.kind for each in graph.inputs}, list[Value]()
+        for node in graph.nodes:
+            if node.op == "input":
+                values.append(self.input(node.text, kinds[node.text]))
+            else:
+                own = Node(node.op, tuple(values[arg].index for arg in node.args), node.text)
+                values.append(self._add(own, _LEAF_DOMAINS.get(node.op, WHOLE)))
+        return [values[index] for index in graph.outputs]
+
     def reduce(self, name: str, operand: Operand, axis: str) -> Value:
         value = self.to_float(operand)
         self._require_pointwise(value.index)
         if self._domains[value.index] != ELEMENT:
             raise InvalidInputError(f"{name}() needs a value that varies with both m and n")
         return self._add(Node(name, (value.index,), axis), REDUCED[axis])
+
+    def head_sum(self, operand: Operand, head: int) -> Value:
+        """The sum over each head, at each of its columns."""
+        value = self.to_float(operand)
+        if self._domains[value.index] != ELEMENT:
+            raise InvalidInputError("sum() needs a value that varies with both m and n")
+        self._require_in_registers(value, "a head's sum", HEAD_SUM, SWAP)
+        return self._add(Node(HEAD_SUM, (value.index,), str(head)))
+
+    def swap(self, operand: Operand, distance: int, head: int) -> Value:
+        """Within each head, the first `distance` columns change places with the next, and so on."""
+        if not 0 < distance < head or (distance > 1 and distance % SWAP_MULTIPLE):
+            raise InvalidInputError(
+                f"swap() needs a distance of 1 or a multiple of {SWAP_MULTIPLE}, within its head"
+            )
+        value = self.to_float(operand)
+        self._require_in_registers(value, "swap()")
+        return self._add(Node(SWAP, (value.index,), f"{distance},{head}"))
+
+    def columns(self, period: int, limit: int) -> Value:
+        """Whether `n % period < limit`."""
+        if not 0 < limit < period <= MAX_PERIOD:
+            raise InvalidInputError("in n % period < limit, the limit must lie within the period")
+        return self._add(Node(COLUMNS, text=f"{period},{limit}"), COLUMN)
 
     def op(self, name: str, *args: Operand) -> Value:
         if name == "fp32" and len(args) == 1 and not self.is_bool(args[0]):
@@ -243,9 +336,23 @@ class Builder:
                 + (" and ".join(f"`{name}`" for name in sorted(used)) or "none of them")
             )
         inputs = tuple(Input(n.text, self._kinds[n.text]) for n in nodes if n.op == "input")
-        return Epilogue(
-            tuple(nodes), results, inputs, PLAIN if len(used) == 1 else GATED, self.is_fp64
-        )
+        products = PLAIN if len(used) == 1 else GATED
+        graph = Epilogue(tuple(nodes), results, inputs, products, self.is_fp64, self.norm)
+        _check_heads(graph)
+        return graph
+
+    def _require_in_registers(self, value: Value, reader: str, *refused: str) -> None:
+        """A matrix input passes through shared memory once, a few columns at a time."""
+        behind = [value.index]
+        for index in behind:
+            node, domain = self._nodes[index], self._domains[index]
+            if node.op == "input" and domain.run and domain.by_column:
+                raise InvalidInputError(
+                    f"{reader} cannot read `{node.text}`, which varies with both m and n"
+                )
+            if node.op in refused:
+                raise InvalidInputError(f"{reader} cannot read a swap(), or another head's sum")
+            behind += [arg for arg in node.args if arg not in behind]
 
     def _convert(self, operand: Operand, letter: str) -> Value:
         if self.is_bool(operand) == (letter == "b"):

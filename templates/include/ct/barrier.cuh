@@ -89,8 +89,8 @@ struct RingCursor {
   }
 };
 
-// Dependent launch: a kernel may start early, but must not read or write global memory until
-// its predecessor has finished.
+// Dependent launch: a kernel may start early, but until its predecessor has finished it must not
+// write global memory, nor read any that a running kernel may write.
 __device__ __forceinline__ void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }

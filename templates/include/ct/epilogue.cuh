@@ -1,12 +1,19 @@
 // Drives a printed epilogue over a warp's chunks.
 #pragma once
 
+#include <type_traits>
+
 #include "ct/inputs.cuh"
 #include "ct/mainloop.cuh"
 #include "ct/math.cuh"
 #include "ct/outputs.cuh"
 
 namespace ct {
+
+template <class Fusion, class = void>
+constexpr bool kHasHeads = false;
+template <class Fusion>
+constexpr bool kHasHeads<Fusion, std::void_t<typename Fusion::Heads>> = true;
 
 // `Fusion` is the printed part: it names the inputs and outputs, and computes a chunk.
 template <class G, class Fusion>
@@ -38,11 +45,16 @@ struct Epilogue {
     }
   }
 
+  // A head's columns must meet in one warp, so under split-K each split finishes whole warps' rows.
+  __device__ bool finishes_heads() const {
+    return G::kSplitK == 1 || (at.warp % G::kSplitK == Scheduler<G>::split() && at.row(0) < at.rows());
+  }
+
   // Before the main loop, which then hides the latency of these loads.
   __device__ __forceinline__ void begin(const Tile& tile) {
     at.tile = tile;
 #pragma unroll
-    for (int chunk = 0; chunk < kSlots; ++chunk) stage(chunk);
+    for (int chunk = 0; chunk < kSlots && finishes_heads(); ++chunk) stage(chunk);
     fusion.for_each_input(at.params(), [&](auto& input, const auto& source) { input.fetch(source, at); });
   }
 
@@ -50,16 +62,23 @@ struct Epilogue {
     fusion.for_each_input(at.params(), [&](auto& input, const auto&) { input.publish(at); });
   }
 
-  // Unrolled, the selection below costs nothing. A long epilogue stays a loop, to bound the
-  // compile time and the code size, and pays one move a value.
+  // After `publish`. Unrolled, the selection below costs nothing. A long epilogue stays a loop, to
+  // bound the compile time and the code size, and pays one move a value.
   __device__ __forceinline__ void run(Accumulators<G>& acc) {
-    publish();
+    if constexpr (kHasHeads<Fusion>) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) fusion.sum_heads(at, chunk, acc);
+    }
 #pragma unroll(G::kUnrollChunks ? kChunks : 1)
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      Fragment<G> sums[G::kProducts];
-      select<0, kChunks>(acc, chunk, sums);
       Fragment<G> results[Fusion::kOutputs];
-      compute(chunk, sums, results);
+      if constexpr (kHasHeads<Fusion>) {
+        compute(chunk, acc, results);
+      } else {
+        Fragment<G> sums[G::kProducts];
+        select<0, kChunks>(acc, chunk, sums);
+        compute(chunk, sums, results);
+      }
       if (kFlushesLate && chunk > 0) flush(chunk - 1);
       write(chunk, results);
       if (!kFlushesLate) flush(chunk);
@@ -88,7 +107,8 @@ struct Epilogue {
     __syncwarp();
   }
 
-  __device__ __forceinline__ void compute(int chunk, const Fragment<G>* sums, Fragment<G>* results) {
+  template <class Sums>
+  __device__ __forceinline__ void compute(int chunk, Sums& sums, Fragment<G>* results) {
     if constexpr (kStagesInputs) {
       at.input_slot = chunk % kSlots;
       loaded[at.input_slot].wait(loaded_phases >> at.input_slot & 1);

@@ -49,6 +49,7 @@ __device__ __forceinline__ void consume(const typename G::Params* members, Stora
       reduce_and_finish(acc, epilogue, smem);
       break;
     } else {
+      epilogue.publish();
       epilogue.run(acc);
     }
   }

@@ -26,6 +26,16 @@ __device__ __forceinline__ Fragment<G> filled(float value) {
   return result;
 }
 
+// The column of an input that a column of the tile reads. Those past the edge repeat the last one.
+template <int Head, class G>
+__device__ __forceinline__ int source_column(const Place<G>& at, int col_in_tile) {
+  if constexpr (Head > 0) {
+    return col_in_tile % Head;
+  } else {
+    return ::min(at.tile.col + col_in_tile, at.params().cols - 1);
+  }
+}
+
 // A number passed with the launch.
 template <class G>
 struct Number : Input<G> {
@@ -73,7 +83,8 @@ struct RowVector : Input<G> {
 };
 
 // One value a column. The warpgroup loads it together and shares it, as fp32, at `Offset`.
-template <class G, class T, int Offset>
+// Here and below, an input with a `Head` has that many columns, which every head of a tile reads.
+template <class G, class T, int Offset, int Head = 0>
 struct ColumnVector : Input<G> {
   static constexpr int kEach = (G::kTileN + kGroupThreads - 1) / kGroupThreads;
   T values[kEach];
@@ -81,7 +92,7 @@ struct ColumnVector : Input<G> {
   __device__ void fetch(const Tensor<const T>& source, const Place<G>& at) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
-      values[i] = source(at.tile.batch, 0, ::min(at.tile.col + column(i), at.params().cols - 1));
+      values[i] = source(at.tile.batch, 0, source_column<Head>(at, column(i)));
     }
   }
 
@@ -105,22 +116,23 @@ struct ColumnVector : Input<G> {
     return result;
   }
 
- private:
-  __device__ static int column(int i) { return i * kGroupThreads + threadIdx.x % kGroupThreads; }
   __device__ static float* shared(const Place<G>& at) {
     return reinterpret_cast<float*>(at.scratch + Offset) + at.group() * G::kTileN;
   }
+
+ private:
+  __device__ static int column(int i) { return i * kGroupThreads + threadIdx.x % kGroupThreads; }
 };
 
 // A whole matrix that TMA loads a few chunks ahead of their use.
-template <class G, class T, int Offset>
+template <class G, class T, int Offset, int Head = 0>
 struct StagedMatrix : Input<G> {
   using Buffer = ChunkBuffer<G, T, Offset, G::kInputSlots>;
   static constexpr int kStagedBytes = Buffer::kBytes;
 
   __device__ void stage(const CUtensorMap& map, const Place<G>& at, int chunk, int slot, Barrier& loaded) {
-    cute::SM90_TMA_LOAD_3D::copy(
-        &map, &loaded.word, kEvictNormal, Buffer(at, slot).base, at.col(chunk), at.row(chunk), at.tile.batch);
+    const int col = Head ? source_column<Head>(at, at.col_in_tile(chunk)) : at.col(chunk);
+    cute::SM90_TMA_LOAD_3D::copy(&map, &loaded.word, kEvictNormal, Buffer(at, slot).base, col, at.row(chunk), at.tile.batch);
   }
 
   __device__ Fragment<G> read(const CUtensorMap&, const Place<G>& at, int) const {
@@ -129,14 +141,14 @@ struct StagedMatrix : Input<G> {
 };
 
 // A whole matrix with any strides, read a value at a time.
-template <class G, class T>
+template <class G, class T, int Head = 0>
 struct StridedMatrix : Input<G> {
   __device__ Fragment<G> read(const Tensor<const T>& source, const Place<G>& at, int chunk) const {
     Fragment<G> result;
 #pragma unroll
     for (int i = 0; i < Fragment<G>::kSize; ++i) {
       const int row = ::min(at.row(chunk) + Fragment<G>::row(at.lane, i), at.params().rows - 1);
-      const int col = ::min(at.col(chunk) + Fragment<G>::col(at.lane, i), at.params().cols - 1);
+      const int col = source_column<Head>(at, at.col_in_tile(chunk) + Fragment<G>::col(at.lane, i));
       result[i] = static_cast<float>(source(at.tile.batch, row, col));
     }
     return result;

@@ -25,8 +25,30 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
   const int rank = scheduler.rank();
   uint32_t unit = scheduler.first_unit();
 
+  const auto load = [&](bool is_lhs, uint32_t block, uint32_t stage) {
+    const auto& params = scheduler.owner(members, tile);
+    const int k = first_k + block * G::kTileK;
+    if (is_lhs) {
+      // Weights that are read only once should not drive a model's activations out of L2.
+      const bool is_streamed = G::kSwapped && params.cols <= G::kTileN && params.batches == 1;
+      G::Lhs::load(&params.lhs0, smem.full[stage], smem.lhs(stage), tile.batch, tile.row, k, rank,
+                   is_streamed ? kEvictFirst : kEvictNormal);
+    } else {
+      G::Rhs::load(&params.rhs0, smem.full[stage], smem.rhs(stage), tile.batch, tile.col, k, rank);
+    }
+  };
+
+  // With `early_b`, no kernel that may still be running writes B. So the ring fills with it meanwhile.
+  uint32_t early = !G::kGrouped && members->early_b ? ::min(k_blocks, uint32_t{G::kStages}) : 0;
+#pragma unroll 1
+  for (uint32_t block = 0; block < early; ++block) {
+    smem.full[block].expect_bytes(Storage<G>::kStageBytes);
+    load(G::kSwapped, block, block);
+  }
   wait_for_previous_kernel();
   let_next_kernel_start();
+#pragma unroll 1
+  for (uint32_t block = 0; block < early; ++block) load(!G::kSwapped, block, block);
   if constexpr (G::kGrouped) {
     // The grid is sized for the most units that any offsets could give.
     if (!scheduler.seek(unit)) return;
@@ -34,20 +56,16 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
   }
 
   RingCursor<G::kStages> cursor;
+  cursor.skip(early);
   while (true) {
-    const auto& params = scheduler.owner(members, tile);
-    // Weights that are read only once should not drive a model's activations out of L2.
-    const bool is_streamed = G::kSwapped && params.cols <= G::kTileN && params.batches == 1;
 #pragma unroll 1
-    for (uint32_t block = 0; block < k_blocks; ++block, cursor.step()) {
-      const int k = first_k + block * G::kTileK;
-      Barrier& full = smem.full[cursor.stage];
+    for (uint32_t block = early; block < k_blocks; ++block, cursor.step()) {
       smem.empty[cursor.stage].wait(cursor.phase ^ 1);
-      full.expect_bytes(Storage<G>::kStageBytes);
-      G::Lhs::load(&params.lhs0, full, smem.lhs(cursor.stage), tile.batch, tile.row, k, rank,
-                   is_streamed ? kEvictFirst : kEvictNormal);
-      G::Rhs::load(&params.rhs0, full, smem.rhs(cursor.stage), tile.batch, tile.col, k, rank);
+      smem.full[cursor.stage].expect_bytes(Storage<G>::kStageBytes);
+      load(true, block, cursor.stage);
+      load(false, block, cursor.stage);
     }
+    early = 0;
     unit += scheduler.unit_step();
     if (!scheduler.seek(unit)) break;
     tile = scheduler.tile(unit);

@@ -117,50 +117,75 @@ struct WorkspaceExchange {
 template <class G>
 using Exchange = std::conditional_t<(G::kWorkspaceBytes > 0), WorkspaceExchange<G>, ClusterExchange<G>>;
 
+// One thread's values of a chunk, summed over the splits.
+template <class G>
+__device__ __forceinline__ void add_splits(
+    const Exchange<G>& exchange, int chunk, typename G::Sum (&totals)[G::kProducts][Fragment<G>::kSize]) {
+#pragma unroll
+  for (int split = 0; split < G::kSplitK; ++split) {
+#pragma unroll
+    for (int product = 0; product < G::kProducts; ++product) {
+#pragma unroll
+      for (int q = 0; q < Partials<G>::kQuads; ++q) {
+        const Quad<G> part = exchange.load(split, Partials<G>::index(chunk, product, q));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) totals[product][4 * q + i] += part.sums[i];
+      }
+    }
+  }
+}
+
 template <class G, class Fusion>
 __device__ __forceinline__ void reduce_and_finish(Accumulators<G>& acc, Epilogue<G, Fusion>& epilogue, Storage<G>& smem) {
   using Sums = Partials<G>;
   constexpr int kChunks = Place<G>::kChunks;
   const Exchange<G> exchange(smem, epilogue.at);
   const int first_chunk = (Scheduler<G>::split() + epilogue.at.warp) % G::kSplitK;
+  const auto own = [&](int chunk, int product) { return &acc.at(product, Place<G>::row_block(chunk), Place<G>::col_in_tile(chunk) / 2); };
 
   named_wait(kConsumers, Sums::kThreads);
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const bool is_kept = kHasHeads<Fusion> ? epilogue.finishes_heads() : chunk % G::kSplitK == first_chunk;
 #pragma unroll
     for (int product = 0; product < G::kProducts; ++product) {
 #pragma unroll
       for (int q = 0; q < Sums::kQuads; ++q) {
-        const auto* sums = &acc.at(product, Place<G>::row_block(chunk), Place<G>::col_in_tile(chunk) / 2 + 4 * q);
-        exchange.store(chunk % G::kSplitK == first_chunk, Sums::index(chunk, product, q), {sums[0], sums[1], sums[2], sums[3]});
+        const auto* sums = own(chunk, product) + 4 * q;
+        exchange.store(is_kept, Sums::index(chunk, product, q), {sums[0], sums[1], sums[2], sums[3]});
       }
     }
   }
   epilogue.publish();
   exchange.wait_for_stores();
 
-#pragma unroll 1
-  for (int chunk = first_chunk; chunk < kChunks; chunk += G::kSplitK) {
-    typename G::Sum totals[G::kProducts][Fragment<G>::kSize] = {};
+  if constexpr (kHasHeads<Fusion>) {
+    if (epilogue.finishes_heads()) {
 #pragma unroll
-    for (int split = 0; split < G::kSplitK; ++split) {
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        typename G::Sum totals[G::kProducts][Fragment<G>::kSize] = {};
+        add_splits<G>(exchange, chunk, totals);
+#pragma unroll
+        for (int product = 0; product < G::kProducts; ++product) {
+#pragma unroll
+          for (int i = 0; i < Fragment<G>::kSize; ++i) own(chunk, product)[i] = totals[product][i];
+        }
+      }
+      epilogue.run(acc);
+    }
+  } else {
+#pragma unroll 1
+    for (int chunk = first_chunk; chunk < kChunks; chunk += G::kSplitK) {
+      typename G::Sum totals[G::kProducts][Fragment<G>::kSize] = {};
+      add_splits<G>(exchange, chunk, totals);
+      Fragment<G> sums[G::kProducts];
 #pragma unroll
       for (int product = 0; product < G::kProducts; ++product) {
 #pragma unroll
-        for (int q = 0; q < Sums::kQuads; ++q) {
-          const Quad<G> part = exchange.load(split, Sums::index(chunk, product, q));
-#pragma unroll
-          for (int i = 0; i < 4; ++i) totals[product][4 * q + i] += part.sums[i];
-        }
+        for (int i = 0; i < Fragment<G>::kSize; ++i) sums[product][i] = acc.to_float(totals[product][i]);
       }
+      epilogue.finish(chunk, sums);
     }
-    Fragment<G> sums[G::kProducts];
-#pragma unroll
-    for (int product = 0; product < G::kProducts; ++product) {
-#pragma unroll
-      for (int i = 0; i < Fragment<G>::kSize; ++i) sums[product][i] = acc.to_float(totals[product][i]);
-    }
-    epilogue.finish(chunk, sums);
   }
   exchange.wait_for_loads();
 }

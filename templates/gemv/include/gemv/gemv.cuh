@@ -1,7 +1,8 @@
 // One row of A times a K-major B, on the plain cores. Such a product only streams its weights, and
 // many short CTAs that load straight to registers start and end sooner than a ring that TMA fills.
 //
-// A CTA takes G::kCols columns over the whole of K. Its sums meet in a fixed order.
+// A CTA takes G::kCols columns over the whole of K. Its sums meet in a fixed order. It reads all of
+// A's row anyway, so it can also apply an RMSNorm: the gain to each value, and the row's factor last.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -39,14 +40,18 @@ struct Packet {
     }
   }
 
-  __device__ float add_dot(const Packet& other, float sum) const {
+  __device__ float add_dot(const float2 (&other)[kPairs], float sum) const {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const float2 x = pair(i), y = other.pair(i);
+      const float2 x = other[i], y = pair(i);
       sum = fmaf(x.y, y.y, fmaf(x.x, y.x, sum));
     }
     return sum;
   }
+};
+
+struct NoNorm {
+  static constexpr bool kApplies = false, kHasGain = false;
 };
 
 __device__ __forceinline__ uint64_t evict_first() {
@@ -83,7 +88,7 @@ struct Strip {
   }
 };
 
-template <class G, class Fusion>
+template <class G, class Fusion, class Norm = NoNorm>
 __device__ __forceinline__ void gemv(const typename Fusion::Params* members) {
   using Element = typename G::Element;
   using Packet = ct::Packet<Element>;
@@ -104,33 +109,51 @@ __device__ __forceinline__ void gemv(const typename Fusion::Params* members) {
   const int col = at.col + threadIdx.x;
   const bool finishes = threadIdx.x < G::kCols && col < params.cols;
 
+  // With `early_b`, no kernel that may still be running writes B or the gain.
   let_next_kernel_start();
-  wait_for_previous_kernel();
+  if (!params.early_b) wait_for_previous_kernel();
   typename Fusion::Inputs inputs = {};
-  float sums[kLines] = {};
+  constexpr int kSums = kLines + Norm::kApplies;  // the last is of the row's squares
+  float sums[kSums] = {};
 #pragma unroll 1
   for (uint32_t first = 0; first < depth; first += G::kUnroll * kStep) {
-    Packet weights[G::kUnroll][kLines], row[G::kUnroll];
+    Packet weights[G::kUnroll][kLines], gains[G::kUnroll], row[G::kUnroll];
 #pragma unroll
     for (int i = 0; i < G::kUnroll; ++i) {
       if (const uint32_t k = first + i * kStep + threadIdx.x * Packet::kValues; k < depth) {
 #pragma unroll
         for (int line = 0; line < kLines; ++line) weights[i][line].stream(lines[line] + k, policy);
-        row[i].load(a + k);
+        if constexpr (Norm::kHasGain) gains[i].load(params.gain.row(at.batch, 0) + k);
       }
+    }
+    if (first == 0) wait_for_previous_kernel();
+#pragma unroll
+    for (int i = 0; i < G::kUnroll; ++i) {
+      if (const uint32_t k = first + i * kStep + threadIdx.x * Packet::kValues; k < depth) row[i].load(a + k);
     }
     // Behind the weights' loads, so that the two waits overlap.
     if (first == 0 && finishes) inputs = Fusion::load(params, at.batch, at.row, col);
 #pragma unroll
     for (int i = 0; i < G::kUnroll; ++i) {
+      float2 x[Packet::kPairs];
 #pragma unroll
-      for (int line = 0; line < kLines; ++line) sums[line] = row[i].add_dot(weights[i][line], sums[line]);
+      for (int j = 0; j < Packet::kPairs; ++j) x[j] = row[i].pair(j);
+      if constexpr (Norm::kApplies) sums[kLines] = row[i].add_dot(x, sums[kLines]);
+      if constexpr (Norm::kHasGain) {
+#pragma unroll
+        for (int j = 0; j < Packet::kPairs; ++j) {
+          const float2 gain = gains[i].pair(j);
+          x[j] = {Norm::gain(gain.x) * x[j].x, Norm::gain(gain.y) * x[j].y};
+        }
+      }
+#pragma unroll
+      for (int line = 0; line < kLines; ++line) sums[line] = weights[i][line].add_dot(x, sums[line]);
     }
   }
 
-  __shared__ float partial[kLines][G::kWarps];
+  __shared__ float partial[kSums][G::kWarps];
 #pragma unroll
-  for (int line = 0; line < kLines; ++line) {
+  for (int line = 0; line < kSums; ++line) {
 #pragma unroll
     for (int lanes = kWarpThreads / 2; lanes; lanes /= 2) sums[line] += __shfl_xor_sync(~0u, sums[line], lanes);
     if (threadIdx.x % kWarpThreads == 0) partial[line][threadIdx.x / kWarpThreads] = sums[line];
@@ -143,6 +166,14 @@ __device__ __forceinline__ void gemv(const typename Fusion::Params* members) {
   for (int product = 0; product < Fusion::kProducts; ++product) {
 #pragma unroll
     for (int warp = 0; warp < G::kWarps; ++warp) products[product] += partial[threadIdx.x * Fusion::kProducts + product][warp];
+  }
+  if constexpr (Norm::kApplies) {
+    float squares = 0;
+#pragma unroll
+    for (int warp = 0; warp < G::kWarps; ++warp) squares += partial[kLines][warp];
+    const float factor = rsqrtf(__fdividef(squares, depth) + Norm::kEps);
+#pragma unroll
+    for (float& product : products) product *= factor;
   }
   Fusion::template store<0>(params, at.batch, at.row, col, Fusion::compute(params, products, inputs));
 }

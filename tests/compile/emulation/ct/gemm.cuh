@@ -1,5 +1,5 @@
 // Stands in for the main loop and for TMA. The scheduler, the printed `Fusion`, its vector and run
-// inputs and its reductions are the real ones. A tensor map holds a `ct::Tensor`.
+// inputs, its heads and its reductions are the real ones. A tensor map holds a `ct::Tensor`.
 #pragma once
 
 #include "ct/inputs.cuh"
@@ -16,10 +16,10 @@ const Tensor<T>& as_tensor(const Tensor<T>& tensor) { return tensor; }
 template <class T>
 const Tensor<T>& as_tensor(const CUtensorMap& map) { return reinterpret_cast<const Tensor<T>&>(map); }
 
-template <class G, class T, int Offset>
+template <class G, class T, int Offset, int Head = 0>
 struct EmulatedMatrix : Input<G> {
   Fragment<G> read(const CUtensorMap& map, const Place<G>& at, int chunk) const {
-    return StridedMatrix<G, T>().read(as_tensor<const T>(map), at, chunk);
+    return StridedMatrix<G, T, Head>().read(as_tensor<const T>(map), at, chunk);
   }
 };
 
@@ -53,6 +53,17 @@ Fragment<G> accumulators(const Place<G>& at, int chunk, int product) {
   return result;
 }
 
+template <class G>
+struct EmulatedAccumulators {
+  const Place<G>& place;
+
+  float at(int product, int row_block, int index) const {
+    const int chunk = row_block * (G::kTileN / G::kChunkCols) + index / Fragment<G>::kSize;
+    return accumulators(place, chunk, product)[index % Fragment<G>::kSize];
+  }
+  static float to_float(float sum) { return sum; }
+};
+
 // Each warp takes the tiles and the chunks that it takes in the real gemm.cuh and split_k.cuh.
 template <class G, class Fusion>
 void gemm(const typename G::Params* members) {
@@ -68,10 +79,21 @@ void gemm(const typename G::Params* members) {
     at.tile = scheduler.tile(unit);
     fusion.for_each_input(at.params(), [&](auto& input, const auto& source) { input.fetch(source, at); });
     fusion.for_each_input(at.params(), [&](auto& input, const auto&) { input.publish(at); });
-    for (int chunk = (scheduler.split() + warp) % G::kSplitK; chunk < Place<G>::kChunks; chunk += G::kSplitK) {
+    constexpr bool kHasHeads = requires { typename Fusion::Heads; };
+    EmulatedAccumulators<G> acc{at};
+    if constexpr (kHasHeads) {
+      if (warp % G::kSplitK != scheduler.split() || (G::kSplitK > 1 && at.row(0) >= at.rows())) continue;
+      for (int chunk = 0; chunk < Place<G>::kChunks; ++chunk) fusion.sum_heads(at, chunk, acc);
+    }
+    const int stride = kHasHeads ? 1 : G::kSplitK;
+    for (int chunk = (scheduler.split() + warp) % stride; chunk < Place<G>::kChunks; chunk += stride) {
       Fragment<G> sums[G::kProducts], results[Fusion::kOutputs];
       for (int product = 0; product < G::kProducts; ++product) sums[product] = accumulators(at, chunk, product);
-      fusion.compute(at, chunk, sums, results);
+      if constexpr (kHasHeads) {
+        fusion.compute(at, chunk, acc, results);
+      } else {
+        fusion.compute(at, chunk, sums, results);
+      }
       fusion.for_each_output(at.params(), [&](auto output, const auto& target, int index) {
         output.write(target, at, chunk, results[index]);
       });

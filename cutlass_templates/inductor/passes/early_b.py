@@ -1,0 +1,56 @@
+"""Lets a call load its weights before the kernel ahead of it has finished, where that is safe.
+
+A parameter that the graph does not write was last written before the graph began. Inductor's own
+kernels start only when all earlier ones are done. So behind one, no such writer is still running.
+"""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from cutlass_templates.inductor.graph import effects, nodes
+from cutlass_templates.inductor.lowering import call_spec, dispatch
+
+_IS_PARAMETER = "cutlass_templates_is_parameter"
+
+
+def mark_parameters(graph: Graph, positions: Iterable[int]) -> None:
+    """Inductor's static inputs: the parameters and buffers of an inference graph."""
+    placeholders = graph.find_nodes(op="placeholder")
+    for position in positions:
+        placeholders[position].meta[_IS_PARAMETER] = True
+
+
+def _is_unwritten(node: Node) -> bool:
+    """A reshape may be a copy, which Inductor would make just before the call."""
+    while nodes.is_view(node) and not nodes.is_reshape(node):
+        node = node.all_input_nodes[0]
+    readers = (user for view in nodes.reached([node], nodes.is_view) for user in view.users)
+    return _IS_PARAMETER in node.meta and not any(map(effects.has_effect, readers))
+
+
+def _is_inductors(node: Node) -> bool:
+    is_kernel = nodes.is_elementwise(node) or nodes.op_name(node) == "embedding"
+    return is_kernel and nodes.value(node) is not None
+
+
+def _has_fixed_weights(spec: Any, inputs: Any) -> bool:
+    problem = call_spec.task_of(spec).problem
+    pairs = zip(itertools.cycle(problem.inputs), inputs)
+    early = (x for each, x in pairs if each.role == "gain" or each.dims == ("k", "n"))
+    return not problem.format.packs_b and all(map(_is_unwritten, early))
+
+
+def allow(graph: Graph) -> None:
+    """For a graph whose rewrites are all done, as a later one might take that kernel away."""
+    behind: dict[Node, set[object]] = {}  # the devices on which such a kernel leads to the node
+    for node in graph.nodes:
+        behind[node] = {device for each in node.all_input_nodes for device in behind[each]}
+        if _is_inductors(node):
+            behind[node].add(nodes.value(node).device)
+        elif node.target in (dispatch.FUSED_OP, dispatch.FUSED_ONE_OP):
+            is_behind = nodes.value(node.all_input_nodes[0]).device in behind[node]
+            if is_behind and _has_fixed_weights(*node.args):
+                node.update_arg(0, call_spec.with_early_b(str(node.args[0])))

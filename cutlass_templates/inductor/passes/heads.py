@@ -1,0 +1,231 @@
+"""QK-norm and RoPE in the QKV launch.
+
+The GEMMs that share an A run as siblings. Their one epilogue asks where its column lies, so Q and K
+are rotated, each with a gain of its own, and V is not.
+"""
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from torch.fx import Node
+
+from cutlass_templates.compat import config
+from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.inductor.fallback import runs_hoppers_kernels
+from cutlass_templates.inductor.graph import broadcast, effects, nodes, products, rounding, shapes
+from cutlass_templates.inductor.graph.heads import HeadTrace, is_head_view
+from cutlass_templates.inductor.graph.nodes import aten
+from cutlass_templates.inductor.passes import epilogue, head_inputs, horizontal, matcher, stacked
+from cutlass_templates.inductor.passes.head_translation import HeadTranslation, by_runs
+from cutlass_templates.inductor.passes.region import Region
+from cutlass_templates.inductor.passes.rewrite import Op, Rewrite, Value, fake_value
+from cutlass_templates.inductor.passes.translation import Absorb, Rules, Translation, outputs_of
+from cutlass_templates.inductor.task import Task
+from cutlass_templates.spec.epilogue.expression import unparse
+from cutlass_templates.spec.epilogue.ir import Builder, Epilogue
+from cutlass_templates.spec.siblings import MAX_SIBLINGS, Siblings
+
+_REFUSALS = (CantImplementError, InvalidInputError)
+
+
+@dataclass(frozen=True)
+class _Member:
+    #: Its one output is the head view, which stands for `last`.
+    region: Region
+    #: The epilogue up to the head view.
+    before: Epilogue
+    #: The node that the rest of the graph reads. None for a GEMM with no work on its heads.
+    last: Node | None = None
+    order: tuple[int, ...] = ()
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise CantImplementError(reason)
+
+
+def _ends(trace: HeadTrace) -> list[Node]:
+    """The nodes that hold a whole head once more, and have worked across it. The last first."""
+    found = []
+    for node in reversed(trace.nodes):
+        if not nodes.is_view(node) and nodes.op_name(node) != "clone":
+            columns = [each.columns for each in trace.formulas(node)]
+            is_mixed = any(own - {i} for i, own in enumerate(columns))
+            is_summed = any(map(nodes.is_reduction, matcher.leading_to(node, trace.nodes)))
+            found += [node] * (len(columns) == trace.head and (is_mixed or is_summed))
+    return found
+
+
+def _member(gemm: Node, grown: Sequence[Node], trace: HeadTrace, last: Node) -> _Member:
+    view, dtype = trace.view, shapes.dtype_name(nodes.value(last).dtype)
+    before, own = matcher.leading_to(view, grown), matcher.leading_to(last, trace.nodes)
+    members = (*before, *own[1:])
+    _require(
+        outputs_of(members) == ((last,),), "other nodes read its steps, as a backward pass does"
+    )
+    _require(not rounding.is_magnified(last) or rounding.is_stored(last), "its rounding would show")
+    _require(not nodes.has_strided_reader(last), "a reader depends on its strides")
+    translation = Translation([gemm], before, Absorb.CASTS, Rules(emulates_casts=False))
+    builder, value = translation.builder, translation.member(view)
+    heads = HeadTranslation(builder, value, trace.head)
+    graph = builder.finish([heads.result(trace.formulas(last))])
+    sources: dict[str, broadcast.Source | Op] = {
+        **translation.sources,
+        **{name: head_inputs.laid_out(each, view) for name, each in heads.inputs.items()},
+    }
+    used = {each.name: sources[each.name] for each in graph.inputs}
+    with nodes.value(gemm).fake_mode:
+        tensors = {k: fake_value(x if isinstance(x, Op) else x.node) for k, x in used.items()}
+    problem = replace(
+        products.plain_problem(gemm),
+        epilogue=unparse(graph),
+        out_dtype=(dtype,),
+        input_dtypes={name: shapes.dtype_name(each.dtype) for name, each in tensors.items()},
+    )
+    shapes.check_types(problem)
+    region = Region(problem, (gemm,), members, tuple(used.values()), ((view,),))
+    plain = builder.finish([builder.without_rounding(value, dtype)])
+    return _Member(region, plain, last, trace.order(last))
+
+
+def _with_heads(gemm: Node) -> _Member | None:
+    """Raises, with the reason, for work across heads that no epilogue can do."""
+    grown, width = matcher.grow([gemm], takes_runs=False), nodes.value(gemm).shape[-1]
+    errors = []
+    for view in (x for x in reversed(grown) if is_head_view(x, width)):
+        for last in _ends(trace := HeadTrace(view)):
+            try:
+                return _member(gemm, grown, trace, last)
+            except _REFUSALS as error:
+                errors.append(error)
+    if errors:
+        raise errors[0]
+    return None
+
+
+def _beside(first: _Member, gemm: Node) -> _Member | None:
+    """A GEMM that could share the launch, with no work for the others' tiles to repeat."""
+    with contextlib.suppress(*_REFUSALS):
+        if found := _with_heads(gemm):
+            return found
+    with contextlib.suppress(CantImplementError):
+        region = epilogue.region_of(gemm)
+        return _Member(region, first.before) if region.problem.graph == first.before else None
+    return None
+
+
+def _joined(members: Sequence[_Member]) -> tuple[Task, list[Region]]:
+    """A member is given another's table or gain for each that it does not read."""
+    regions = [each.region for each in members]
+    if len(regions) == 1:
+        return Task(regions[0].problem), regions
+    sizes, builder = tuple(int(each.problem.n) for each in regions), Builder()
+    values = [builder.copy(each.problem.graph)[0] for each in regions]
+    graph = builder.finish([by_runs(builder, [*zip(values, sizes, strict=True)])])
+    own = [
+        {x.name: source for x, source in zip(each.problem.graph.inputs, each.sources, strict=True)}
+        for each in regions
+    ]
+    dtypes = {pair for each in regions for pair in dict(each.problem.input_dtypes).items()}
+    spare = {name: source for sources in own for name, source in sources.items()}
+    needed = [x for x in graph.inputs if x.kind and not x.domain.head]
+    forms = {
+        horizontal.form_of(
+            replace(x, problem=replace(x.problem, epilogue=None, input_dtypes={})), "n"
+        )
+        for x in regions
+    }
+    _require(
+        len(forms) == 1
+        and None not in forms
+        and len(dict(dtypes)) == len(dtypes)
+        and all(size % graph.head == 0 for size in sizes)
+        and all(x.name in sources for x in needed for sources in own)
+        and effects.are_together(each.gemms[0] for each in regions)
+        and horizontal.are_independent(regions),
+        "they differ too much",
+    )
+    problem = replace(regions[0].problem, epilogue=unparse(graph), input_dtypes=dict(dtypes))
+    task = Task(problem.with_sizes({"n": sum(sizes)}), Siblings("n", sizes))
+    return task, [
+        replace(region, sources=tuple((spare | sources)[x.name] for x in graph.inputs))
+        for region, sources in zip(regions, own, strict=True)
+    ]
+
+
+def _as_read(value: Value, member: _Member) -> Value:
+    """From the head view's shape to that of the last node."""
+    assert member.last
+    count = len(member.order)
+    if member.order != tuple(range(count)):
+        value = Op(aten.permute.default, (value, [*member.order, count]))
+    if nodes.value(member.last).dim() > count + 1:
+        if (shape := broadcast.as_argument(nodes.value(member.last).shape)) is None:
+            raise CantImplementError("its result has several symbolic sizes")
+        value = Op(aten.reshape.default, (value, list(shape)))
+    return value
+
+
+def _rewrite(first: _Member, others: Sequence[Node]) -> Rewrite:
+    group = [first]
+    for gemm in others:
+        if len(group) < MAX_SIBLINGS and (member := _beside(first, gemm)):
+            larger = sorted([*group, member], key=lambda each: each.region.gemms[0])
+            with contextlib.suppress(*_REFUSALS):
+                _joined(larger)
+                group = larger
+    rewrite = epilogue.rewrite_of(*_joined(group))
+    results = dict(rewrite.results)
+    for member in (each for each in group if each.last):
+        assert member.last
+        results[member.last] = _as_read(results.pop(member.region.outputs[0][0]), member)
+    return replace(rewrite, results=results)
+
+
+def _of_siblings(gemm: Node, rejected: Collection[Node]) -> Rewrite | None:
+    if not (first := _with_heads(gemm)):
+        return None
+    others = sorted(x for x in nodes.sharing_operand(gemm, 0) if x not in rejected)
+    return _rewrite(first, others[: horizontal.MAX_TRIED])
+
+
+def _of_stacked(gemm: Node) -> Rewrite | None:
+    if not (found := stacked.find(gemm)) or len(found.columns) > MAX_SIBLINGS:
+        return None
+    with stacked.Unstacked(found) as edited:
+        gemms = edited.edit()
+        if not (first := next(filter(None, map(_with_heads, gemms)), None)):
+            return None
+        inner = _rewrite(first, [x for x in gemms if x not in first.region.gemms])
+        _require(len(inner.gemms) == len(gemms), "the parts of its weight differ too much")
+        _require(
+            not any(map(nodes.has_strided_reader, inner.results)), "a reader needs its strides"
+        )
+        return edited.rewrite([inner], edited.replaced)
+
+
+def _without_heads(gemms: Sequence[Node], rejected: Collection[Node]) -> Iterator[Rewrite]:
+    covered = set(rejected)
+    for gemm in (x for x in gemms if x not in covered):
+        found = next(horizontal.propose(gemm, covered), None)
+        yield (found := found or epilogue.rewrite_alone(epilogue.region_of(gemm)))
+        covered.update(found.gemms)
+
+
+def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite | str]:
+    if gemm in rejected or nodes.value(gemm).dim() != 2 or nodes.is_transposed_gemm(gemm):
+        return
+    try:
+        if not (rewrite := _of_siblings(gemm, rejected) or _of_stacked(gemm)):
+            return
+        (call,) = rewrite.calls
+        _require(not config.emulate_precision_casts, "it must round as eager does")
+        _require(call.task.order == "any", "its sums must have a fixed order")
+        _require(
+            runs_hoppers_kernels(call.task.problem, call.device) and epilogue.has_kernels(call),
+            "there is no kernel for it",
+        )
+        yield replace(rewrite, smaller=tuple(_without_heads(rewrite.gemms, rejected)))
+    except _REFUSALS as error:
+        yield f"the work on its heads is not fused, since {error}"

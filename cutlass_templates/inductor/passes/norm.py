@@ -1,0 +1,149 @@
+"""Norms across GEMMs. A row's factor commutes with the product that follows it.
+
+So the GEMM before a norm also sums each row's squares, and the GEMMs after it scale their rows. At
+M = 1 the GEMV kernel does all of an RMSNorm itself.
+"""
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch.fx import Node
+
+from cutlass_templates.compat import config
+from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.inductor.fallback import runs_hoppers_kernels
+from cutlass_templates.inductor.graph import effects, nodes, norms, products, rounding, shapes
+from cutlass_templates.inductor.graph.nodes import aten
+from cutlass_templates.inductor.graph.norms import RowNorm
+from cutlass_templates.inductor.passes import epilogue, gated, heads, horizontal, matcher
+from cutlass_templates.inductor.passes.rewrite import Rewrite
+from cutlass_templates.inductor.passes.translation import Rules
+from cutlass_templates.inductor.passes.without_norm import WithoutNorm
+from cutlass_templates.inductor.task import Task
+
+#: A smaller norm takes no longer than the launch that would finish our sums of squares.
+MIN_DEFERRED_VALUES = 2**19
+#: A LayerNorm's gain goes into the weights in each call, which is cheaper only if they are smaller.
+MIN_ROWS_PER_COLUMN = 2
+_CONSUMERS = (aten.mm.default, aten.addmm.default)
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise CantImplementError(reason)
+
+
+def _keeps_rows(node: Node) -> bool:
+    """Whether it only casts its input, or reshapes the dimensions before the last."""
+    if not nodes.is_reshape(node):
+        return norms.is_cast(node)
+    return shapes.equal(*(nodes.value(x).shape[-1] for x in (node, node.all_input_nodes[0])))
+
+
+def _consumes(reader: Node, views: Collection[Node]) -> bool:
+    if reader.target not in _CONSUMERS or reader.kwargs:
+        return False
+    return [x in views for x in reader.args[::-1]] in ([False, True], [False, True, False])
+
+
+def _best_for(gemms: Sequence[Node], with_heads: bool = True) -> list[Rewrite]:
+    """What the later passes would try first for these GEMMs."""
+    passes = (*[heads.propose] * with_heads, gated.propose, horizontal.propose)
+    found: list[Rewrite] = []
+    for gemm in gemms:
+        if gemm not in (covered := {x for each in found for x in each.gemms}):
+            proposed = (x for each in passes for x in each(gemm, covered) if isinstance(x, Rewrite))
+            found.append(next(proposed, None) or epilogue.rewrite_alone(epilogue.region_of(gemm)))
+    covered_once = sorted(x for each in found for x in each.gemms) == sorted(gemms)
+    _require(covered_once, "the GEMMs that read it are fused with others")
+    return found
+
+
+def _producer(x: Node) -> tuple[Node, list[Node]]:
+    """The last GEMM whose epilogue could compute `x`, with the nodes from it to `x`."""
+    gemms = [x] if nodes.is_gemm(x) else sorted(matcher.feeding([x]), reverse=True)[:1]
+    grown = matcher.grow(gemms, takes_runs=False) if gemms else []
+    _require(x in grown, "its input does not come from a GEMM's epilogue")
+    return gemms[0], matcher.leading_to(x, grown)
+
+
+def _deferred(norm: RowNorm, edited: WithoutNorm, consumers: Sequence[Node]) -> Rewrite:
+    _require(
+        all(nodes.value(x).dtype == torch.bfloat16 for x in consumers),
+        "only bf16 has the range to hold a row before it is scaled",
+    )
+    _require(
+        not norm.is_centred or nodes.value(norm.input).dtype == torch.bfloat16,
+        "its input would be rounded with its mean still in it",
+    )
+    gemm, members = _producer(norm.input)
+    smaller = (*_best_for([gemm], with_heads=False), *_best_for(consumers))
+    region = matcher.cheapest([gemm], [*members, *edited.defer()], Rules(emulates_casts=False))
+    if not region or not runs_hoppers_kernels(region.problem, nodes.value(gemm).device):
+        raise CantImplementError("the GEMM before it cannot sum its squares")
+    inner = [epilogue.rewrite_of(Task(region.problem), [region]), *_best_for(consumers)]
+    return replace(edited.rewrite(inner, edited.replaced), smaller=smaller)
+
+
+def _in_kernel(norm: RowNorm, edited: WithoutNorm, consumers: Sequence[Node]) -> Rewrite:
+    dtypes = {nodes.value(x).dtype for x in (norm.input, norm.gain, *consumers) if x}
+    _require(len(dtypes) == 1, "its input or its gain has another type than the weights")
+    _require(isinstance(norm.eps, float), "its eps is a tensor")
+    smaller = tuple(_best_for(consumers))
+    edited.into_kernel()
+    inner = _best_for(consumers, with_heads=False)
+    return replace(edited.rewrite(inner, edited.replaced), smaller=smaller)
+
+
+def _rewrite(norm: RowNorm, views: Sequence[Node], consumers: Sequence[Node]) -> Rewrite:
+    own = {*norm.nodes, *views}
+    _require(nodes.is_inference(norm.input.graph), "a backward pass would compute it otherwise")
+    is_pinned = config.emulate_precision_casts or any(x.meta.get(rounding.BARRIER) for x in own)
+    _require(not is_pinned, "it must round as eager does")
+    _require(
+        all(x in own or x in consumers for node in own for x in node.users),
+        "more than GEMMs read it",
+    )
+    _require(effects.are_together([*own, *consumers]), "an effect lies between them")
+    problem = products.plain_problem(consumers[0])
+    _require(Task(problem).order == "any", "its sums must have a fixed order")
+    _require(
+        runs_hoppers_kernels(problem, nodes.value(consumers[0]).device),
+        "only Hopper's 16-bit kernels can do that",
+    )
+    rows = nodes.value(consumers[0]).shape[0]
+    is_gemv = shapes.equal(rows, 1) and not norm.is_centred
+    if norm.is_centred:
+        columns = sum(shapes.hint(nodes.value(x).shape[1]) for x in consumers)
+        _require(
+            isinstance(rows, int) and rows >= MIN_ROWS_PER_COLUMN * columns,
+            "M may be too small to repay a pass over the weights",
+        )
+    is_large = int(problem.m * problem.k) >= MIN_DEFERRED_VALUES
+    _require(is_gemv or is_large, "it is too small to gain")
+    with WithoutNorm(norm, views, consumers) as edited:
+        rewrite = (_in_kernel if is_gemv else _deferred)(norm, edited, consumers)
+    with contextlib.suppress(CantImplementError):
+        if all(x.task.template(x.device) and epilogue.has_kernels(x) for x in rewrite.calls):
+            return rewrite
+    raise CantImplementError("there is no kernel for it")
+
+
+def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite | str]:
+    """It starts at the first GEMM that reads the norm."""
+    if gemm.target not in _CONSUMERS:
+        return
+    result = nodes.operands(gemm)[0]
+    while _keeps_rows(result):
+        result = result.all_input_nodes[0]
+    if not (norm := norms.find(result)):
+        return
+    views = nodes.reached([result], _keeps_rows)
+    consumers = sorted({x for view in views for x in view.users if _consumes(x, views)})
+    if consumers[:1] == [gemm]:
+        try:
+            yield _rewrite(norm, views, consumers)
+        except (CantImplementError, InvalidInputError) as error:
+            yield f"the {norm.name} before it is not fused, since {error}"
