@@ -65,7 +65,11 @@ def test_compiled_layers_are_as_near_fp64_as_the_baselines(
         for size in sizes * 3:
             inputs = block_inputs(*size, width=256, head=64)
             expected = exact(*(x.double() for x in inputs))
-            assert error(ours(*inputs), expected) <= 1.25 * error(theirs(*inputs), expected)
+            found, baseline, eager = (
+                error(run(*inputs), expected) for run in (ours, theirs, model)
+            )
+            # Like eager, and unlike the baseline, we round the residual stream after every sum.
+            assert found <= min(1.5 * baseline, 1.1 * eager)
     fused = " ".join(entry.fused or "" for entry in ct.report() if entry.kernel)
     assert all(
         x in fused for x in (["rms_norm"] if sizes == [(1, 1)] else ["swap", "rsqrt(", ", n)"])
