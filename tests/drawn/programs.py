@@ -4,6 +4,7 @@ import random
 import textwrap
 from dataclasses import dataclass, field
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch._inductor import config
 from torch.utils.checkpoint import checkpoint
 
 import cutlass_templates as ct
+from cutlass_templates.inductor.passes import norm
 
 
 @torch.library.custom_op("cutlass_templates_tests::add_one_", mutates_args=["target"])
@@ -62,6 +64,15 @@ REDUCTIONS = [
     "$y / (1 + $y.detach().abs().amax(-1, keepdim=True))",
     "$y - $y.mean(1, keepdim=True)",
 ]
+NORMS = [*REDUCTIONS[:2], "F.rms_norm($y, x.shape[-1:], 1 + $b.to($y.dtype), 1e-5)"]
+NORMS += ["F.layer_norm($y.to(N), x.shape[-1:], $b, $b)"]
+#: `$table` has a row for each token, and `$head` a value for each column of a head.
+ON_HEADS = [
+    "a = heads($y); (a * $table + torch.cat([-a[..., 16:], a[..., :16]], -1) * $table).flatten(2)",
+    "F.rms_norm(heads($y.to(N)), [32], $head, 1e-6).flatten(2)",
+    "a = heads($y); (a.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) * $table + $head).flatten(2)",
+    "a = heads($y).transpose(1, 2); (a - a.mean(-1, True)).transpose(1, 2).flatten(2)",
+]
 STATISTICS = [
     *("$y.sum(-1)", "$y.to(W).sum((0, 1))", "$y.to(W).square().mean(-1, keepdim=True)"),
     *("$y.detach().abs().amax(-1)", "$y.detach().to(W).amax((0, 1))", "($y * $b).mean((0, 1))"),
@@ -107,7 +118,7 @@ class Program:
 
 
 def draw(seed):
-    """A fifth have gates for each image and reductions that no kernel applies."""
+    """A fifth have gates for each image and reductions that no kernel applies, a fifth blocks."""
     rng, has_statistics = random.Random(seed), seed % 5 == 4
     products = RESPELLED if seed % 5 == 3 else PRODUCTS
     sizes = rng.sample([(2, 24), (3, 43), (2, 100), (4, 3)], rng.choice([1, 1, 1, 2]))
@@ -128,7 +139,7 @@ def draw(seed):
     def filled(step, y):
         if "$state" in step:
             step = step.replace("$state", new("state"))
-        for kind in ("ww", "bb", "row", "gate", "w", "b"):
+        for kind in ("ww", "bb", "row", "gate", "table", "head", "w", "b"):
             while f"${kind}" in step:
                 step = step.replace(f"${kind}", new(kind), 1)
         return step.replace("$y", y).replace("$z", rng.choice(values)).split("; ")
@@ -154,7 +165,10 @@ def draw(seed):
         for each in rng.sample(STATISTICS, rng.randrange(3)):
             statistics.append(f"s{len(statistics)}")
             lines.append(f"{statistics[-1]} = {filled(each, values[-1])[0]}")
-    for _ in range(0 if has_statistics else rng.choice([1, 1, 2])):
+    if is_block := seed % 5 == 2:
+        add([rng.choice(PRODUCTS[:8]), rng.choice(["$y", "$y + $z", "$y.to(W) + $z"])], True)
+        add([rng.choice(NORMS), rng.choice(PRODUCTS[:9]), rng.choice(["$y", *ON_HEADS])], True)
+    for _ in range(0 if has_statistics or is_block else rng.choice([1, 1, 2])):
         add([rng.choice(products), *rng.choices(POINTWISE, k=rng.randrange(3))], True)
         for _ in range(rng.randrange(4)):
             kind = rng.choice([POINTWISE, POINTWISE, VIEWS, REDUCTIONS, DRAWS, MUTATIONS])
@@ -193,6 +207,8 @@ def _inputs(program, batch, tokens):
         "bb": lambda: normal(2 * width),
         "row": lambda: normal(batch, tokens, 1),
         "gate": lambda: normal(batch, 1, width),
+        "table": lambda: normal(batch, tokens, 1, 32).cos(),
+        "head": lambda: normal(32),
         "state": lambda: normal(batch, tokens, width),
     }
     meant = 20 * words[target] + 3 * normal(batch, tokens, width)
@@ -202,6 +218,7 @@ def _inputs(program, batch, tokens):
 def _function(program, narrow, wide):
     names = {"torch": torch, "F": F, "checkpoint": checkpoint, "add_one_": add_one_}
     names |= {"image": lambda y: y.mT[..., None], "rows": lambda y: y[..., 0].mT}
+    names["heads"] = lambda y: y.unflatten(-1, (-1, 32))
     exec(program.source, names := names | {"N": narrow, "W": wide, "__name__": __name__})
     return names["program"]
 
@@ -217,7 +234,7 @@ def _results(program, run, dtype, size, device):
         leaf.requires_grad_(program.is_training)
     target = target.to(device)
     for each, kind in zip((target, *values), ("x", *kinds), strict=True):
-        if len(program.sizes) > 1 and kind in ("x", "meant", "row", "state"):
+        if len(program.sizes) > 1 and kind in ("x", "meant", "row", "table", "state"):
             torch._dynamo.maybe_mark_dynamic(each, [0, 1])
     torch.manual_seed(program.seed)
     outputs = run(*values[:3], target, values[3:])
@@ -264,7 +281,8 @@ def check(program, device):
         run = torch.compile(function, backend=backend, fullgraph=True) if backend else function
         runs.append((run, program.dtype))
     budget = torch._functorch.config.patch(activation_memory_budget=program.memory_budget)
-    with config.patch(program.options), budget:
+    any_size = mock.patch.multiple(norm, MIN_DEFERRED_VALUES=0, MIN_ROWS_PER_COLUMN=0)
+    with config.patch(program.options), budget, any_size:
         for size in program.sizes:
             results = [_results(program, run, dtype, size, device) for run, dtype in runs]
             faults = list(_faults(program, *results))
@@ -274,4 +292,9 @@ def check(program, device):
 
 def rigged_outcome(program):
     """Our time for each task, against 10 us: so that both sides run parts of one program."""
-    return lambda task: random.Random(f"{program.seed} {task}").choice([1.0, 1.0, 1.0, 20.0])
+
+    def ours_us(task):
+        won_us = 1.0 if task.problem.features else 6.0  # a norm must save more than two GEMMs do
+        return random.Random(f"{program.seed} {task}").choice([won_us] * 3 + [20.0])
+
+    return ours_us

@@ -14,7 +14,12 @@ def test_text_reads_back_as_the_same_graph(seed):
 
 
 @pytest.mark.parametrize(
-    "text", ["(-2) ** acc", "acc * -0.0", "acc + nan - inf", "y = acc * t0; y * y"]
+    "text",
+    [
+        *("(-2) ** acc", "acc * -0.0", "acc + nan - inf", "y = acc * t0; y * y"),
+        "where(~(n % 6 < 2), swap(acc * g[n % 32], 8, 32), n) / sum(acc, n // 32) * t[m, n % 32]",
+        *(f"a = rms_norm(a, {gain}, 1e-6); acc" for gain in ("g[k]", "1 + g[k]", "1")),
+    ],
 )
 def test_awkward_text_reads_back(text):
     assert parse(unparse(parse(text))) == parse(text)
@@ -40,6 +45,20 @@ def test_equal_values_are_computed_once_and_unused_ones_never():
         ("tanh()", "tanh.. takes 1"),
         ("acc + bias[k]", r"indexed by \[n\]"),
         ("acc + x[n] + x[m]", r"both x\[n\] and x\[m\]"),
+        ("sum(acc, n // 32) * g[n % 64]", "heads of 32 columns and of 64"),
+        ("sum(acc, n // 24)", "a multiple of 16 columns, up to 256"),
+        ("sum(acc, n // 0)", "a multiple of 16 columns"),
+        ("swap(acc, 4, 32)", "a distance of 1 or a multiple of 8"),
+        ("swap(acc, 32, 32)", "within its head"),
+        ("swap(acc, 1, 32) + swap(acc, 8, 32)", "the same distance"),
+        ("swap(acc, 8)", r"write swap\(x, distance, head\)"),
+        ("swap(acc, 8.0, 32)", "`8.0` must be a whole number"),
+        ("swap(acc + x[m,n], 8, 32)", "cannot read `x`"),
+        ("sum(swap(acc, 8, 32), n // 32)", "cannot read a swap"),
+        ("acc * (n % 8 < 8)", "within the period"),
+        ("y = acc; a = rms_norm(a, g[k], 1e-6); y", "a norm is the first statement"),
+        ("a = rms_norm(a, g[n], 1e-6); acc", "a norm is the first statement"),
+        ("a = rms_norm(a, g[k], -1); acc", "a norm is the first statement"),
         ("bias[n]", "must use `acc`"),
         ("silu(gate)", "both `gate` and `up`"),
         ("acc * gate * up", "must use `acc`, or both"),

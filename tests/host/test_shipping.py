@@ -8,7 +8,9 @@ from torch._inductor.utils import fresh_cache
 import cutlass_templates as ct
 from cutlass_templates import log
 from cutlass_templates.inductor.lowering import dispatch
+from cutlass_templates.inductor.passes import norm
 from cutlass_templates.workload.reader import read_workload
+from tests.block_models import Blocks, block_inputs, error
 from tests.convolution_models import BIAS, FILTERS, IMAGE
 from tests.host.helpers import command, snapshot
 from tests.host.stand_in import StandIn, ints
@@ -83,6 +85,27 @@ def test_a_symbolic_recording_serves_any_first_size(gpu, ship, m, dynamic):
     run(m, dynamic)
     assert len(gpu.launches) == 3
     assert not log.counters
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_a_frozen_process_serves_whole_blocks(gpu, ship, monkeypatch, tokens, is_fused):
+    def blocks():
+        torch.compiler.reset()
+        with fresh_cache(), torch.no_grad():
+            return torch.compile(layers, backend="cutlass")(*inputs)
+
+    def ours_us(task, _):
+        fused_us = 8.0 if task.problem.graph.has_heads else 1.0
+        return (fused_us if is_fused else 11.0) if task.problem.features else 9.0
+
+    monkeypatch.setattr(norm, "MIN_DEFERRED_VALUES", 1)
+    gpu.ours_us = ours_us
+    layers, inputs = Blocks(qk_norm=True).bfloat16(), block_inputs(1, tokens)
+    ship(blocks)
+    assert error(blocks(), layers(*inputs).double()) < 0.02
+    assert (len(gpu.launches), log.counters) == (8, {})
+    assert sum(bool(each.features) for each in gpu.problems) == is_fused * (4 if tokens == 1 else 5)
 
 
 def test_every_miss_together_is_one_warning(gpu, ship, setting, logged):

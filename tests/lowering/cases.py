@@ -4,6 +4,7 @@ import json
 import sys
 import traceback
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import cutlass_templates as ct
-from tests import attention_models, convolution_models, narrow_models
+from tests import attention_models, block_models, convolution_models, narrow_models
 from tests.lowering.fake_gpu import FakeGpu
 
 WIDTH, HEADS = 256, 4
@@ -33,6 +34,24 @@ def block(x, gain, stacked, down, q, k, v, out):
 def block_inputs(tokens):
     shapes = [(1, tokens, WIDTH), (WIDTH,), (1024, WIDTH), (WIDTH, 512), *[(WIDTH, WIDTH)] * 4]
     return [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+
+
+def two_layers(norm, x, cos, sin, gain, stacked, down, q, k, v, out):
+    for _ in range(2):
+        normed = norm(x, gain)
+        heads = [F.linear(normed, w).unflatten(-1, (HEADS, -1)).transpose(1, 2) for w in (q, k, v)]
+        rotated = (block_models.halves(each, cos, sin) for each in heads[:2])
+        attended = torch.ops.aten._scaled_dot_product_flash_attention(*rotated, heads[2])[0]
+        x = x + F.linear(attended.transpose(1, 2).flatten(2), out)
+        gate, up = F.linear(norm(x, gain), stacked).chunk(2, -1)
+        x = x + F.linear(F.silu(gate) * up, down)
+    return x
+
+
+def layers_case(norm):
+    x, *weights = block_inputs(4096)
+    tables = [torch.empty(4096, WIDTH // HEADS // 2, dtype=torch.bfloat16) for _ in range(2)]
+    return partial(two_layers, norm), [x, *tables, *weights], {}
 
 
 def training_step():
@@ -71,6 +90,8 @@ CASES = {
     "no mode": (block, block_inputs(128), {}),
     "dynamic": (block, block_inputs(130), {"dynamic": None}),
     "decode": (block, block_inputs(1), SEARCH),
+    "rms norm layers": layers_case(block_models.llama_norm),
+    "layer norm layers": layers_case(block_models.LAYER_NORMS["torch"]),
     "training": (*training_step(), SEARCH),
     "cpp_wrapper": (only_gemms, block_inputs(128)[:4], {"options": {"cpp_wrapper": True}}),
     "grouped query": (grouped_query, [torch.empty(2, n, 32, 64).half() for n in (8, 2, 2)], {}),

@@ -56,6 +56,18 @@ def test_a_block_is_four_launches_of_ours(compiled, name, m, choices):
     assert not re.search(r"triton_\w*(silu|_mm)\w*\.run", found["code"])
 
 
+def test_a_decode_step_has_no_kernel_of_inductors(compiled):
+    assert ".run(" not in compiled("decode")["code"]
+
+
+@pytest.mark.parametrize("name", ["rms norm layers", "layer norm layers"])
+def test_only_the_first_norm_of_two_layers_is_inductors(compiled, name):
+    code = compiled(name)["code"]
+    assert [x.startswith("cutlass_fused") for x in library_calls(code)] == [True] * 8
+    assert code.count("libdevice.rsqrt(") == 1
+    assert len(re.findall(r"cutlass_fused\(.*swap", code)) == 2
+
+
 def test_the_norm_after_a_residual_is_compiled_on_both_sides(compiled):
     with_norm = [code for code in compiled("no mode")["nested"] if "rsqrt" in code]
     assert [*map(library_calls, with_norm)] == [["cutlass_fused_one"], ["mm"]]
@@ -63,7 +75,7 @@ def test_the_norm_after_a_residual_is_compiled_on_both_sides(compiled):
 
 def test_a_gemv_meets_the_sum_that_inductor_makes_of_it(compiled):
     baselines = [code for code in compiled("decode")["nested"] if "cutlass_fused" not in code]
-    assert [(library_calls(x), "tl.sum" in x) for x in baselines] == [([], True)] * 4
+    assert [(library_calls(x), "tl.sum" in x) for x in baselines] == [([], True)] * 6
 
 
 @pytest.mark.parametrize(("name", "in_comparisons"), [("prefill", False), ("decode", True)])
@@ -74,7 +86,7 @@ def test_coordinate_descent_is_kept_for_the_model_and_for_gemvs(compiled, name, 
         }
 
     found = compiled(name)
-    assert descends(found["code"]) == {True}
+    assert descends(found["code"]) == ({True} if name == "prefill" else set())
     assert descends("".join(found["nested"])) == {in_comparisons}
 
 
