@@ -103,6 +103,22 @@ def test_a_reduction_stays_in_the_kernel_that_reads_its_values_anyway(gpu, tail)
     assert epilogues(gpu) == ["bf16(acc) + x0[m,n]"]
 
 
+@pytest.mark.parametrize(
+    "peak",
+    [torch.max, torch.amax, lambda y: y.amax((0, 1, 2), keepdim=True)],
+    ids=["max", "amax", "kept"],
+)
+def test_a_whole_tensors_scale_comes_from_the_epilogue(gpu, peak):
+    def quantised(x, w, v):
+        y = F.linear(x, w).relu() * v
+        scale = peak(y.abs()).float() / 448
+        return (y.float() / scale).to(torch.float8_e4m3fn).float(), scale
+
+    rewritten(quantised, X, W, V)
+    assert epilogues(gpu) == ["t0 = max(bf16(acc), 0.0) * x0[n]; t0, amax(abs(bf16(t0)), n)"]
+    gpu.assert_sides_agree(gpu.subgraphs[0])
+
+
 def run_on_real_values(function):
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(*x.shape, generator=generator).bfloat16() for x in (A, W, V)]

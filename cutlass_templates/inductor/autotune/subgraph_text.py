@@ -40,7 +40,8 @@ def is_neighbour_op(target: Any) -> bool:
     if target.is_view:
         return "as_strided" not in name  # it reaches outside its input
     is_named = name in TORCH_OPS or name in (*nodes.REDUCTIONS, *_OTHER_FUSIBLE)
-    return is_named or torch.Tag.pointwise in target.tags or target in nodes.RESHAPES
+    is_named = is_named or target in (*nodes.RESHAPES, nodes.aten.max.default)
+    return is_named or torch.Tag.pointwise in target.tags
 
 
 def is_sparse_gemm_op(target: Any) -> bool:

@@ -1,55 +1,56 @@
-"""Follows each column of a head through the nodes behind a GEMM, as a formula in the product.
+"""Finds the nodes behind a GEMM that work within its heads, and writes them down as steps.
 
 The result is seen as (rows..., heads, columns). Those leading dimensions may then only be permuted.
-The columns may be sliced, joined and reshaped at will: a small tensor of formulas' numbers goes
-through the same operators. So a rotation is found by what it does, however it is spelled.
+The columns may be sliced, joined and reshaped at will. Steps name no node, so layers that are alike
+give equal ones.
 """
 
 import heapq
 import math
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 
-from cutlass_templates import compat
 from cutlass_templates.compat import pytree
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor.graph import effects, nodes, rounding, shapes
 from cutlass_templates.inductor.graph.nodes import aten
 from cutlass_templates.inductor.graph.schemas import arguments
-from cutlass_templates.spec.epilogue.ir import HEAD_MULTIPLE, MAX_HEAD
+from cutlass_templates.spec.epilogue.ir import HEAD_MULTIPLE, MAX_HEAD, Kind
 
 _MAX_NODES = 64
-#: They rearrange the dimension that their argument `dim` names.
-_ALONG_DIM = ("slice", "select", "split", "split_with_sizes", "unbind", "unsqueeze", "cat")
-_SUMS = (aten.sum.dim_IntList, aten.mean.dim)
+#: They rearrange the dimensions that their argument `dim` or `dims` names.
+_ALONG_DIM = ("slice", "select", "split", "split_with_sizes", "unbind", "unsqueeze", "cat", "rev")
+SUMS = (aten.sum.dim_IntList, aten.mean.dim)
 #: Nothing here jumps, so the roundings that Inductor leaves out cannot show.
-_SMOOTH = (
+SMOOTH = (
     *("add", "sub", "mul", "div", "neg", "pow", "rsqrt", "sqrt", "reciprocal", "fma", "abs"),
     *("clamp_min", "clamp_max", "convert_element_type"),
 )
 _FLOATS = (torch.float32, *rounding.NARROW)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Outside:
     """A tensor that is broadcast against a head."""
 
     node: Node
     #: For each of its leading dimensions, which of the head view's that is.
     order: tuple[int, ...]
-    #: Its shape, with the leading 1s that broadcasting adds.
-    shape: tuple[Any, ...]
+    #: With the leading 1s that broadcasting adds.
+    rank: int
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        own = nodes.value(self.node).shape
+        return *[1] * (self.rank - len(own)), *own
 
     def _varying(self) -> set[int]:
-        return {
-            x for x, size in zip(self.order, self.shape, strict=False) if not shapes.equal(size, 1)
-        }
+        sizes = zip(self.order, self.shape, strict=False)
+        return {dim for dim, size in sizes if not shapes.equal(size, 1)}
 
     @property
     def by_head(self) -> bool:
@@ -64,23 +65,20 @@ class Outside:
         return int(math.prod(self.shape[len(self.order) :]))
 
 
-@dataclass(frozen=True, eq=False)
-class Formula:
-    #: An operation or a sum of `args`, a value of an `Outside`, or None for the head view's.
-    source: Node | Outside | None
-    args: tuple[Any, ...] = ()
-    #: Which value of the `Outside` it is.
-    index: int = 0
-    #: The columns of the head view that it reads, other than through a sum.
-    columns: frozenset[int] = frozenset()
-    reads_table: bool = False
-
-
 @dataclass(frozen=True)
-class _Probe:
-    #: The numbers of formulas, shaped as the node is but for leading dimensions of 1. Or a list.
-    numbers: Any
-    order: tuple[int, ...]
+class Earlier:
+    """As an argument, the value of that step."""
+
+    position: int
+
+
+class Step(NamedTuple):
+    #: An operator, or for an `Outside` the kind of input that it is. The first step is the view.
+    target: Any
+    #: Of its value, with leading dimensions of 1. A list of tensors has none.
+    shape: tuple[int, ...] = ()
+    args: tuple[Any, ...] = ()
+    kwargs: tuple[tuple[str, Any], ...] = ()
 
 
 def is_head_view(node: Node, width: Any) -> bool:
@@ -102,125 +100,105 @@ class HeadTrace:
     def __init__(self, view: Node) -> None:
         self.view = view
         *self._leading, self.head = nodes.value(view).shape
-        self._formulas: list[Formula] = []
-        self._outside: dict[object, Any] = {}
-        #: In the graph's order.
-        self._probes: dict[Node, _Probe] = {}
-        with compat.disable_current_modes():
-            own = [Formula(None, columns=frozenset([i])) for i in range(self.head)]
-            numbers = self._numbered(own, [self.head])
-            self._probes[view] = _Probe(numbers, tuple(range(len(self._leading))))
-            self._grow()
+        self.steps: list[Step] = []
+        #: The position of each one's step.
+        self.outside: dict[Outside, int] = {}
+        self.positions = {view: self._add(Step(None, self._shape([self.head]))).position}
+        #: For each node's leading dimensions, which of the view's they are.
+        self.orders = {view: tuple(range(len(self._leading)))}
+        heap, queued = sorted(view.users), set(view.users)
+        while heap and len(self.positions) < _MAX_NODES:
+            if self._follow(node := heapq.heappop(heap)):
+                for user in node.users.keys() - queued:
+                    queued.add(user)
+                    heapq.heappush(heap, user)
 
-    @property
-    def nodes(self) -> list[Node]:
-        return list(self._probes)
+    def _add(self, step: Step) -> Earlier:
+        self.steps.append(step)
+        return Earlier(len(self.steps) - 1)
 
-    def order(self, node: Node) -> tuple[int, ...]:
-        return self._probes[node].order
+    def _shape(self, trailing: Any) -> tuple[int, ...]:
+        _require(all(isinstance(x, int) for x in trailing) and 0 < math.prod(trailing) <= self.head)
+        return *[1] * len(self._leading), *trailing
 
-    def formulas(self, node: Node) -> list[Formula]:
-        """For each value that the node has in a head."""
-        with compat.disable_current_modes():
-            return [self._formulas[i] for i in self._probes[node].numbers.flatten().tolist()]
+    def _follow(self, node: Node) -> bool:
+        if node.op != "call_function" or not effects.are_together([node, self.view]):
+            return False
+        try:
+            orders = {self.orders[x] for x in node.all_input_nodes if x in self.orders}
+            _require(len(orders) == 1 and not node.meta.get(rounding.BARRIER))
+            order, count = orders.pop(), len(self._leading)
+            if node.target is aten.permute.default:
+                dims = [dim % nodes.value(node).dim() for dim in arguments(node)["dims"][:count]]
+                _require(max(dims) < count)
+                order = tuple(order[dim] for dim in dims)
+            for result in pytree.tree_leaves(node.meta.get("val")):
+                _require(isinstance(result, torch.Tensor) and result.dtype in _FLOATS)
+                _require(shapes.same_shape(result.shape[:count], [self._leading[i] for i in order]))
+                shape = self._shape(result.shape[count:])
+            step = self._step(node, order, () if nodes.value(node) is None else shape)
+        except CantImplementError:
+            return False
+        self.positions[node], self.orders[node] = self._add(step).position, order
+        return True
 
-    def _grow(self) -> None:
-        heap, queued = sorted(self.view.users), set(self.view.users)
-        while heap and len(self._probes) < _MAX_NODES:
-            node = heapq.heappop(heap)
-            if node.op != "call_function" or not effects.are_together([node, self.view]):
-                continue
-            try:
-                self._probes[node] = self._follow(node)
-            except CantImplementError:
-                continue
-            for user in node.users.keys() - queued:
-                queued.add(user)
-                heapq.heappush(heap, user)
-
-    def _numbered(self, formulas: Sequence[Formula], shape: Sequence[int]) -> Any:
-        first = len(self._formulas)
-        self._formulas += formulas
-        numbers = torch.arange(first, len(self._formulas), device="cpu")
-        return numbers.view(*[1] * len(self._leading), *shape)
-
-    def _follow(self, node: Node) -> _Probe:
-        known = [self._probes[x] for x in node.all_input_nodes if x in self._probes]
-        _require(len({x.order for x in known}) == 1 and not node.meta.get(rounding.BARRIER))
-        (numbers, order), count = (known[0].numbers, known[0].order), len(self._leading)
-        if node.target is operator.getitem:
-            return _Probe(numbers[node.args[1]], order)
-        if node.target is aten.permute.default:
-            dims = [dim % numbers.dim() for dim in arguments(node)["dims"]]
-            _require(max(dims[:count]) < count)
-            return _Probe(numbers.permute(dims), tuple(order[dim] for dim in dims[:count]))
-        for result in pytree.tree_leaves(node.meta.get("val")):
-            _require(isinstance(result, torch.Tensor) and result.dtype in _FLOATS)
-            _require(shapes.same_shape(result.shape[:count], [self._leading[i] for i in order]))
-            own = result.shape[count:]
-            _require(all(isinstance(size, int) for size in own) and 0 < math.prod(own) <= self.head)
-        return _Probe(self._numbers(node, numbers, order), order)
-
-    def _numbers(self, node: Node, first: Any, order: tuple[int, ...]) -> Any:
+    def _step(self, node: Node, order: tuple[int, ...], shape: tuple[int, ...]) -> Step:
         name, count = nodes.op_name(node), len(order)
-        if name in _SMOOTH:
-            return self._pointwise(node, order, nodes.value(node).dim())
-        if node.target in _SUMS:
-            dims = sorted(dim % first.dim() for dim in arguments(node)["dim"] or ())
-            _require(dims == [*range(count, first.dim())] and first.numel() == self.head)
-            terms = tuple(self._formulas[i] for i in first.flatten().tolist())
-            return self._numbered([Formula(node, terms)], nodes.value(node).shape[count:])
+        if name in SMOOTH:
+            return self._pointwise(node, order, shape)
+        first = node.all_input_nodes[0]
+        _require(first in self.positions)
+        own, rank = (Earlier(self.positions[first]),), len(self.steps[self.positions[first]].shape)
         if nodes.is_reshape(node) or name in ("clone", "squeeze"):
-            return first.reshape(*[1] * count, *nodes.value(node).shape[count:])
+            return Step(aten.reshape.default, shape, (*own, shape))
         if name == "expand":
-            _require(nodes.value(node).dim() == first.dim())
-            return first.expand(*[1] * count, *nodes.value(node).shape[count:])
-        _require(name in (*_ALONG_DIM, "rev"))
-        _require(all(x in self._probes for x in node.all_input_nodes))
-        given, rank = arguments(node), first.dim() + (name == "unsqueeze")
-        _require(all(dim % rank >= count for dim in given.get("dims") or [given["dim"]]))
-        args, kwargs = map_arg((node.args, node.kwargs), lambda x: self._probes[x].numbers)
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+            _require(len(shape) == rank)
+            return Step(node.target, shape, (*own, shape))
+        if node.target in SUMS:
+            dims = sorted(dim % rank for dim in arguments(node)["dim"] or ())
+            _require(dims == [*range(count, rank)])
+            return Step(node.target, shape, own)
+        if node.target not in (operator.getitem, aten.permute.default):
+            _require(name in _ALONG_DIM)
+            given, rank = arguments(node), rank + (name == "unsqueeze")
+            _require(all(dim % rank >= count for dim in given.get("dims") or [given["dim"]]))
+        kwargs = tuple((key, self._within(x)) for key, x in node.kwargs.items())
+        return Step(node.target, shape, self._within(node.args), kwargs)
 
-    def _pointwise(self, node: Node, order: tuple[int, ...], rank: int) -> Any:
-        _require(not any(isinstance(x, Node) for x in node.kwargs.values()))
-        operands = [self._operand(x, order, rank) if isinstance(x, Node) else x for x in node.args]
-        shape = torch.broadcast_shapes(*(x.shape for x in operands if isinstance(x, torch.Tensor)))
-        lists = [
-            [self._formulas[i] for i in x.expand(shape).flatten().tolist()]
-            if isinstance(x, torch.Tensor)
-            else [x] * shape.numel()
-            for x in operands
-        ]
-        formulas = []
-        for args in zip(*lists, strict=True):
-            own = [x for x in args if isinstance(x, Formula)]
-            columns = frozenset[int]().union(*(x.columns for x in own))
-            formulas.append(Formula(node, args, 0, columns, any(x.reads_table for x in own)))
-        return self._numbered(formulas, shape[len(self._leading) :])
+    def _within(self, argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return tuple(map(self._within, argument))
+        _require(not isinstance(argument, Node) or argument in self.positions)
+        return Earlier(self.positions[argument]) if isinstance(argument, Node) else argument
 
-    def _operand(self, node: Node, order: tuple[int, ...], rank: int) -> Any:
-        if node in self._probes:
-            _require(self._probes[node].numbers.dim() == rank)
-            return self._probes[node].numbers
+    def _pointwise(self, node: Node, order: tuple[int, ...], shape: tuple[int, ...]) -> Step:
+        _require(not any(isinstance(each, Node) for each in node.kwargs.values()))
+        args = (
+            self._operand(x, order, len(shape)) if isinstance(x, Node) else x for x in node.args
+        )
+        return Step(node.target, shape, tuple(args), tuple(node.kwargs.items()))
+
+    def _operand(self, node: Node, order: tuple[int, ...], rank: int) -> Earlier | float:
+        if node in self.positions:
+            _require(len(self.steps[self.positions[node]].shape) == rank)
+            return Earlier(self.positions[node])
         if (number := nodes.constant(node)) is not None:
             return number
         while node.target is aten.expand.default:
             node = node.all_input_nodes[0]
-        _require((tensor := nodes.value(node)) is not None)
-        outside = Outside(node, order, (*[1] * (rank - tensor.dim()), *tensor.shape))
-        own = outside.shape[len(order) :]
-        _require(tensor.dtype in _FLOATS and all(isinstance(size, int) for size in own))
+        _require(nodes.value(node) is not None and nodes.value(node).dtype in _FLOATS)
+        outside = Outside(node, order, rank)
+        shape = self._shape(outside.shape[len(order) :])
         _require(outside.by_row + outside.by_head <= (outside.width > 1))
         is_offset = nodes.op_name(node) == "add" and len(node.all_input_nodes) == 1
         is_cheap = nodes.is_widening(node) or (is_offset and not outside.by_row)
-        inner = nodes.value(node.all_input_nodes[0]) if is_cheap else None
-        if inner is not None and inner.dtype in _FLOATS:
-            return self._pointwise(node, order, rank)  # it would be a kernel of its own
-        key = (node, order, rank)
-        if key not in self._outside:
-            values = [
-                Formula(outside, index=i, reads_table=outside.by_row) for i in range(outside.width)
-            ]
-            self._outside[key] = self._numbered(values, own)
-        return self._outside[key]
+        if is_cheap and getattr(nodes.value(node.all_input_nodes[0]), "dtype", None) in _FLOATS:
+            return self._add(self._pointwise(node, order, shape))  # or it would take a kernel
+        if outside not in self.outside:
+            self.outside[outside] = self._add(Step(self._kind(outside), shape)).position
+        return Earlier(self.outside[outside])
+
+    def _kind(self, outside: Outside) -> Kind:
+        if outside.width == 1:
+            return ""
+        return "n" if outside.by_head else "m," * outside.by_row + f"n%{self.head}"

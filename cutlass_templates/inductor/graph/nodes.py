@@ -82,12 +82,16 @@ def copy_of(graph: Graph) -> Graph:
 
 
 def op_name(node: Node) -> str:
-    return _aten_name(node.target) if isinstance(node.target, compat.OpOverload) else ""
+    return aten_name(node.target)
 
 
 @cache
-def _aten_name(target: compat.OpOverload) -> str:
+def _name(target: compat.OpOverload) -> str:
     return str(target.overloadpacket.__name__) if target.namespace in ("aten", "prims") else ""
+
+
+def aten_name(target: Any) -> str:
+    return _name(target) if isinstance(target, compat.OpOverload) else ""
 
 
 def is_reshape(node: Node) -> bool:
@@ -107,7 +111,7 @@ def has_strided_reader(node: Node) -> bool:
 
 
 def is_reduction(node: Node) -> bool:
-    return op_name(node) in REDUCTIONS
+    return op_name(node) in REDUCTIONS or node.target is aten.max.default
 
 
 def is_pointwise(node: Node, products: Collection[Node] = ()) -> bool:

@@ -1,4 +1,4 @@
-"""Recognises a reduction of a GEMM's result along its rows or its columns."""
+"""Recognises a reduction of a GEMM's result along its rows or its columns, or its maximum."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,11 +23,19 @@ class Reduced:
     shape: tuple[int, ...]
     #: For a mean, what its sum is divided by.
     count: int | None
+    #: Whether it is the maximum of the whole result, and so of the rows' own.
+    is_whole: bool = False
+
+
+def _is_whole_maximum(node: Node) -> bool:
+    is_maximum = node.target in (aten.max.default, aten.amax.default)
+    return is_maximum and all(shapes.equal(size, 1) for size in nodes.value(node).shape)
 
 
 def classify(node: Node, result: Sequence[Any]) -> Reduced | None:
     """`node` reads a GEMM's result of shape `result`, perhaps reshaped."""
-    if node.target not in _NAMES or len(node.args) < 2 or not node.args[1]:
+    is_whole = _is_whole_maximum(node)
+    if not is_whole and (node.target not in _NAMES or len(node.args) < 2 or not node.args[1]):
         return None
     terms, own = nodes.value(node.all_input_nodes[0]), nodes.value(node)
     if terms.dtype not in (*_FLOATS, torch.bool) or own.dtype not in _FLOATS:
@@ -38,6 +46,8 @@ def classify(node: Node, result: Sequence[Any]) -> Reduced | None:
     groups = broadcast.dimension_groups(terms.shape, result)
     if shape is None or groups is None or not shapes.is_contiguous(own):
         return None
+    if is_whole:
+        return Reduced("amax", "n", shape, None, is_whole=True)
 
     def longer_than_one(dims: Any) -> set[int]:
         return {dim % terms.dim() for dim in dims if not shapes.equal(terms.shape[dim], 1)}

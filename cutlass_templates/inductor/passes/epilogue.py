@@ -76,7 +76,7 @@ def _result(value: Value, node: Node, shape: Any, gemm: Node) -> Value:
     """What replaces `node`, from the call's result for it."""
     if not (reduced := reductions.classify(node, nodes.value(gemm).shape)):
         return _shaped(value, shape)
-    value = _shaped(value, reduced.shape)
+    value = _shaped(Op(aten.max.default, (value,)) if reduced.is_whole else value, reduced.shape)
     if reduced.count:
         value = Op(aten.div.Tensor, (value, reduced.count))
         if (dtype := nodes.value(node).dtype) != torch.float32:

@@ -130,7 +130,7 @@ def _prebuild(graph: Graph, policy: _Compiling) -> None:
     """Starts every GEMM's builds at once, so that nvcc works while the first ones are timed."""
     likely: dict[tuple[Task, torch.device], None] = {}
     timed: dict[Task, Rewrite] = {}
-    for gemm, rewrite in rewrite_driver.preview(graph, policy):
+    for gemm, rewrite in rewrite_driver.preview(graph, policy, layers=2):  # the first may differ
         tasks = []
         if rewrite:
             for each in (tried := [rewrite]):

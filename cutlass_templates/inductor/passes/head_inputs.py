@@ -1,6 +1,7 @@
 """Lays out what a head's formulas read: a gain as a vector, and a rotary table as a matrix."""
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor.graph import nodes, shapes, twins
 from cutlass_templates.inductor.graph.heads import Outside
 from cutlass_templates.inductor.graph.nodes import aten
-from cutlass_templates.inductor.passes.head_translation import HeadInput
 from cutlass_templates.inductor.passes.rewrite import Op, fake_value
 
 _MAX_PIECES = 4
@@ -49,12 +49,12 @@ def _size(view: Node, dim: int) -> Any:
     raise CantImplementError("its table would have to be repeated an unknown number of times")
 
 
-def _gathered(matrix: Op, indices: list[int]) -> Op:
+def _gathered(matrix: Op, width: int, indices: list[int]) -> Op:
     """Those of its columns."""
-    if indices == [*range(fake_value(matrix).shape[-1])]:
+    if indices == [*range(width)]:
         return matrix
     if indices[::2] == indices[1::2]:
-        each = _shared(aten.unsqueeze.default, _gathered(matrix, indices[::2]), -1)
+        each = _shared(aten.unsqueeze.default, _gathered(matrix, width, indices[::2]), -1)
         return _shared(
             aten.reshape.default, _shared(aten.cat.default, [each] * 2, -1), [-1, len(indices)]
         )
@@ -69,26 +69,27 @@ def _gathered(matrix: Op, indices: list[int]) -> Op:
 def _scalar(node: Node, device: torch.device) -> Op:
     """Under `dynamic=True` a Python float, such as a norm's eps, is a tensor on the CPU."""
     value: Node | Op = node
-    if nodes.value(node).device != device:
-        one = Op(aten.full.default, ([], 1.0), {"dtype": torch.float32, "device": device})
+    if (own := nodes.value(node)).device != device:
+        one = Op(aten.full.default, ([], 1.0), {"dtype": own.dtype, "device": device})
         value = Op(aten.mul.Tensor, (one, node))
     return Op(aten.reshape.default, (value, []))
 
 
-def laid_out(wanted: HeadInput, view: Node) -> Op:
-    if wanted.outside.width == 1:
-        return _scalar(wanted.outside.node, nodes.value(view).device)
-    head, columns = nodes.value(view).shape[-1], sorted(wanted.indices)
+def laid_out(outside: Outside, indices: Mapping[int, int], view: Node) -> Op:
+    """`indices` says which of its values each column of a head reads."""
+    if outside.width == 1:
+        return _scalar(outside.node, nodes.value(view).device)
+    head, columns = nodes.value(view).shape[-1], sorted(indices)
     if columns[-1] - columns[0] >= len(columns):
         raise CantImplementError("the columns that read a table are no neighbours")
-    value = _gathered(_rows(wanted.outside, view), [wanted.indices[x] for x in columns])
+    value = _gathered(_rows(outside, view), outside.width, [indices[x] for x in columns])
     if len(columns) < head:
         value = _shared(aten.constant_pad_nd.default, value, [columns[0], head - 1 - columns[-1]])
-    if not wanted.outside.by_row:
+    if not outside.by_row:
         value = _shared(aten.reshape.default, value, [-1])
-    own = nodes.value(wanted.outside.node)
-    is_view = fake_value(value).untyped_storage() is own.untyped_storage()
-    is_given = nodes.without_views(wanted.outside.node).op in ("placeholder", "get_attr")
-    if is_given and is_view and shapes.is_contiguous(own):
+    own = nodes.value(outside.node)
+    is_given = nodes.without_views(outside.node).op in ("placeholder", "get_attr")
+    is_view = is_given and fake_value(value).untyped_storage() is own.untyped_storage()
+    if is_view and shapes.is_contiguous(own):
         return value
     return _shared(aten.clone.default, value, memory_format=torch.contiguous_format)

@@ -17,9 +17,9 @@ from cutlass_templates.inductor.graph import broadcast, effects, nodes, products
 from cutlass_templates.inductor.graph.heads import HeadTrace, is_head_view
 from cutlass_templates.inductor.graph.nodes import aten
 from cutlass_templates.inductor.passes import epilogue, head_inputs, horizontal, matcher, stacked
-from cutlass_templates.inductor.passes.head_translation import HeadTranslation, by_runs
+from cutlass_templates.inductor.passes.head_translation import Translated, by_runs, translate
 from cutlass_templates.inductor.passes.region import Region
-from cutlass_templates.inductor.passes.rewrite import Op, Rewrite, Value, fake_value
+from cutlass_templates.inductor.passes.rewrite import Op, Rewrite, Value
 from cutlass_templates.inductor.passes.translation import Absorb, Rules, Translation, outputs_of
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.spec.epilogue.expression import unparse
@@ -45,62 +45,54 @@ def _require(condition: object, reason: str) -> None:
         raise CantImplementError(reason)
 
 
-def _ends(trace: HeadTrace) -> list[Node]:
-    """The nodes that hold a whole head once more, and have worked across it. The last first."""
-    found = []
-    for node in reversed(trace.nodes):
-        if not nodes.is_view(node) and nodes.op_name(node) != "clone":
-            columns = [each.columns for each in trace.formulas(node)]
-            is_mixed = any(own - {i} for i, own in enumerate(columns))
-            is_summed = any(map(nodes.is_reduction, matcher.leading_to(node, trace.nodes)))
-            found += [node] * (len(columns) == trace.head and (is_mixed or is_summed))
-    return found
-
-
-def _member(gemm: Node, grown: Sequence[Node], trace: HeadTrace, last: Node) -> _Member:
+def _member(
+    gemm: Node, grown: Sequence[Node], trace: HeadTrace, last: Node, translated: Translated
+) -> _Member:
     view, dtype = trace.view, shapes.dtype_name(nodes.value(last).dtype)
-    before, own = matcher.leading_to(view, grown), matcher.leading_to(last, trace.nodes)
-    members = (*before, *own[1:])
-    _require(
-        outputs_of(members) == ((last,),), "other nodes read its steps, as a backward pass does"
-    )
+    before = matcher.leading_to(view, grown)
+    members = (*before, *matcher.leading_to(last, list(trace.positions))[1:])
+    _require(outputs_of(members) == ((last,),), "its steps are read elsewhere, as in training")
     _require(not rounding.is_magnified(last) or rounding.is_stored(last), "its rounding would show")
     _require(not nodes.has_strided_reader(last), "a reader depends on its strides")
     translation = Translation([gemm], before, Absorb.CASTS, Rules(emulates_casts=False))
     builder, value = translation.builder, translation.member(view)
-    heads = HeadTranslation(builder, value, trace.head)
-    graph = builder.finish([heads.result(trace.formulas(last))])
-    sources: dict[str, broadcast.Source | Op] = {
-        **translation.sources,
-        **{name: head_inputs.laid_out(each, view) for name, each in heads.inputs.items()},
-    }
-    used = {each.name: sources[each.name] for each in graph.inputs}
-    with nodes.value(gemm).fake_mode:
-        tensors = {k: fake_value(x if isinstance(x, Op) else x.node) for k, x in used.items()}
+    graph = builder.finish(builder.copy(translated.graph, value))
+    sources: dict[str, broadcast.Source | Op] = dict(translation.sources)
+    tensors = {name: each.node for name, each in translation.sources.items()}
+    outside = {position: each for each, position in trace.outside.items()}
+    for name, (position, indices) in translated.inputs.items():
+        sources[name] = head_inputs.laid_out(outside[position], indices, view)
+        tensors[name] = outside[position].node
+    names = [each.name for each in graph.inputs]
     problem = replace(
         products.plain_problem(gemm),
         epilogue=unparse(graph),
         out_dtype=(dtype,),
-        input_dtypes={name: shapes.dtype_name(each.dtype) for name, each in tensors.items()},
+        input_dtypes={x: shapes.dtype_name(nodes.value(tensors[x]).dtype) for x in names},
     )
     shapes.check_types(problem)
-    region = Region(problem, (gemm,), members, tuple(used.values()), ((view,),))
+    region = Region(problem, (gemm,), members, tuple(sources[x] for x in names), ((view,),))
     plain = builder.finish([builder.without_rounding(value, dtype)])
-    return _Member(region, plain, last, trace.order(last))
+    return _Member(region, plain, last, trace.orders[last])
 
 
 def _with_heads(gemm: Node) -> _Member | None:
-    """Raises, with the reason, for work across heads that no epilogue can do."""
+    """As far as an epilogue can go. Raises for work across heads of which it can do none."""
     grown, width = matcher.grow([gemm], takes_runs=False), nodes.value(gemm).shape[-1]
-    errors = []
-    for view in (x for x in reversed(grown) if is_head_view(x, width)):
-        for last in _ends(trace := HeadTrace(view)):
-            try:
-                return _member(gemm, grown, trace, last)
-            except _REFUSALS as error:
-                errors.append(error)
-    if errors:
-        raise errors[0]
+    reasons = []
+    for trace in (HeadTrace(x) for x in reversed(grown) if is_head_view(x, width)):
+        for last, position in reversed(trace.positions.items()):
+            if nodes.is_view(last) or nodes.op_name(last) == "clone":
+                continue
+            if isinstance(found := translate(tuple(trace.steps[: position + 1])), str):
+                reasons.append(found)
+            elif found:
+                try:
+                    return _member(gemm, grown, trace, last, found)
+                except _REFUSALS as error:
+                    reasons.append(str(error))
+    if reasons:
+        raise CantImplementError(reasons[0])
     return None
 
 

@@ -72,16 +72,13 @@ def with_reductions(region: Region, emulate_casts: bool) -> Region | None:
     """The region with the sums and maxima of its values, if that saves a pass over them.
 
     It saves none where Inductor must read those values anyway, as it does to apply a norm. Its
-    kernel then gets the reduction almost for free.
+    kernel then gets a row's reduction almost for free. But the maximum of all the values, as for a
+    tensor's fp8 scale, always takes a pass of its own.
     """
     gemms, result = region.gemms, nodes.value(region.gemms[0]).shape
     grown = grow(gemms, takes_runs=True)
-    found = [
-        user
-        for node in grown
-        for user in node.users
-        if reductions.classify(user, result) and effects.are_together([user, gemms[0]])
-    ]
+    readers = (x for node in grown for x in node.users if effects.are_together([x, gemms[0]]))
+    found = {x: reduced for x in readers if (reduced := reductions.classify(x, result))}
     if not 0 < len(found) <= _MAX_REDUCTIONS or not set(grown).issuperset(region.members):
         return None
     members = {*region.members, *found}
@@ -89,7 +86,8 @@ def with_reductions(region: Region, emulate_casts: bool) -> Region | None:
         if not members.isdisjoint(node.users):
             members.add(node)
     readers = (x for node in members.difference(found) for x in node.users if x not in members)
-    if any(map(nodes.is_fusible_by_inductor, readers)):
+    is_a_pass = any(each.is_whole for each in found.values())
+    if not is_a_pass and any(map(nodes.is_fusible_by_inductor, readers)):
         return None
     return cheapest(gemms, sorted(members), Rules(emulate_casts, takes_runs=True))
 

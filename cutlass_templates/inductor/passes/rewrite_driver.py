@@ -4,6 +4,8 @@ Compiling and recording differ only in their `Policy`.
 """
 
 import contextlib
+import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Protocol
 
@@ -67,11 +69,19 @@ def _proposals(
     return (rewrite for propose in passes for rewrite in propose(gemm, rejected))
 
 
-def preview(graph: Graph, policy: Policy) -> Iterator[tuple[Node, Rewrite | None]]:
-    """Each GEMM that `run` is likely to start from, with the first rewrite that it would try."""
+def preview(
+    graph: Graph, policy: Policy, layers: float = math.inf
+) -> Iterator[tuple[Node, Rewrite | None]]:
+    """Each GEMM that `run` is likely to start from, with the first rewrite that it would try.
+
+    It looks at only so many `layers`: GEMMs of one size that come from one line of the model.
+    """
     covered: set[Node] = set()
+    seen: Counter[object] = Counter()
     for gemm in convolutions.products_in(graph):
-        if gemm in covered:
+        place = gemm.meta.get("stack_trace") or gemm
+        seen[key := (place, nodes.title(gemm))] += 1
+        if gemm in covered or seen[key] > layers:
             continue
         with contextlib.suppress(CutlassTemplatesError):  # `run` will meet it, and report it
             policy.require(gemm)

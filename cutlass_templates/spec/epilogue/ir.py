@@ -214,12 +214,14 @@ class Builder:
             )
         return self._add(Node("input", text=name), domain)
 
-    def copy(self, graph: Epilogue) -> list[Value]:
-        """Adds a graph that has no reduction, and gives its outputs."""
+    def copy(self, graph: Epilogue, product: Operand | None = None) -> list[Value]:
+        """Adds a graph that has no reduction, perhaps on another `product`. Gives its outputs."""
         kinds, values = {each.name: each.kind for each in graph.inputs}, list[Value]()
         for node in graph.nodes:
             if node.op == "input":
                 values.append(self.input(node.text, kinds[node.text]))
+            elif node.op == "product" and product is not None:
+                values.append(self.value(product))
             else:
                 own = Node(node.op, tuple(values[arg].index for arg in node.args), node.text)
                 values.append(self._add(own, _LEAF_DOMAINS.get(node.op, WHOLE)))
