@@ -28,7 +28,14 @@ def cut_out(name: str, first: int, end: int) -> dict[str, Any]:
     output = model(ids[0, : BATCH * TOKENS].view(BATCH, TOKENS), output_hidden_states=True)
     model.layers, config = model.layers[first:end], copy.deepcopy(model.config)
     model.embed_tokens = torch.nn.Embedding(1, config.hidden_size)
-    config.update({"num_hidden_layers": end - first, "vocab_size": 1, "pad_token_id": None})
+    no_tokens = {f"{each}_token_id": None for each in ("pad", "bos", "eos")}
+    config.update(
+        {
+            "num_hidden_layers": end - first,
+            "vocab_size": 1,
+        }
+        | no_tokens
+    )
     return {
         "config": config.to_dict(),
         "weights": model.bfloat16().state_dict(),

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from cutlass_templates.inductor.graph import effects, nodes
@@ -45,12 +46,13 @@ def _has_fixed_weights(spec: Any, inputs: Any) -> bool:
 
 def allow(graph: Graph) -> None:
     """For a graph whose rewrites are all done, as a later one might take that kernel away."""
-    behind: dict[Node, set[object]] = {}  # the devices on which such a kernel leads to the node
+    behind: dict[Node, set[object]] = {}  # the streams on which such a kernel leads to the node
     for node in graph.nodes:
-        behind[node] = {device for each in node.all_input_nodes for device in behind[each]}
+        is_size = isinstance(node.meta.get("val"), torch.SymInt)
+        behind[node] = {x for each in node.all_input_nodes for x in behind[each] if not is_size}
         if _is_inductors(node):
-            behind[node].add(nodes.value(node).device)
+            behind[node].add((nodes.value(node).device, effects.placement(node)))
         elif node.target in (dispatch.FUSED_OP, dispatch.FUSED_ONE_OP):
-            is_behind = nodes.value(node.all_input_nodes[0]).device in behind[node]
-            if is_behind and _has_fixed_weights(*node.args):
+            stream = nodes.value(node.all_input_nodes[0]).device, effects.placement(node)
+            if stream in behind[node] and _has_fixed_weights(*node.args):
                 node.update_arg(0, call_spec.with_early_b(str(node.args[0])))
