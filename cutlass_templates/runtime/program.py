@@ -74,6 +74,8 @@ class Program:
     @cached_property
     def loading_b_early(self) -> "Program":
         """For a caller who knows that no kernel in flight writes B, or the gain of A's norm."""
+        if EARLY_B not in self.launch.args:
+            return self
         args = tuple(replace(EARLY_B, value=1) if x == EARLY_B else x for x in self.launch.args)
         launch = replace(self.launch, args=args)
         program = Program(self.problem, self.job, launch, self.runtime_values, self.siblings)

@@ -25,5 +25,10 @@ class SizedProgram(Program):
         return plan
 
     @cached_property
+    def loading_b_early(self) -> Program:
+        """A user's template may have changed what its kernel reads before the wait."""
+        return self
+
+    @cached_property
     def for_any_size(self) -> Program:
         return SizedProgram(self._require_sizes, self.problem.with_free_sizes(), *self._args[1:])

@@ -15,6 +15,7 @@ from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import driver
 from cutlass_templates.runtime.isolation import trials
+from cutlass_templates.runtime.program import Program
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
 
@@ -74,16 +75,26 @@ class GpuBenchmarker:
         return reason
 
     def _mismatch_with(self, reference: Reference, caller: CUTLASSTemplateCaller) -> str | None:
+        """Loading B early is another path through the kernel, which must give the same bits."""
+        program = caller.request._program
+        outs = self._outputs(reference, program)
+        if (reason := reference.mismatch(outs)) or program.loading_b_early is program:
+            return reason
+        pairs = zip(outs, self._outputs(reference, program.loading_b_early), strict=True)
+        is_same = all(torch.equal(x.view(torch.uint8), y.view(torch.uint8)) for x, y in pairs)
+        return None if is_same else "it gives another result when it loads B early"
+
+    def _outputs(self, reference: Reference, program: Program) -> list[torch.Tensor]:
         problem, siblings = self._problem, self._siblings
         outs = reference.poisoned_outputs()
         views = cut(problem.outputs, outs, siblings)
         # Siblings' outputs must not interleave. Copied as bytes, a poisoned bool stays poisoned.
         own = [view.view(torch.uint8).contiguous().view(view.dtype) for view in views]
         with trials.insisting():
-            caller.request._program(cut(problem.inputs, reference.inputs, siblings), own)
+            program(cut(problem.inputs, reference.inputs, siblings), own)
         for view, result in zip(views, own, strict=True):
             view.view(torch.uint8).copy_(result.view(torch.uint8))
-        return reference.mismatch(outs)
+        return outs
 
     def time(
         self, callers: Sequence[CUTLASSTemplateCaller], rounds: int

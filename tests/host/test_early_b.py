@@ -4,7 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import cutlass_templates as ct
+from cutlass_templates.runtime.program import Plan
 from cutlass_templates.spec.launch import EARLY_B
+from cutlass_templates.tune.gpu_benchmarker import GpuBenchmarker
 from tests.host.stand_in import ints
 
 
@@ -56,6 +59,20 @@ def test_only_unwritten_parameters_behind_a_kernel(gpu, name):
     with torch.no_grad():
         torch.compile(Model(function), backend="cutlass")(ints(8, 32), ints(32, 32, seed=5))
     assert early(gpu) == expected
+
+
+@pytest.mark.parametrize("is_spoiled", [False, True])
+def test_the_tuners_check_runs_both_ways(gpu, monkeypatch, is_spoiled):
+    def launch(plan, values, real=Plan._launch):
+        real(plan, values)
+        values[-1][0, 0] += is_spoiled and early(gpu)[-1]
+
+    monkeypatch.setattr(Plan, "_launch", launch)
+    problem = ct.GemmProblem(8, 16, 16)
+    caller = ct.CuteGemmTemplate(problem, "h100").generate()
+    benchmarker = GpuBenchmarker(problem, torch.device("cpu"))
+    reason = benchmarker._mismatch(caller)
+    assert (early(gpu), "loads B early" in (reason or "")) == ([0, 1], is_spoiled)
 
 
 def test_never_in_training(gpu):

@@ -10,7 +10,11 @@ from torch.fx import Node
 from cutlass_templates.inductor.graph import broadcast, nodes, shapes
 from cutlass_templates.inductor.graph.nodes import aten
 
-_NAMES = {aten.sum.dim_IntList: "sum", aten.mean.dim: "sum", aten.amax.default: "amax"}
+_NAMES: dict[Any, str] = {
+    aten.sum.dim_IntList: "sum",
+    aten.mean.dim: "sum",
+    aten.amax.default: "amax",
+}
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
