@@ -25,17 +25,20 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
   const int rank = scheduler.rank();
   uint32_t unit = scheduler.first_unit();
 
-  const auto load = [&](bool is_lhs, uint32_t block, uint32_t stage) {
-    const auto& params = scheduler.owner(members, tile);
-    const int k = first_k + block * G::kTileK;
-    if (is_lhs) {
-      // Weights that are read only once should not drive a model's activations out of L2.
-      const bool is_streamed = G::kSwapped && params.cols <= G::kTileN && params.batches == 1;
-      G::Lhs::load(&params.lhs0, smem.full[stage], smem.lhs(stage), tile.batch, tile.row, k, rank,
-                   is_streamed ? kEvictFirst : kEvictNormal);
-    } else {
-      G::Rhs::load(&params.rhs0, smem.full[stage], smem.rhs(stage), tile.batch, tile.col, k, rank);
-    }
+  // Gives a function that loads one side of a stage, for the tile in hand.
+  const auto loader = [&] {
+    const auto* params = &scheduler.owner(members, tile);
+    // Weights that are read only once should not drive a model's activations out of L2.
+    const bool is_streamed = G::kSwapped && params->cols <= G::kTileN && params->batches == 1;
+    return [&, params, is_streamed](bool is_lhs, uint32_t block, uint32_t stage) {
+      const int k = first_k + block * G::kTileK;
+      if (is_lhs) {
+        G::Lhs::load(&params->lhs0, smem.full[stage], smem.lhs(stage), tile.batch, tile.row, k, rank,
+                     is_streamed ? kEvictFirst : kEvictNormal);
+      } else {
+        G::Rhs::load(&params->rhs0, smem.full[stage], smem.rhs(stage), tile.batch, tile.col, k, rank);
+      }
+    };
   };
 
   // With `early_b`, no kernel that may still be running writes B. So the ring fills with it meanwhile.
@@ -43,12 +46,12 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
 #pragma unroll 1
   for (uint32_t block = 0; block < early; ++block) {
     smem.full[block].expect_bytes(Storage<G>::kStageBytes);
-    load(G::kSwapped, block, block);
+    loader()(G::kSwapped, block, block);
   }
   wait_for_previous_kernel();
   let_next_kernel_start();
 #pragma unroll 1
-  for (uint32_t block = 0; block < early; ++block) load(!G::kSwapped, block, block);
+  for (uint32_t block = 0; block < early; ++block) loader()(!G::kSwapped, block, block);
   if constexpr (G::kGrouped) {
     // The grid is sized for the most units that any offsets could give.
     if (!scheduler.seek(unit)) return;
@@ -58,6 +61,7 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
   RingCursor<G::kStages> cursor;
   cursor.skip(early);
   while (true) {
+    const auto load = loader();
 #pragma unroll 1
     for (uint32_t block = early; block < k_blocks; ++block, cursor.step()) {
       smem.empty[cursor.stage].wait(cursor.phase ^ 1);
