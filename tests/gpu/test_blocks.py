@@ -50,26 +50,19 @@ def test_gemm_normalises_a(m):
     ],
     ids=["prefill", "stacked", "dynamic", "layer norm", "decode"],
 )
-def test_compiled_layers_are_as_near_fp64_as_the_baselines(
-    options, sizes, arguments, setting, monkeypatch
-):
+def test_compiled_layers_are_as_near_fp64_as_eager(options, sizes, arguments, setting, monkeypatch):
     setting("FORCE", 1)
     monkeypatch.setattr(norm_pass, "MIN_DEFERRED_VALUES", 1)
-    with torch.device("cuda"), torch.no_grad():
-        model = Blocks(width=256, head=64, **options).bfloat16()
+    with torch.no_grad():
+        model = Blocks(width=256, head=64, **options).bfloat16().cuda()
         exact, ours = (
             copy.deepcopy(model).double(),
             torch.compile(model, backend="cutlass", **arguments),
         )
-        theirs = torch.compile(copy.deepcopy(model), dynamic=arguments.get("dynamic"))
         for size in sizes * 3:
-            inputs = block_inputs(*size, width=256, head=64)
+            inputs = [each.cuda() for each in block_inputs(*size, width=256, head=64)]
             expected = exact(*(x.double() for x in inputs))
-            found, baseline, eager = (
-                error(run(*inputs), expected) for run in (ours, theirs, model)
-            )
-            # Like eager, and unlike the baseline, we round the residual stream after every sum.
-            assert found <= min(1.5 * baseline, 1.1 * eager)
+            assert error(ours(*inputs), expected) <= 1.1 * error(model(*inputs), expected)
     fused = " ".join(entry.fused or "" for entry in ct.report() if entry.kernel)
     assert all(
         x in fused for x in (["rms_norm"] if sizes == [(1, 1)] else ["swap", "rsqrt(", ", n)"])

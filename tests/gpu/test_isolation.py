@@ -151,7 +151,7 @@ def test_a_cold_start_has_a_worker_until_it_exits_and_a_warm_start_has_none(sett
         return subprocess.check_output([sys.executable, "-c", WARM_START]).split()
 
     tried, worker = run()
-    assert tried == b"1"
+    assert tried == b"2"  # with early loads, and without
     for mark in cache_dir.glob("binaries/*/*/has-run"):
         mark.unlink()  # as in a bundle
     assert run() == [b"0"]

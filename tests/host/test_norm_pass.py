@@ -133,9 +133,11 @@ def test_an_fp32_residual_stream_under_autocast(gpu):
 
 
 @pytest.mark.parametrize("stacked", [False, True])
-@pytest.mark.parametrize(("tokens", "dynamic"), [(5, False), (5, True), (1, False)])
-def test_a_layer_is_four_launches_with_no_norm_between(gpu, stacked, tokens, dynamic):
-    model, inputs = Blocks(qk_norm=True, stacked=stacked).bfloat16(), block_inputs(1, tokens)
+@pytest.mark.parametrize(
+    ("batch", "tokens", "dynamic"), [(1, 5, False), (3, 5, True), (1, 1, False)]
+)
+def test_a_layer_is_four_launches_with_no_norm_between(gpu, stacked, batch, tokens, dynamic):
+    model, inputs = Blocks(qk_norm=True, stacked=stacked).bfloat16(), block_inputs(batch, tokens)
     with torch.no_grad():
         found, eager = (
             torch.compile(model, backend="cutlass", dynamic=dynamic)(*inputs),

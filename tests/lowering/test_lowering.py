@@ -65,7 +65,7 @@ def test_only_the_first_norm_of_two_layers_is_inductors(compiled, name):
     code = compiled(name)["code"]
     assert [x.startswith("cutlass_fused") for x in library_calls(code)] == [True] * 8
     assert code.count("libdevice.rsqrt(") == 1
-    assert len(re.findall(r"cutlass_fused\(.*swap", code)) == 2
+    assert len(re.findall(r"cutlass_fused\(.*swap\(", code)) == 2
 
 
 def test_the_norm_after_a_residual_is_compiled_on_both_sides(compiled):

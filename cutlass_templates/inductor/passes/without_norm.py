@@ -39,7 +39,8 @@ class WithoutNorm(TemporaryEdit):
         x = self._cast(norm.input, torch.float32)
         is_scaled = gain and not norm.is_centred
         a = self._cast(self._with_gain(x, gain) if is_scaled else norm.input, torch.bfloat16)
-        terms = [self._add(aten.mul.Tensor, x, x), *[x] * norm.is_centred]
+        rows = self._add(aten.reshape.default, x, [-1, self._width])  # with one symbolic size
+        terms = [self._add(aten.mul.Tensor, rows, rows), *[rows] * norm.is_centred]
         totals = [self._add(aten.sum.dim_IntList, each, [-1], True) for each in terms]
         produced = self.added[first:]
         self._hand_over(a, self._deferred(*totals))
@@ -62,6 +63,7 @@ class WithoutNorm(TemporaryEdit):
         return self._add(aten.add.Tensor, scaled, rest)
 
     def _deferred(self, *totals: Node) -> Deferred:
+        """The consumers name the sums only in their meta, and an output needs a reader."""
         squares, *sums = (self._add(aten.reshape.default, each, [-1, 1]) for each in totals)
         if isinstance(eps := self._norm.eps, float):
             return Deferred(squares, 1 / self._width, eps, *sums)
