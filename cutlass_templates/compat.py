@@ -32,6 +32,9 @@ NAMES = {
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "OpOverload": "torch._ops:OpOverload",
     "CUDNN_ATTENTION": "torch:ops.aten._scaled_dot_product_cudnn_attention.default",
+    "CUDNN_BACKWARD": "torch:ops.aten._scaled_dot_product_cudnn_attention_backward.default",
+    "EFFICIENT_ATTENTION": "torch:ops.aten._scaled_dot_product_efficient_attention.default",
+    "EFFICIENT_BACKWARD": "torch:ops.aten._scaled_dot_product_efficient_attention_backward.default",
     "FLASH_ATTENTION": "torch:ops.aten._scaled_dot_product_flash_attention.default",
     "GROUPED_MM": "torch:ops.aten._grouped_mm.default",
     "INT_MM": "torch:ops.aten._int_mm.default",
@@ -92,7 +95,7 @@ OPTIONS = (
     *("max_autotune_gemm_backends", "coordinate_descent_tuning", "shape_padding"),
     *("distributed_max_autotune_gemm", "pipeline_max_autotune_gemm", "cpp_wrapper", "freezing"),
     *("deterministic", "eager_numerics.division_rounding", "emulate_precision_casts"),
-    *("fx_graph_cache", "fx_graph_remote_cache", "pattern_matcher"),
+    *("fx_graph_cache", "fx_graph_remote_cache", "joint_custom_post_pass", "pattern_matcher"),
     *("triton.autotune_at_compile_time", "triton.cudagraphs", "triton.store_cubin"),
 )
 

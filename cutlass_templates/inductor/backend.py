@@ -1,6 +1,6 @@
-"""`backend="cutlass"` and `ct.inductor_options()`. Both come down to one graph pass.
+"""`backend="cutlass"` and `ct.inductor_options()`. Both come down to the same graph passes.
 
-The pass is loaded on first use, so that a torch which lacks a private name still compiles.
+These are loaded on first use, so that a torch which lacks a private name still compiles.
 """
 
 import importlib

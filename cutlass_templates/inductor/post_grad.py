@@ -1,4 +1,4 @@
-"""Our post-grad pass as Inductor sees it, and the compilation that survives its failure."""
+"""Our graph passes as Inductor sees them, and the compilation that survives their failure."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,13 +26,14 @@ from cutlass_templates.inductor.fallback import (
     report_failure,
     retry_token,
 )
-from cutlass_templates.inductor.passes import early_b, fusion, recording
+from cutlass_templates.inductor.passes import attention_masks, early_b, fusion, recording
 from cutlass_templates.inductor.passes.rollback import Checkpoint
 from cutlass_templates.inductor.task import sum_order_for
 from cutlass_templates.runtime.isolation.supervisor import keeping_workers
 from cutlass_templates.workload import recorder
 
 _PASS = "post_grad_custom_post_pass"
+_JOINT_PASS = "joint_custom_post_pass"
 #: torch tells a pass of this class whether the graph is for inference. 2.11 has no such class.
 _INFERENCE_AWARE: Any = compat.CustomInferenceAwareGraphPass
 
@@ -94,6 +95,24 @@ class CutlassPass(_INFERENCE_AWARE or CustomGraphPass):  # type: ignore[misc]
         return source_hash(), chosen, registry.fingerprint(), retry_token()
 
 
+@dataclass(frozen=True)
+class JointPass(CustomGraphPass):  # type: ignore[misc]
+    """Runs on a training graph while its forward and its backward are still one."""
+
+    #: The user's own passes, which run first.
+    chained: tuple[Any, ...] = ()
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for each in self.chained:
+            each(graph)
+        if _is_active() and compat.is_training(graph) and not recorder.targets():
+            with falling_back("the graph", []), returning_memory():
+                attention_masks.drop_in_training(graph)
+
+    def uuid(self) -> str | None:
+        return CutlassPass(self.chained).uuid()
+
+
 def options_beside(present: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """What we add to the options that are `present`: those of a mode, and those `given`."""
     ptxas.share_with_workers()
@@ -110,9 +129,10 @@ def options_beside(present: Mapping[str, Any], given: Mapping[str, Any]) -> dict
     if not searches:
         # Inductor takes choices only when it autotunes. Its own stay those of this mode.
         added["max_autotune_gemm"] = True
-    theirs = _passes(present.get(_PASS, getattr(config, _PASS)))
-    if not any(isinstance(each, CutlassPass) for each in theirs):
-        added[_PASS] = CutlassPass(theirs)
+    for option, ours in ((_PASS, CutlassPass), (_JOINT_PASS, JointPass)):
+        theirs = _passes(present.get(option, getattr(config, option)))
+        if not any(isinstance(each, ours) for each in theirs):
+            added[option] = ours(theirs)
     return added
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import cutlass_templates as ct
-from tests import attention_models, block_models, convolution_models, narrow_models
+from tests import attention_models, block_models, convolution_models, mask_models, narrow_models
 from tests.lowering.fake_gpu import FakeGpu
 
 WIDTH, HEADS = 256, 4
@@ -79,6 +79,26 @@ def grouped_query(q, k, v):
     return torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, False)[0]
 
 
+def masked_layers(kernel, mask, q, k, v, *rest):
+    """Each layer makes a bias of the model's mask, as `scaled_dot_product_attention` does."""
+    kept = mask(q, k, *rest)
+    for _ in range(3):
+        bias, repeated = mask_models.as_bias(kept, q.dtype), (k, v)
+        if kernel == "efficient":
+            bias = F.pad(bias, (0, 4))[..., :-4].expand(*q.shape[:3], -1)
+        if k.shape[1] != q.shape[1]:
+            repeated = (attention_models.expanded(x, 4) for x in (k, v))
+        attend = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention")
+        q = attend(q, *repeated, bias, False)[0]
+    return q
+
+
+def masked_case(kernel, mask, *rest):
+    heads = (8, 2, 2) if kernel == "cudnn" else (8, 8, 8)
+    inputs = [torch.empty(2, count, 36, 64).half() for count in heads]
+    return partial(masked_layers, kernel, mask), [*inputs, *rest], {}
+
+
 def padded_qkv(x, _gain, _stacked, _down, q, k, v, _out):
     x = x[0]
     return F.linear(F.pad(x, (0, 0, 0, 4)), q)[:-4] * 2, x @ k.T * 2, x @ v.T * 2
@@ -95,6 +115,11 @@ CASES = {
     "training": (*training_step(), SEARCH),
     "cpp_wrapper": (only_gemms, block_inputs(128)[:4], {"options": {"cpp_wrapper": True}}),
     "grouped query": (grouped_query, [torch.empty(2, n, 32, 64).half() for n in (8, 2, 2)], {}),
+    **{f"causal {x}": masked_case(x, mask_models.packed) for x in ("cudnn", "efficient")},
+    **{
+        f"padding mask {x}": masked_case(x, mask_models.with_padding, torch.empty(2, 36).bool())
+        for x in ("cudnn", "efficient")
+    },
     "padded": (padded_qkv, block_inputs(4), {}),
     **{
         name: (*convolution_models.MODELS[name][:2], SEARCH) for name in ("as tokens", "bottleneck")

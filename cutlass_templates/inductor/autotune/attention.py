@@ -7,23 +7,27 @@ from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor.autotune import baseline, benchmark, contenders
 from cutlass_templates.inductor.autotune.outcome import Outcome
 from cutlass_templates.inductor.autotune.subgraph import Subgraph
+from cutlass_templates.inductor.graph import masks
 from cutlass_templates.inductor.task import sum_order_for
 
 #: The two sides may split their sums differently, and so differ by a few roundings to 16 bits.
 _MAX_DISTANCE = 0.02
 
 
-def _require_agreement(subgraph: Subgraph, inputs: list[torch.Tensor], most: float) -> None:
-    (expected,) = subgraph.function("before", inputs[0].device)(*inputs)
+def _require_agreement(
+    subgraph: Subgraph, inputs: list[torch.Tensor], most: float, change: str
+) -> None:
+    expected = subgraph.function("before", inputs[0].device)(*inputs)
     try:
-        (found,) = subgraph.function("after", inputs[0].device)(*inputs)
+        found = subgraph.function("after", inputs[0].device)(*inputs)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
         reason = str(error).partition("\n")[0]
-        raise CantImplementError(f"its kernel refuses fewer heads of K and V ({reason})") from error
-    if not (found - expected).float().norm() <= most * expected.float().norm():
-        raise CantImplementError("its kernel gives another result for fewer heads of K and V")
+        raise CantImplementError(f"its kernel refuses {change} ({reason})") from error
+    for ours, theirs in zip(found, expected, strict=True):
+        if not (ours - theirs).float().norm() <= most * theirs.float().norm():
+            raise CantImplementError(f"its kernel gives another result for {change}")
 
 
 def compare(subgraph: Subgraph, device: torch.device, is_training: bool) -> Outcome | None:
@@ -33,9 +37,34 @@ def compare(subgraph: Subgraph, device: torch.device, is_training: bool) -> Outc
     """
     with baseline.real_tensors(device):
         inputs = contenders.subgraph_inputs(subgraph, device)
-        _require_agreement(subgraph, inputs, 0 if is_training else _MAX_DISTANCE)
+        most = 0 if is_training else _MAX_DISTANCE
+        _require_agreement(subgraph, inputs, most, "fewer heads of K and V")
         if settings.frozen() or settings.force() or sum_order_for(inputs[0].dtype) != "any":
             return None
         after = subgraph.function("after", device)
         sides = contenders.beside_baseline(after, subgraph, inputs, device)
         return benchmark.outcome_of(sides, sides.compile_baseline(), is_inductors=True)
+
+
+def _write(mask: masks.Mask, bias: torch.Tensor) -> None:
+    sizes = [size if step else 1 for size, step in zip(bias.shape, bias.stride(), strict=True)]
+    stored = bias.as_strided(sizes, bias.stride())
+    if mask is masks.Mask.FULL:
+        stored.zero_()
+    else:
+        stored.copy_(stored.new_full(sizes[-2:], masks.HIDDEN).triu(1))
+
+
+def compare_unmasked(subgraph: Subgraph, mask: masks.Mask, device: torch.device) -> Outcome | None:
+    """As `compare`, for a subgraph whose first input is that mask. Both sides are library calls."""
+    with baseline.real_tensors(device):
+        inputs = contenders.subgraph_inputs(subgraph, device)
+        _write(mask, inputs[0])
+        _require_agreement(subgraph, inputs, _MAX_DISTANCE, "a call with no mask")
+        if settings.frozen() or settings.force():
+            return None
+        after = subgraph.function("after", device)
+        sides = contenders.beside_baseline(after, subgraph, inputs, device)
+        for each in sides.sets[1:]:
+            _write(mask, each[0])
+        return benchmark.outcome_of(sides, subgraph.function("before", device), is_inductors=False)

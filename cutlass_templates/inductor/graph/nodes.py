@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 from cutlass_templates import compat
 from cutlass_templates.codegen.torch_ops import TORCH_OPS
 from cutlass_templates.compat import disable_current_modes
-from cutlass_templates.inductor.graph import semi_structured, shapes
+from cutlass_templates.inductor.graph import effects, semi_structured, shapes
 from cutlass_templates.runtime.tensors import is_fp8, layout_of
 
 aten = torch.ops.aten
@@ -29,6 +29,11 @@ GEMMS = (
 )
 #: These take fewer heads of K and V than of Q. The memory-efficient one does not.
 GROUPED_QUERY_ATTENTIONS = [compat.CUDNN_ATTENTION, compat.FLASH_ATTENTION]
+#: These take a bias. Each has its backward operator.
+BIASED_ATTENTIONS = {
+    compat.CUDNN_ATTENTION: compat.CUDNN_BACKWARD,
+    compat.EFFICIENT_ATTENTION: compat.EFFICIENT_BACKWARD,
+}
 CONVERT = torch.ops.prims.convert_element_type.default
 REDUCTIONS = ("sum", "mean", "var_mean", "amax", "amin", "prepare_softmax_online")
 #: Inductor stores a value before it has inlined this many operations.
@@ -221,6 +226,17 @@ def erase_unused(replaced: Iterable[Node]) -> None:
         if is_ours and not node.users and not compat.is_erased(node):
             unused = [*node.all_input_nodes, *unused]
             node.graph.erase_node(node)
+
+
+def erase_dead(node: Node) -> None:
+    """The node if nothing reads it, and then each tensor that only went into it."""
+    waiting = [node]
+    while waiting:
+        each = waiting.pop()
+        is_pure = each.op == "call_function" and not effects.has_effect(each)
+        if is_pure and value(each) is not None and not each.users and not compat.is_erased(each):
+            waiting += each.all_input_nodes
+            each.graph.erase_node(each)
 
 
 def operands(gemm: Node) -> tuple[Node, Node]:

@@ -19,6 +19,7 @@ from cutlass_templates.inductor.fallback import falling_back, require_usable
 from cutlass_templates.inductor.graph import nodes, products, rounding
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.inductor.passes import (
+    attention_masks,
     early_b,
     epilogue,
     extraction,
@@ -26,6 +27,7 @@ from cutlass_templates.inductor.passes import (
     grouped_query,
     padding,
     rewrite_driver,
+    shared_masks,
     unsupported,
 )
 from cutlass_templates.inductor.passes.rewrite import Call, Rewrite
@@ -161,6 +163,8 @@ def _remove_padding(graph: Graph, policy: _Compiling) -> None:
 
 def fuse(graph: Graph) -> None:
     policy = _Compiling()
+    attention_masks.drop(graph)
+    shared_masks.share(graph)
     grouped_query.drop_repeats(graph)
     gemv.recompose(graph)
     _remove_padding(graph, policy)
