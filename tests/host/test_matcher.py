@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from cutlass_templates.inductor.passes import residual
 from tests.host.stand_in import ints, rewritten
 
 X, W, BIAS = ints(2, 8, 16), ints(16, 16), ints(16)
@@ -66,7 +67,8 @@ def test_every_value_that_is_read_elsewhere_is_an_output(gpu):
     assert gpu.problems[0].out_dtype == ("bf16", "bf16", "bool")
 
 
-def test_the_cast_before_a_norm_stays_with_the_norm(gpu):
+def test_the_cast_before_a_large_norm_stays_with_the_norm(gpu, monkeypatch):
+    monkeypatch.setattr(residual, "MAX_SMALL_VALUES", 0)
     rewritten(lambda x, w: F.rms_norm((F.linear(x, w) + x).float(), (16,)), X, W)
     (problem,) = gpu.problems
     assert (problem.epilogue, problem.out_dtype) == ("bf16(acc) + x0[m,n]", ("bf16",))

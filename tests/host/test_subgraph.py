@@ -10,6 +10,7 @@ import cutlass_templates as ct
 from cutlass_templates.bench.timer import Timing
 from cutlass_templates.inductor.autotune import benchmark, contenders
 from cutlass_templates.inductor.autotune.subgraph import Subgraph
+from cutlass_templates.inductor.passes import residual
 from tests import narrow_models
 from tests.host.stand_in import ints, rewritten
 
@@ -83,12 +84,13 @@ def test_weights_keep_the_products_near_one(gpu):
     assert 0.8 < gpu.subgraphs[0].function("before", CPU)(*inputs)[0].std() < 1.2
 
 
-def test_it_ends_where_another_gemm_comes_between(gpu):
+def test_it_ends_where_another_gemm_comes_between(gpu, monkeypatch):
     def function(x, w, gain):
         for _ in range(6):
             x = layer(x, w, gain)
         return x
 
+    monkeypatch.setattr(residual, "MAX_SMALL_VALUES", 0)  # so that it rounds as eager does
     rewritten(function, X, W, GAIN)
     assert len(gpu.launches) == 6
     assert {each.text.count("aten.mm") for each in gpu.subgraphs} == {1}

@@ -6,7 +6,10 @@ them. That is harmless unless the value is computed a second time, in backward o
 over it, and then meets a maximum or a log-sum that was taken from the first.
 """
 
+import contextlib
 import re
+from collections.abc import Iterator
+from contextvars import ContextVar
 from functools import partial
 
 import torch
@@ -21,6 +24,11 @@ NARROW = (torch.bfloat16, torch.float16)
 BARRIER = "low_precision_pointwise_barrier"
 #: There too, it makes Inductor store the value where it is computed.
 STORE_AT_ONCE = "inductor_realize_to_strides"
+#: Marks a residual sum, or a product of one row, that the baseline has only in fp32.
+NEVER_ROUNDED = "cutlass_templates_is_never_rounded"
+#: Marks the cast that stands for a residual sum which one of our calls has stored in fp32.
+ELIDED = "cutlass_templates_is_elided"
+_skips = ContextVar("skips_roundings", default=True)
 _MAGNIFIED = "cutlass_templates_is_magnified"
 _BITCAST = nodes.aten.view.dtype
 _MAGNIFIERS = (
@@ -42,6 +50,26 @@ def _loads_from_memory(reader: Node) -> bool:
 def is_stored(node: Node) -> bool:
     """Whether the baseline writes the node's values to memory."""
     return any(_loads_from_memory(x) or (nodes.is_view(x) and is_stored(x)) for x in node.users)
+
+
+@contextlib.contextmanager
+def none_skipped() -> Iterator[None]:
+    """Meanwhile the passes ignore NEVER_ROUNDED and ELIDED, and so propose 16-bit forms."""
+    token = _skips.set(False)
+    try:
+        yield
+    finally:
+        _skips.reset(token)
+
+
+def may_skip(node: Node) -> bool:
+    return NEVER_ROUNDED in node.meta and _skips.get()
+
+
+def unrounded(node: Node) -> Node | None:
+    """The fp32 tensor that the node is an elided cast of, perhaps in another shape."""
+    cast = nodes.without_reshapes(node)
+    return cast.all_input_nodes[0] if ELIDED in cast.meta and _skips.get() else None
 
 
 def keep_stores(delayed: Node, call: Node) -> None:

@@ -72,9 +72,11 @@ def _shaped(value: Value, shape: Any) -> Value:
     return value if shape is None else Op(aten.reshape.default, (value, list(shape)))
 
 
-def _result(value: Value, node: Node, shape: Any, gemm: Node) -> Value:
+def _result(value: Value, node: Node, shape: Any, regions: Sequence[Region]) -> Value:
     """What replaces `node`, from the call's result for it."""
-    if not (reduced := reductions.classify(node, nodes.value(gemm).shape)):
+    if any(node in each.wide for each in regions):
+        return Op(nodes.CONVERT, (_shaped(value, shape), nodes.value(node).dtype), is_elided=True)
+    if not (reduced := reductions.classify(node, nodes.value(regions[0].gemms[0]).shape)):
         return _shaped(value, shape)
     value = _shaped(Op(aten.max.default, (value,)) if reduced.is_whole else value, reduced.shape)
     if reduced.count:
@@ -122,7 +124,7 @@ def rewrite_of(task: Task, regions: Sequence[Region], cat: Node | None = None) -
         nodes.symbolic_sizes(regions[0].gemms[0]),
     )
     results = {
-        node: _result(result, node, shape, regions[0].gemms[0])
+        node: _result(result, node, shape, regions)
         for result, own in zip(map(call.result, range(len(readers))), readers, strict=True)
         for node, shape in own.items()
     }

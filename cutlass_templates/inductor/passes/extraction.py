@@ -19,7 +19,7 @@ from cutlass_templates.inductor.autotune import subgraph_text
 from cutlass_templates.inductor.autotune.subgraph import Subgraph, structured_inputs
 from cutlass_templates.inductor.graph import effects, nodes, rounding, shapes
 from cutlass_templates.inductor.passes import padding
-from cutlass_templates.inductor.passes.rewrite import Rewrite, fake_value
+from cutlass_templates.inductor.passes.rewrite import Op, Rewrite, fake_value
 
 #: Inductor puts no more than this many operations into one kernel.
 _MAX_NEIGHBOURS = 64
@@ -159,7 +159,12 @@ class _Cut:
         is_read = not self.inside.issuperset(node.users)
         while nodes.is_view(node) and node in self.inside and not nodes.is_gemm(node):
             node = node.all_input_nodes[0]
-        return is_read and node in self.inside and nodes.constant(node) is None
+        is_stored = nodes.constant(node) is None and not self._is_elided(node)
+        return is_read and node in self.inside and is_stored
+
+    def _is_elided(self, node: Node) -> bool:
+        """Its other readers load the fp32 tensor, so neither side stores it for them."""
+        return rounding.ELIDED in node.meta and not rounding.is_stored(node)
 
 
 def _follows_reduction(node: Node) -> bool:
@@ -178,6 +183,7 @@ def extract(rewrite: Rewrite) -> Subgraph:
     cut, writer = _Cut(rewrite), subgraph_text.Writer(rewrite.calls[0].device)
     ordered = sorted(cut.inside)
     before: dict[Node, Any] = {}
+    unrounded: dict[Any, Any] = {}  # what is stored in place of each elided cast
 
     def read(node: Node) -> Any:
         if node not in before:
@@ -190,14 +196,21 @@ def extract(rewrite: Rewrite) -> Subgraph:
             return padding.padded(node, args, lambda op, *own, **named: writer.op(op, own, named))
         return writer.op(node.target, args, kwargs)
 
+    def add_op(op: Op, args: tuple[Any, ...]) -> Any:
+        name = writer.op(op.target, args, op.kwargs)
+        if op.is_elided:
+            unrounded[name] = args[0]
+        return name
+
     def outputs(changed: dict[Node, Any], among: Iterable[Node]) -> list[Any]:
-        return [changed.get(node) or before[node] for node in among]
+        names = (changed.get(node) or before[node] for node in among)
+        return [unrounded.get(name, name) for name in names]
 
     for node in ordered:
         before[node] = copy(node, {})
     after = rewrite.build(
         read,
-        lambda op, args: writer.op(op.target, args, op.kwargs),
+        add_op,
         lambda call, inputs: writer.call(call.task, inputs),
         shared=lambda op: writer.input(
             fake_value(op)

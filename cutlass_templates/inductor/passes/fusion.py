@@ -26,6 +26,7 @@ from cutlass_templates.inductor.passes import (
     gemv,
     grouped_query,
     padding,
+    residual,
     rewrite_driver,
     shared_masks,
     unsupported,
@@ -167,6 +168,7 @@ def fuse(graph: Graph) -> None:
     shared_masks.share(graph)
     grouped_query.drop_repeats(graph)
     gemv.recompose(graph)
+    residual.mark(graph)
     _remove_padding(graph, policy)
     with falling_back("the graph", []):
         _prebuild(graph, policy)

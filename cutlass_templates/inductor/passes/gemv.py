@@ -113,7 +113,7 @@ def recompose(graph: Graph) -> None:
 
 
 def decompose(graph: Graph) -> None:
-    """A and the product keep their roundings, as another copy of this product may run on ours."""
+    """Where ours would round A and the product, so do these: another copy may run on ours."""
     for gemm in [node for node in graph.nodes if node.meta.get(nodes.WAS_A_SUM)]:
         add = partial(add_node, graph, gemm)
         with graph.inserting_before(gemm):
@@ -121,6 +121,7 @@ def decompose(graph: Graph) -> None:
             factors = add(aten.unsqueeze.default, a, 2), add(aten.unsqueeze.default, b, 0)
             total = add(aten.sum.dim_IntList, add(aten.mul.Tensor, *factors), [1])
             gemm.replace_all_uses_with(result := add(CONVERT, total, nodes.value(gemm).dtype))
-        a.meta[rounding.BARRIER] = result.meta[rounding.BARRIER] = True
+        if not rounding.may_skip(gemm):
+            a.meta[rounding.BARRIER] = result.meta[rounding.BARRIER] = True
         total.meta["original_aten"] = aten.mm.default  # it names the kernel
         graph.erase_node(gemm)

@@ -9,12 +9,15 @@ import contextlib
 import heapq
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from torch.fx import Node
 
 from cutlass_templates.codegen.torch_ops import TORCH_OPS
 from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.inductor.fallback import runs_hoppers_kernels
 from cutlass_templates.inductor.graph import broadcast, effects, nodes, products, reductions, shapes
+from cutlass_templates.inductor.passes import residual
 from cutlass_templates.inductor.passes.region import Region, build_region
 from cutlass_templates.inductor.passes.translation import Absorb, Rules, outputs_of
 
@@ -37,12 +40,27 @@ def match(gemm: Node, emulate_casts: bool = False, takes_runs: bool = False) -> 
 def match_all(
     gemms: Sequence[Node], emulate_casts: bool, takes_runs: bool = False
 ) -> Region | None:
-    """The region of one GEMM, or of a pair whose products meet in it.
+    """The region of one GEMM, or of a pair whose products meet in it."""
+    rules = Rules(emulate_casts, takes_runs)
+    region = _largest(gemms, rules)
+    return region and widened(region, rules)
 
-    Nodes are dropped from its end until it is legal. After that, those that Inductor could compute
-    inside their readers are dropped if that stores less, as in the backward pass of a norm.
+
+def widened(region: Region, rules: Rules, may_be_large: bool = False) -> Region:
+    """The region with its residual sums stored in fp32, where that costs little."""
+    wide = residual.wide_outputs(region.members, may_be_large)
+    if not wide or not runs_hoppers_kernels(region.problem, nodes.value(region.gemms[0]).device):
+        return region
+    return cheapest(region.gemms, region.members, replace(rules, wide=wide)) or region
+
+
+def _largest(gemms: Sequence[Node], rules: Rules) -> Region | None:
+    """Nodes are dropped from the region's end until it is legal.
+
+    After that, those that Inductor could compute inside their readers are dropped if that stores
+    less, as in the backward pass of a norm.
     """
-    grown = grow(gemms, takes_runs)
+    grown = grow(gemms, rules.takes_runs)
     best = None
     for size in range(len(grown), len(gemms) - 1, -1):
         if best and not all(map(nodes.is_fusible_by_inductor, grown[size].users)):
@@ -55,7 +73,7 @@ def match_all(
             return None if is_worse else best
         stored_bytes = sum(nodes.value(each[0]).dtype.itemsize for each in outputs_of(members))
         if best is None or stored_bytes < best.stored_bytes:
-            best = cheapest(gemms, members, Rules(emulate_casts, takes_runs)) or best
+            best = cheapest(gemms, members, rules) or best
     return best
 
 
@@ -81,10 +99,7 @@ def with_reductions(region: Region, emulate_casts: bool) -> Region | None:
     found = {x: reduced for x in readers if (reduced := reductions.classify(x, result))}
     if not 0 < len(found) <= _MAX_REDUCTIONS or not set(grown).issuperset(region.members):
         return None
-    members = {*region.members, *found}
-    for node in reversed(grown):
-        if not members.isdisjoint(node.users):
-            members.add(node)
+    members = {*found, *leading_to([*region.members, *found], grown)}
     readers = (x for node in members.difference(found) for x in node.users if x not in members)
     is_a_pass = any(each.is_whole for each in found.values())
     if not is_a_pass and any(map(nodes.is_fusible_by_inductor, readers)):
@@ -168,9 +183,9 @@ def grow(gemms: Sequence[Node], takes_runs: bool) -> list[Node]:
     return list(members) if members.keys() >= set(gemms) else []
 
 
-def leading_to(last: Node, grown: Sequence[Node]) -> list[Node]:
-    """Of the grown nodes, `last` and those that it is computed from."""
-    needed = {last}
+def leading_to(last: Node | Iterable[Node], grown: Sequence[Node]) -> list[Node]:
+    """Of the grown nodes, the `last` one or ones, and those that they are computed from."""
+    needed = {last} if isinstance(last, Node) else set(last)
     for node in reversed(grown):
         if not needed.isdisjoint(node.users):
             needed.add(node)

@@ -69,7 +69,8 @@ def _producer(x: Node) -> tuple[Node, list[Node]]:
     return gemms[0], matcher.leading_to(x, grown)
 
 
-def _deferred(norm: RowNorm, edited: WithoutNorm, consumers: Sequence[Node]) -> Rewrite:
+def _deferred(norm: RowNorm, edited: WithoutNorm, consumers: Sequence[Node]) -> list[Rewrite]:
+    """With the residual in fp32 where it can be, and then in 16 bits, should that not pay."""
     _require(
         all(nodes.value(x).dtype == torch.bfloat16 for x in consumers),
         "only bf16 has the range to hold a row before it is scaled",
@@ -80,24 +81,36 @@ def _deferred(norm: RowNorm, edited: WithoutNorm, consumers: Sequence[Node]) -> 
     )
     gemm, members = _producer(norm.input)
     smaller = (*_best_for([gemm], with_heads=False), *_best_for(consumers))
-    region = matcher.cheapest([gemm], [*members, *edited.defer()], Rules(emulates_casts=False))
+    rules = Rules(emulates_casts=False)
+    region = matcher.cheapest([gemm], [*members, *edited.defer()], rules)
     if not region or not runs_hoppers_kernels(region.problem, nodes.value(gemm).device):
         raise CantImplementError("the GEMM before it cannot sum its squares")
-    inner = [epilogue.rewrite_of(Task(region.problem), [region]), *_best_for(consumers)]
-    return replace(edited.rewrite(inner, edited.replaced), smaller=smaller)
+    following, wide = _best_for(consumers), region
+    # A LayerNorm's sums must be those of its rounded input, which is A.
+    if not norm.is_centred and not any(set(x.sources) & set(members) for x in following):
+        wide = matcher.widened(region, rules, may_be_large=True)
+    regions = [region] if wide is region else [wide, region]
+    inners = ([epilogue.rewrite_of(Task(x.problem), [x]), *following] for x in regions)
+    return [replace(edited.rewrite(x, edited.replaced), smaller=smaller) for x in inners]
 
 
-def _in_kernel(norm: RowNorm, edited: WithoutNorm, consumers: Sequence[Node]) -> Rewrite:
+def _in_kernel(norm: RowNorm, edited: WithoutNorm, consumers: Sequence[Node]) -> list[Rewrite]:
     dtypes = {nodes.value(x).dtype for x in (norm.input, norm.gain, *consumers) if x}
     _require(len(dtypes) == 1, "its input or its gain has another type than the weights")
     _require(isinstance(norm.eps, float), "its eps is a tensor")
     smaller = tuple(_best_for(consumers))
     edited.into_kernel()
     inner = _best_for(consumers, with_heads=False)
-    return replace(edited.rewrite(inner, edited.replaced), smaller=smaller)
+    return [replace(edited.rewrite(inner, edited.replaced), smaller=smaller)]
 
 
-def _rewrite(norm: RowNorm, views: Sequence[Node], consumers: Sequence[Node]) -> Rewrite:
+def _has_kernels(rewrite: Rewrite) -> bool:
+    with contextlib.suppress(CantImplementError):
+        return all(x.task.template(x.device) and epilogue.has_kernels(x) for x in rewrite.calls)
+    return False
+
+
+def _rewrites(norm: RowNorm, views: Sequence[Node], consumers: Sequence[Node]) -> list[Rewrite]:
     own = {*norm.nodes, *views}
     _require(nodes.is_inference(norm.input.graph), "a backward pass would compute it otherwise")
     is_pinned = config.emulate_precision_casts or any(x.meta.get(rounding.BARRIER) for x in own)
@@ -124,11 +137,9 @@ def _rewrite(norm: RowNorm, views: Sequence[Node], consumers: Sequence[Node]) ->
     is_large = int(problem.m * problem.k) >= MIN_DEFERRED_VALUES
     _require(is_gemv or is_large, "it is too small to gain")
     with WithoutNorm(norm, views, consumers) as edited:
-        rewrite = (_in_kernel if is_gemv else _deferred)(norm, edited, consumers)
-    with contextlib.suppress(CantImplementError):
-        if all(x.task.template(x.device) and epilogue.has_kernels(x) for x in rewrite.calls):
-            return rewrite
-    raise CantImplementError("there is no kernel for it")
+        forms = (_in_kernel if is_gemv else _deferred)(norm, edited, consumers)
+    _require(found := list(filter(_has_kernels, forms)), "there is no kernel for it")
+    return found
 
 
 def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite | str]:
@@ -144,6 +155,6 @@ def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite | s
     consumers = sorted({x for view in views for x in view.users if _consumes(x, views)})
     if consumers[:1] == [gemm]:
         try:
-            yield _rewrite(norm, views, consumers)
+            yield from _rewrites(norm, views, consumers)
         except (CantImplementError, InvalidInputError) as error:
             yield f"the {norm.name} before it is not fused, since {error}"

@@ -13,6 +13,7 @@ from cutlass_templates.inductor.passes import (
     gemv,
     grouped_query,
     padding,
+    residual,
     rewrite_driver,
     unsupported,
 )
@@ -64,10 +65,19 @@ class _Recording:
         """Inductor's lowering notes a plain GEMM."""
 
 
-def note_graph(original: Graph) -> None:
+def _prepared(original: Graph) -> Graph:
     graph = nodes.copy_of(original)
     grouped_query.assume_dropped(graph)
     gemv.recompose(graph)
     padding.remove(graph)
+    return graph
+
+
+def note_graph(original: Graph) -> None:
+    """A residual's type depends on which rewrites win, so the 16-bit forms are noted too."""
+    graph = _prepared(original)
     unsupported.record_all(graph, "left to the baseline, since it is being recorded")
+    is_marked = residual.mark(graph)
     rewrite_driver.run(graph, _Recording())
+    if is_marked:
+        rewrite_driver.run(_prepared(original), _Recording())

@@ -1,6 +1,6 @@
 """Turns the nodes that the matcher found into a problem, its inputs and its outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -33,6 +33,8 @@ class Region:
     sources: tuple[broadcast.Source | Op, ...]
     #: For each output of the problem, the members that are read from outside and hold its values.
     outputs: tuple[tuple[Node, ...], ...]
+    #: Those of them that have 16 bits, and are stored in fp32.
+    wide: frozenset[Node] = frozenset()
 
     @property
     def traffic_bytes(self) -> int:
@@ -69,6 +71,13 @@ def _require_visible_rows(
         raise CantImplementError("its epilogue may clean the rows past the last group")
 
 
+def _by_type(outputs: Iterable[Sequence[Node]], wide: frozenset[Node]) -> Iterator[list[Node]]:
+    """A value that some read in fp32 and others in 16 bits is two outputs."""
+    for own in outputs:
+        parts = [x for x in own if x in wide], [x for x in own if x not in wide]
+        yield from filter(None, parts)
+
+
 def build_region(
     plain: GemmProblem,
     gemms: Sequence[Node],
@@ -78,7 +87,7 @@ def build_region(
 ) -> Region:
     translation = Translation(gemms, members, absorb, rules)
     stored: dict[tuple[Operand, torch.dtype, Node | None], tuple[Node, ...]] = {}
-    for own in outputs_of(members):
+    for own in _by_type(outputs_of(members), rules.wide):
         # Equal values stay two tensors, since a reader may write to one. No GEMM does.
         may_share = all(_is_only_multiplied(node, members) for node in own)
         key = (*translation.output(own[0]), None if may_share else own[0])
@@ -100,4 +109,5 @@ def build_region(
         tuple(members),
         tuple(sources.values()),
         outputs,
+        rules.wide,
     )

@@ -24,6 +24,8 @@ class Op:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     #: Whether an equal node that is there already will do. So every layer reads one rotary table.
     is_shared: bool = False
+    #: Whether it is a cast to 16 bits that its readers leave out. See `passes.residual`.
+    is_elided: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from cutlass_templates.errors import CantImplementError, CutlassTemplatesError
 from cutlass_templates.inductor.fallback import falling_back
-from cutlass_templates.inductor.graph import convolutions, effects, nodes
+from cutlass_templates.inductor.graph import convolutions, effects, nodes, rounding
 from cutlass_templates.inductor.passes import (
     convolution,
     epilogue,
@@ -65,8 +65,20 @@ def check(rewrite: Rewrite) -> None:
 def _proposals(
     gemm: Node, passes: Sequence[Pass], rejected: Collection[Node]
 ) -> Iterator[Rewrite | str]:
+    """Where nothing can be built, the cache may hold only the forms that round as eager does."""
     passes = passes if nodes.is_gemm(gemm) else (convolution.propose,)
-    return (rewrite for propose in passes for rewrite in propose(gemm, rejected))
+
+    def proposed() -> Iterator[Rewrite | str]:
+        return (rewrite for propose in passes for rewrite in propose(gemm, rejected))
+
+    if epilogue.can_build():
+        return proposed()
+    found = list(proposed())
+    best = next((x for x in found if isinstance(x, Rewrite)), None)
+    if found and not (best and all(map(epilogue.has_kernels, best.calls))):
+        with rounding.none_skipped():
+            found = list(proposed())
+    return iter(found)
 
 
 def preview(

@@ -31,6 +31,8 @@ def apply(rewrite: Rewrite, specs: Mapping[Call, str]) -> None:
             node = twin
         if op.is_shared and op.target is nodes.aten.clone.default:
             node.meta[rounding.STORE_AT_ONCE] = True  # or each call would get a copy of its own
+        if op.is_elided:
+            node.meta[rounding.ELIDED] = True
         return node
 
     def add_call(call: Call, inputs: list[Node]) -> Node:

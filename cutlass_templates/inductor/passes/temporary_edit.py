@@ -77,6 +77,7 @@ class TemporaryEdit:
 
     def rewrite(self, inner: Iterable[Rewrite], replaced: Iterable[Node]) -> Rewrite:
         """These rewrites as one. The edit has `replaced` some more of the user's nodes."""
+        self._results = {}
         calls, members, results = list[Call](), list[Node](), dict[Node, Value]()
         for each in inner:
             calls += self.translate(each)

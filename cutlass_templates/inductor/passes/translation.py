@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -48,12 +48,25 @@ class Rules:
     emulates_casts: bool
     #: Whether an input may have one row for each run of rows.
     takes_runs: bool = False
+    #: The 16-bit members that are stored in fp32.
+    wide: frozenset[Node] = frozenset()
 
 
 def _has_step(node: Node) -> bool:
     """Whether the node jumps at a value other than 0, where a missing rounding would show."""
     name = nodes.op_name(node)
     return name in _STEPS or (name in torch_ops.COMPARISONS and bool(node.args[1] != 0))
+
+
+def _unrounded(source: broadcast.Source) -> broadcast.Source:
+    """The same input, from the fp32 tensor that an earlier call has stored, if there is one."""
+    if (wide := rounding.unrounded(source.node)) is None:
+        return source
+    wanted = nodes.value(source.node).shape
+    if source.shape or shapes.same_shape(nodes.value(wide).shape, wanted):
+        return replace(source, node=wide)
+    shape = broadcast.as_argument(wanted)
+    return replace(source, node=wide, shape=shape) if shape else source
 
 
 class Translation:
@@ -69,6 +82,10 @@ class Translation:
         self._absorb = absorb
         self._emulates, self._takes_runs = rules.emulates_casts, rules.takes_runs
         self._rounds = self._emulates or any(map(_has_step, members))
+        #: The baseline's sum of one row stays in fp32 through the work that follows it.
+        self._skips_casts = not self._rounds and all(map(rounding.may_skip, gemms))
+        self._wide = rules.wide
+        self._wide_sums = {nodes.without_reshapes(node) for node in rules.wide}
         self._result = nodes.value(gemms[0]).shape
         #: A reduction must see each stored value as its other readers will, and so rounded.
         self._stored: set[Node] = set()
@@ -89,6 +106,8 @@ class Translation:
         if reduced := reductions.classify(node, self._result):
             return self._reduction(node, reduced)
         value = self.member(node)
+        if node in self._wide:
+            return value, torch.float32
         if (dtype := nodes.value(node).dtype) in rounding.NARROW:
             self._check_rounding(value, node)
         return self.builder.without_rounding(value, shapes.dtype_name(dtype)), dtype
@@ -142,23 +161,31 @@ class Translation:
         dtype, name = nodes.value(node).dtype, nodes.op_name(node)
         if node in self._gemms:
             result = self._gemm(node)
-            return self._rounded(result, node) if dtype in nodes.VALUE_DTYPES else result
+            is_rounded = dtype in nodes.VALUE_DTYPES and not self._is_skipped(node)
+            return self._rounded(result, node) if is_rounded else result
         if is_fp8(nodes.value(node)):  # storing it does the rounding
             return self.builder.to_float(self._operand(node.args[0], seen, depth))
         args = [self._promoted(x, node, depth) for x in self._in_order(node)]
         kwargs = {key: self._promoted(x, node, depth) for key, x in node.kwargs.items()}
         if name == "convert_element_type":
-            return self._rounded(args[0], node)
+            is_skipped = dtype in rounding.NARROW and self._is_skipped(node)
+            return self.builder.to_float(args[0]) if is_skipped else self._rounded(args[0], node)
         if name in torch_ops.COMPARISONS and not isinstance(node.args[1], Node):
             compared = nodes.value(node.all_input_nodes[0]).dtype
             args[1] = nodes.rounded(args[1], compared) if compared.is_floating_point else args[1]
         result = torch_ops.apply(self.builder, name, args, kwargs)
-        is_kept = (
-            node.meta.get(rounding.BARRIER) or rounding.is_stored(node) or node in self._stored
-        )
-        if self._rounds or dtype == torch.bool or (is_kept and dtype in rounding.NARROW):
+        if self._rounds or dtype == torch.bool or (dtype in rounding.NARROW and self._keeps(node)):
             return self._rounded(result, node)
         return result
+
+    def _keeps(self, node: Node) -> bool:
+        """Whether the epilogue's own later steps must read the node's value rounded."""
+        is_stored = rounding.is_stored(node) or node in self._stored
+        return bool(node.meta.get(rounding.BARRIER)) or (is_stored and node not in self._wide_sums)
+
+    def _is_skipped(self, node: Node) -> bool:
+        """For the rounding of a product, or of a cast."""
+        return self._skips_casts and node in self._members and not self._keeps(node)
 
     def _promoted(self, argument: Any, node: Node, depth: int) -> Any:
         """Eager first converts integers, and tensors of no dimension, to the operation's type."""
@@ -237,6 +264,7 @@ class Translation:
             raise CantImplementError(f"{node} is neither a scalar, a vector nor a whole matrix")
         if "m" in source.kind and nodes.op_name(self._gemms[0]) == "_grouped_mm":
             raise CantImplementError(f"{node} may mask the rows past the last group, which we skip")
+        source = source if self._rounds else _unrounded(source)
         base = nodes.without_views(source.node)
         is_16_bit = nodes.value(source.node).dtype in rounding.NARROW
         if is_16_bit and nodes.is_elementwise(base) and not rounding.is_stored(base):
@@ -247,6 +275,8 @@ class Translation:
         return self.builder.input(name, source.kind)
 
     def _absorbs(self, node: Node) -> bool:
+        if rounding.ELIDED in nodes.without_reshapes(node).meta:
+            return False
         if nodes.touches_fp64(nodes.without_reshapes(node)) and not self.builder.is_fp64:
             return False
         if not effects.are_together([nodes.without_reshapes(node), self._gemms[0]]):

@@ -1,0 +1,75 @@
+"""Keeps the residual stream in fp32 between epilogues, as Inductor keeps it inside its kernels.
+
+A call stores the sum in fp32, and the user's node becomes a cast of that. Inductor leaves the cast
+out of the kernels that read it, and so does a later epilogue.
+"""
+
+from collections.abc import Sequence
+
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from cutlass_templates.compat import config
+from cutlass_templates.inductor.graph import nodes, rounding, shapes
+from cutlass_templates.inductor.task import sum_order_for
+
+#: A stream of more values would slow the norm kernel that passes over it.
+MAX_SMALL_VALUES = 2**19
+
+
+def _is_sum(node: Node) -> bool:
+    """Whether it adds two tensors of its own shape."""
+    terms = [nodes.value(x) for x in node.all_input_nodes]
+    return (
+        node.target is nodes.aten.add.Tensor
+        and len(terms) == 2
+        and all(
+            x is not None and shapes.same_shape(x.shape, nodes.value(node).shape) for x in terms
+        )
+    )
+
+
+def _is_free(node: Node) -> bool:
+    """Whether it has 16 bits, and neither the baseline nor a switch holds it to them."""
+    if (result := nodes.value(node)) is None or result.dtype not in rounding.NARROW:
+        return False
+    is_pinned = any(x.meta.get(rounding.BARRIER) for x in (node, *node.users))
+    return not is_pinned and not rounding.is_stored(node) and sum_order_for(result.dtype) == "any"
+
+
+def mark(graph: Graph) -> bool:
+    """Marks the values that need no rounding, and says whether there are any.
+
+    It comes before any rewrite, as our own calls would pass for readers that the baseline has.
+    """
+    if config.emulate_precision_casts or not nodes.is_inference(graph):
+        return False
+    found = [
+        node
+        for node in graph.nodes
+        if nodes.WAS_A_SUM in node.meta
+        or (_is_sum(node) and all(map(nodes.is_fusible_by_inductor, node.users)))
+        if _is_free(node)
+    ]
+    for node in found:
+        node.meta[rounding.NEVER_ROUNDED] = True
+    return bool(found)
+
+
+def wide_outputs(members: Sequence[Node], may_be_large: bool = False) -> frozenset[Node]:
+    """The members that are best stored in fp32. With `may_be_large`, size does not matter.
+
+    A reshape that one of our calls reads is not among them, so the sum may be stored in both types.
+    """
+    inside, found = set(members), set[Node]()
+    for node in members:
+        total, readers = nodes.without_reshapes(node), node.users.keys() - inside
+        if not readers or not _is_sum(total) or not rounding.may_skip(total):
+            continue
+        if may_be_large:
+            is_cheap = all(map(_is_sum, readers))
+        else:
+            is_cheap = statically_known_true(nodes.value(node).numel() <= MAX_SMALL_VALUES)
+        if is_cheap and all(map(nodes.is_fusible_by_inductor, readers)):
+            found.add(node)
+    return frozenset(found)
