@@ -26,7 +26,7 @@ from cutlass_templates.inductor.fallback import (
     report_failure,
     retry_token,
 )
-from cutlass_templates.inductor.passes import attention_masks, early_b, fusion, recording
+from cutlass_templates.inductor.passes import attention_masks, early_b, fusion, recording, row_masks
 from cutlass_templates.inductor.passes.rollback import Checkpoint
 from cutlass_templates.inductor.task import sum_order_for
 from cutlass_templates.runtime.isolation.supervisor import keeping_workers
@@ -168,4 +168,6 @@ def _compile_or_leave(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> An
 def compile_graph(
     gm: torch.fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any]
 ) -> Any:
+    with falling_back("the graph", []), returning_memory(), config.patch(options):
+        row_masks.move_to_results(gm)
     return compile_fx(gm, example_inputs, _compile_or_leave, config_patches=options)

@@ -99,3 +99,22 @@ def test_a_padding_mask_that_layers_share_is_that_of_each_call(kernel):
         inputs = [randn(2, 4, 100, 64) for _ in "qkv"]
         assert_as_near_as_eager(inference, kernel, compiled, function, *inputs, is_token)
     assert not ct.report()
+
+
+@pytest.mark.parametrize("run", [inference, training])
+def test_a_mask_of_whole_rows_gets_a_fused_kernel(setting, run):
+    def function(q, k, v):
+        rows = torch.arange(q.shape[1], device=q.device)[:, None] % 7 != 3
+        heads = (x.transpose(1, 2) for x in (q, k, v))
+        result = F.scaled_dot_product_attention(*heads, rows.expand(len(q), 1, -1, k.shape[1]))
+        return result.transpose(1, 2).contiguous()
+
+    setting("FORCE", int(run is training))
+    inputs = [randn(8, 512, 4, 64) for _ in "qkv"]
+    found = run(torch.compile(function, backend="cutlass"), *inputs)
+    for ours, exact in zip(found, run(function, *(x.float() for x in inputs)), strict=True):
+        assert distance(ours, exact) < 0.01
+    assert not found[0][:, 3::7].any()
+    (entry,) = (x for x in ct.report() if "attention" in x.gemm)
+    assert entry.dropped or (run is inference and "no faster" in entry.notes[0]), entry
+    assert not entry.dropped or len(ct.report()) == 1, ct.report()  # no product is left

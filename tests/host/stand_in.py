@@ -11,7 +11,7 @@ from cutlass_templates.inductor import survey
 from cutlass_templates.inductor.autotune import baseline, benchmark, choices, contenders
 from cutlass_templates.inductor.autotune.subgraph import Subgraph
 from cutlass_templates.inductor.lowering import dispatch
-from cutlass_templates.inductor.passes import attention_masks, fusion, grouped_query
+from cutlass_templates.inductor.passes import attention_masks, fusion, grouped_query, row_masks
 from cutlass_templates.runtime import driver, program, tensors
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.tune import api, loop
@@ -61,7 +61,7 @@ class StandIn:
             log.counters["benchmarked"] += 2
             return benchmark.Outcome(self.ours_us(task, against), 10.0)
 
-        for module in (attention_masks, choices, fusion, grouped_query):
+        for module in (attention_masks, choices, fusion, grouped_query, row_masks):
             monkeypatch.setattr(module, "require_usable", lambda device: None)
         monkeypatch.setattr(
             benchmark, "give_head_start", lambda task, *_: self.head_starts.append(task)

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx.operator_schemas import normalize_function
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import cutlass_templates as ct
@@ -11,7 +13,7 @@ from cutlass_templates.bench.timer import Timing
 from cutlass_templates.inductor import survey
 from cutlass_templates.inductor.autotune import attention, baseline, benchmark
 from cutlass_templates.inductor.graph import masks, nodes
-from cutlass_templates.inductor.passes import fusion
+from cutlass_templates.inductor.passes import fusion, row_masks
 from cutlass_templates.inductor.report import saved_us
 from tests import switches
 from tests.attention_models import expanded
@@ -186,3 +188,51 @@ def test_forward_backward_and_a_checkpoint_lose_the_mask_together(times):
     assert (len(joint.graphs), forward, backward) == (1, [(False, True)] * 2, [(False, True)] * 3)
     ((timed, sets),) = times["calls"]
     assert (len(timed["ours"](*sets[0])), saved_us(ct.report())) == (4, 8.0)
+
+
+def without_row_masks(function, *inputs):
+    """The result after the pass on Dynamo's graph, which then runs in eager."""
+
+    def backend(module, _inputs):
+        row_masks.move_to_results(module)
+        return module
+
+    return torch.compile(function, backend=backend)(*inputs)
+
+
+def by_rows(q, k, v, is_token, **options):
+    mask = is_token[:, None, :, None].expand(-1, 1, -1, k.shape[2])
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, **options).view(4, 7, 16)
+
+
+def test_a_mask_of_whole_rows_is_applied_to_the_result():
+    def attend(*inputs):
+        return by_rows(*inputs, scale=0.5)
+
+    inputs = [x.clone().requires_grad_() for x in (Q, K, V)]
+    found, expected = without_row_masks(attend, *inputs, IS_TOKEN), attend(*inputs, IS_TOKEN)
+    assert "MaskedFill" in found.grad_fn.next_functions[0][0].name()
+    assert not found[2:, 4:].any() and saved_us(ct.report()) == 4.0
+    ours, theirs = (
+        [x, *torch.autograd.grad(x, inputs, V.flatten(0, 1))] for x in (found, expected)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0.02, atol=0.02)
+
+
+def pinned(*inputs):
+    with sdpa_kernel(SDPBackend.MATH):
+        return by_rows(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (pinned, "chooses its kernel"),
+        (lambda *x: by_rows(*x, dropout_p=0.5), "dropout"),
+        (lambda q, k, v, at: by_rows(q.float(), k.float(), v.float(), at), "16-bit"),
+        (lambda q, k, v, at: F.scaled_dot_product_attention(q, k, v, with_padding(q, k, at)), None),
+    ],
+)
+def test_other_calls_keep_their_masks(function, reason):
+    without_row_masks(function, Q, K, V, IS_TOKEN)
+    assert [reason in entry.notes[0] for entry in ct.report()] == [True] * bool(reason)

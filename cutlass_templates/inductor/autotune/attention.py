@@ -1,5 +1,7 @@
 """Checks and times a rewrite of attention, which has no kernel of ours."""
 
+from collections.abc import Callable
+
 import torch
 
 from cutlass_templates import settings
@@ -7,7 +9,9 @@ from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor.autotune import baseline, benchmark, contenders
 from cutlass_templates.inductor.autotune.outcome import Outcome
 from cutlass_templates.inductor.autotune.subgraph import Subgraph
+from cutlass_templates.inductor.fallback import falling_back
 from cutlass_templates.inductor.graph import masks
+from cutlass_templates.inductor.report import Decision
 from cutlass_templates.inductor.task import sum_order_for
 
 #: The two sides may split their sums differently, and so differ by a few roundings to 16 bits.
@@ -30,15 +34,21 @@ def _require_agreement(
             raise CantImplementError(f"its kernel gives another result for {change}")
 
 
-def compare(subgraph: Subgraph, device: torch.device, is_training: bool) -> Outcome | None:
-    """None where no timing may decide. Raises CantImplementError if the sides do not agree.
+def require_replaceable(dropout: object, dtype: torch.dtype) -> None:
+    """For a rewrite of a mask, after which another kernel runs."""
+    if dropout:
+        raise CantImplementError("it has dropout")
+    if sum_order_for(dtype) != "any":
+        raise CantImplementError("the order of sums is fixed, and its mask may change that")
 
-    In training they must have the same bits, since backward may compute the other one again.
-    """
+
+def compare(
+    subgraph: Subgraph, device: torch.device, change: str, needs_same_bits: bool = False
+) -> Outcome | None:
+    """None where no timing may decide. Raises CantImplementError if the sides do not agree."""
     with baseline.real_tensors(device):
         inputs = contenders.subgraph_inputs(subgraph, device)
-        most = 0 if is_training else _MAX_DISTANCE
-        _require_agreement(subgraph, inputs, most, "fewer heads of K and V")
+        _require_agreement(subgraph, inputs, 0 if needs_same_bits else _MAX_DISTANCE, change)
         if settings.frozen() or settings.force() or sum_order_for(inputs[0].dtype) != "any":
             return None
         after = subgraph.function("after", device)
@@ -68,3 +78,17 @@ def compare_unmasked(subgraph: Subgraph, mask: masks.Mask, device: torch.device)
         for each in sides.sets[1:]:
             _write(mask, each[0])
         return benchmark.outcome_of(sides, subgraph.function("before", device), is_inductors=False)
+
+
+def decide(title: str, dropped: str, comparison: Callable[[], Outcome | None]) -> Decision:
+    """Whether attention runs without what is `dropped`."""
+    notes: list[str] = []
+    with falling_back(title, notes):
+        if (outcome := comparison()) is None:
+            return Decision(gemm=title, dropped=dropped)
+        if outcome.is_won:
+            return Decision(
+                gemm=title, dropped=dropped, ours_us=outcome.ours_us, stock_us=outcome.stock_us
+            )
+        notes.append(f"it is no faster without {dropped}: {outcome}")
+    return Decision(gemm=title, notes=tuple(notes))

@@ -6,9 +6,9 @@ it, and works through the blocks above the diagonal, which `is_causal` skips.
 
 import operator
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
@@ -22,7 +22,6 @@ from cutlass_templates.inductor.graph import masks, nodes, shapes
 from cutlass_templates.inductor.graph.masks import Mask
 from cutlass_templates.inductor.graph.schemas import arguments, with_arguments
 from cutlass_templates.inductor.report import Decision
-from cutlass_templates.inductor.task import sum_order_for
 
 #: In a node's meta, what was decided on the joint graph.
 _DECISION = "cutlass_templates_mask_decision"
@@ -45,12 +44,9 @@ def _check(calls: list[Node]) -> None:
     given = arguments(calls[0])
     query = nodes.value(given["query"])
     require_usable(query.device)
-    if given["dropout_p"]:
-        raise CantImplementError("it has dropout")
+    attention.require_replaceable(given["dropout_p"], query.dtype)
     if any(arguments(call).get("grad_input_mask", [False])[-1] for call in calls):
         raise CantImplementError("its bias has a gradient")
-    if sum_order_for(query.dtype) != "any":
-        raise CantImplementError("the order of sums is fixed, and its mask may change that")
     values = (x.meta.get("val") for call in calls for x in call.all_input_nodes)
     if not all(subgraph_text.is_known(each) for each in values if each is not None):
         raise CantImplementError("a size depends on the data")
@@ -90,19 +86,6 @@ def _subgraph(calls: list[Node], mask: Mask) -> Subgraph:
     return Subgraph(writer.finish(before, side([_unmasked(call, mask) for call in calls])))
 
 
-def _decide(title: str, subgraph: Subgraph, mask: Mask, device: torch.device) -> Decision:
-    notes: list[str] = []
-    with falling_back(title, notes):
-        if (outcome := attention.compare_unmasked(subgraph, mask, device)) is None:
-            return Decision(gemm=title, dropped=mask.value)
-        if outcome.is_won:
-            return Decision(
-                gemm=title, dropped=mask.value, ours_us=outcome.ours_us, stock_us=outcome.stock_us
-            )
-        notes.append(f"it is no faster without {mask.value}: {outcome}")
-    return Decision(gemm=title, notes=tuple(notes))
-
-
 def _proved(graph: Graph) -> Iterator[tuple[Node, Mask]]:
     for node in list(graph.nodes):
         if (bias := masks.bias_of(node)) is not None:
@@ -128,7 +111,9 @@ def _drop(graph: Graph) -> list[tuple[Node, Decision]]:
         with falling_back(title, notes):
             _check(calls)
             if (key := (_subgraph([node], mask), mask)) not in known:
-                known[key] = _decide(title, _subgraph(calls, mask), mask, query.device)
+                whole = _subgraph(calls, mask)
+                compare = partial(attention.compare_unmasked, whole, mask, query.device)
+                known[key] = attention.decide(title, mask.value, compare)
         decision = Decision(gemm=title, notes=tuple(notes)) if notes else known[key]
         decisions.append((calls[-1], decision))
         if decision.dropped:

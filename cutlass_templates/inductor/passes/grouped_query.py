@@ -6,6 +6,7 @@ Models repeat them for kernels that need a head of K for each head of Q. cuDNN's
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -136,16 +137,9 @@ def _apply(node: Node, repeats: list[Repeat]) -> None:
 
 
 def _decide(title: str, subgraph: Subgraph, device: Any, is_training: bool) -> Decision:
-    notes: list[str] = []
-    with falling_back(title, notes):
-        if (outcome := attention.compare(subgraph, device, is_training)) is None:
-            return Decision(gemm=title, dropped=_DROPPED)
-        if outcome.is_won:
-            return Decision(
-                gemm=title, dropped=_DROPPED, ours_us=outcome.ours_us, stock_us=outcome.stock_us
-            )
-        notes.append(f"it is no faster without {_DROPPED}: {outcome}")
-    return Decision(gemm=title, notes=tuple(notes))
+    """In training the bits must stay, since backward may compute the other form again."""
+    compare = partial(attention.compare, subgraph, device, "fewer heads of K and V", is_training)
+    return attention.decide(title, _DROPPED, compare)
 
 
 def drop_repeats(graph: Graph) -> None:
