@@ -36,11 +36,13 @@ NAMES = {
     "EFFICIENT_ATTENTION": "torch:ops.aten._scaled_dot_product_efficient_attention.default",
     "EFFICIENT_BACKWARD": "torch:ops.aten._scaled_dot_product_efficient_attention_backward.default",
     "FLASH_ATTENTION": "torch:ops.aten._scaled_dot_product_flash_attention.default",
+    "FOREACH_ADD": "torch:ops.aten._foreach_add.Scalar",
     "GROUPED_MM": "torch:ops.aten._grouped_mm.default",
     "INT_MM": "torch:ops.aten._int_mm.default",
     "SCALED_MM": "torch:ops.aten._scaled_mm.default",
     "SCALED_MM_V2": "torch:ops.aten._scaled_mm_v2.default",
     "UNSAFE_VIEW": "torch:ops.aten._unsafe_view.default",
+    "auto_functionalized": "torch._higher_order_ops.auto_functionalize:auto_functionalized",
     "pytree": "torch.utils._pytree:",
     # Lowering, and Inductor's autotune choices.
     "ExternKernelCaller": f"{_SELECT}:ExternKernelCaller",

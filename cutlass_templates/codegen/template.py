@@ -28,7 +28,7 @@ from cutlass_templates.spec import launch as spec
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.dtypes import to_dtype
 from cutlass_templates.spec.features import Feature
-from cutlass_templates.spec.launch import ArgInfo, KernelArg, Launch
+from cutlass_templates.spec.launch import AppendArg, ArgInfo, KernelArg, Launch
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
 
@@ -290,6 +290,8 @@ class CUTLASSTemplate(ABC):
             if isinstance(arg, spec.SizeArg):
                 continue
             is_number = isinstance(arg, ArgInfo)
+            if isinstance(arg, AppendArg):
+                continue
             wanted = arg.name if isinstance(arg, ArgInfo) else arg.source
             fields = [x.field for x in arguments if (x.dtype is None) == is_number]
             if wanted not in fields or (isinstance(arg, ArgInfo) and arg.ty != self._number_type):

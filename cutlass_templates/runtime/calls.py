@@ -121,6 +121,9 @@ class Params:
     def point(self, at: int, address: int) -> None:
         _PACK_POINTER(self._buffer, at, address)
 
+    def write(self, at: int, data: bytes) -> None:
+        ctypes.memmove(self.address + at, data, len(data))
+
 
 def launch_config(geometry: Geometry) -> Any:
     cluster, early = cu.CUlaunchAttribute(), cu.CUlaunchAttribute()

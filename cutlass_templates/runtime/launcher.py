@@ -14,7 +14,7 @@ from cutlass_templates.build.binaries import get_binary
 from cutlass_templates.build.library import LibraryJob
 from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.errors import CantImplementError, DeviceError, TooFewSMsError
-from cutlass_templates.runtime import calls, driver, packing
+from cutlass_templates.runtime import append, calls, driver, packing
 from cutlass_templates.runtime.hardware import HardwareInfo
 from cutlass_templates.runtime.isolation import trials
 from cutlass_templates.runtime.tensors import Binding
@@ -114,13 +114,17 @@ class Launcher:
             (partial(torch.empty, (size,), dtype=torch.uint8, device=bindings[0].device), at)
             for size, at in layout.workspaces
         ]
+        self._append_offsets = packing.append_offsets(launch, len(bindings))
 
-    def __call__(self, values: Sequence[Any]) -> None:
-        """Launches on torch's current stream of the tensors' device."""
+    def __call__(self, values: Sequence[Any], appends: Sequence[bytes] = ()) -> None:
+        """Launches on torch's current stream of the tensors' device.
+
+        `appends` is empty, or has a `ct::Append` for each member.
+        """
         is_primary = int(cu.cuCtxGetCurrent()[1]) == self._context
         if not is_primary and not driver.is_in_green_context(self._index):
             with driver.pushed_context(self._index):
-                return self(values)
+                return self(values, appends)
         stream = compat.current_raw_stream(self._index)
         if self._least_sms > 2 and (stream or not is_primary):
             found = driver.partition_sm_count(stream)
@@ -133,4 +137,6 @@ class Launcher:
             for allocate, at in self._workspaces:
                 workspace = allocate()  # torch gives it out again only to later work on this stream
                 self._params.point(at, workspace.data_ptr())
+            for member, at in enumerate(self._append_offsets):
+                self._params.write(at, appends[member] if appends else append.NOTHING)
             self._enqueue(stream)

@@ -102,6 +102,13 @@ def _pack(buffer: bytearray, arg: spec.ArgInfo, at: int, value: Any) -> None:
         raise InvalidInputError(f"{arg.name} is {value!r}, which is no {arg.ty}") from error
 
 
+def append_offsets(launch: spec.Launch, members: int) -> list[int]:
+    """Where each member's `ct::Append` lies, if the kernel takes one."""
+    offsets, size = spec.field_offsets(launch.args)
+    found = (at for arg, at in zip(launch.args, offsets, strict=True) if arg == spec.APPEND)
+    return [at + member * size for at in found for member in range(members)]
+
+
 def layout(
     problem: GemmProblem,
     launch: spec.Launch,
@@ -134,8 +141,8 @@ def layout(
                     result.workspaces.append((math.prod(grid) * arg.value, at))
             elif isinstance(arg, spec.SizeArg):
                 _pack(buffer, arg, at, _evaluate(arg.value, binding, resident_clusters))
-            elif arg.name in runtime_values:
+            elif isinstance(arg, spec.ArgInfo) and arg.name in runtime_values:
                 _pack(buffer, arg, at, runtime_values[arg.name])
-            else:
+            elif isinstance(arg, spec.ArgInfo):
                 result.numbers.append((places[member, arg.name][0], at, arg.ty == "double"))
     return result._replace(constants=bytes(buffer))

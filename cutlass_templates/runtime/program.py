@@ -10,18 +10,27 @@ import torch
 from cutlass_templates import compat, log
 from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.runtime import tensors
+from cutlass_templates.runtime.append import NOTHING, Append, append_by_torch
 from cutlass_templates.runtime.binding import bind
 from cutlass_templates.runtime.launcher import Launcher
 from cutlass_templates.runtime.packing import call_slots, tma_view
 from cutlass_templates.runtime.reducing_launcher import ReducingLauncher
 from cutlass_templates.spec.collective import AlignedArg
 from cutlass_templates.spec.epilogue.ops import REDUCTIONS
-from cutlass_templates.spec.launch import EARLY_B, Launch, ReducingLaunch, TensorMapArg, round_up
+from cutlass_templates.spec.launch import (
+    APPEND,
+    EARLY_B,
+    Launch,
+    ReducingLaunch,
+    TensorMapArg,
+    round_up,
+)
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 from cutlass_templates.spec.siblings import Siblings
 from cutlass_templates.spec.signature import result_shape
 
 MAX_PLANS = 4096
+_LOADS_EARLY = replace(EARLY_B, value=1)
 _T = TypeVar("_T")
 Outputs = Sequence[torch.Tensor] | None
 
@@ -74,18 +83,18 @@ class Program:
     @cached_property
     def loading_b_early(self) -> "Program":
         """For a caller who knows that no kernel in flight writes B, or the gain of A's norm."""
-        if EARLY_B not in self.launch.args:
-            return self
-        args = tuple(replace(EARLY_B, value=1) if x == EARLY_B else x for x in self.launch.args)
-        launch = replace(self.launch, args=args)
-        program = Program(self.problem, self.job, launch, self.runtime_values, self.siblings)
-        program.for_copies = self.for_copies
-        return program
+        return self._with_argument(EARLY_B, _LOADS_EARLY)
 
     @cached_property
     def for_copies(self) -> "Program":
         """What runs on the copies of awkward tensors, which the previous kernel has just made."""
-        return self.for_any_size
+        return self._with_argument(_LOADS_EARLY, EARLY_B).for_any_size
+
+    def _with_argument(self, old: object, new: Any) -> "Program":
+        if old not in self.launch.args:
+            return self
+        launch = replace(self.launch, args=tuple(new if x == old else x for x in self.launch.args))
+        return Program(self.problem, self.job, launch, self.runtime_values, self.siblings)
 
 
 def _allocator(
@@ -145,6 +154,8 @@ class Plan:
                 self._mapped[position] = (arg.transposed, bool(suits))
         is_empty = not all(bindings[0].sizes.values())
         self._is_direct = not is_empty and all(x[1] for x in self._mapped.values())
+        #: The head that the kernel can append, or else 0.
+        self._appended_head = program.problem.graph.head * (APPEND in program.launch.args)
 
     def __call__(
         self, inputs: Sequence[Any], outs: Outputs = None, *, are_fresh: bool = False
@@ -156,10 +167,7 @@ class Plan:
         if outs is not None and not are_fresh:
             direct = direct and not self._overwrites(values, len(inputs))
             torch.autograd.graph.increment_version(results)
-        for position, alignment in self._alignments_bytes.items():
-            if values[position].data_ptr() % alignment:
-                direct = False
-        if direct:
+        if direct and self._are_aligned(values):
             (self._launcher or self._launch)(values)
         elif all(self._bindings[0].out_shape):
             with torch.no_grad():
@@ -169,7 +177,28 @@ class Plan:
                 results[index].detach().fill_(REDUCTIONS[name].identity)
         return results
 
-    def _launch(self, values: Sequence[Any]) -> None:
+    def appending(
+        self, inputs: Sequence[Any], appends: Sequence[Append | None]
+    ) -> list[torch.Tensor]:
+        """A call whose members have one output each, which may also go to a cache."""
+        head = self._appended_head
+        results = [allocate() for allocate in self._allocators]
+        values = (*inputs, *results)
+        can_append = head and all(each.suits_kernels(head) for each in appends if each)
+        if can_append and self._is_direct and self._are_aligned(values):
+            pairs = zip(appends, results, strict=True)
+            self._launch(values, [x.packed(len(result)) if x else NOTHING for x, result in pairs])
+        else:
+            append_by_torch(appends, self(inputs, results, are_fresh=True))
+        return results
+
+    def _are_aligned(self, values: Sequence[Any]) -> bool:
+        for position, alignment in self._alignments_bytes.items():
+            if values[position].data_ptr() % alignment:
+                return False
+        return True
+
+    def _launch(self, values: Sequence[Any], *appends: Sequence[bytes]) -> None:
         if (launcher := self._launcher) is None:
             p = self._program
             launcher = (ReducingLauncher if isinstance(p.launch, ReducingLaunch) else Launcher)(
@@ -177,7 +206,7 @@ class Plan:
             )
             if not launcher.is_untried:
                 self._launcher = launcher
-        launcher(values)
+        launcher(values, *appends)
 
     def _overwrites(self, values: Sequence[Any], first_output: int) -> bool:
         """Whether an output may share memory with another argument."""

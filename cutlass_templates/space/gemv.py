@@ -16,12 +16,14 @@ DTYPES = ("bf16", "fp16")
 #: Together, these keep a thread's loads within its registers.
 _MAX_WARPS, _MAX_LOADS = 16, 8
 _BEST_WARPS, _BEST_LOADS = 4, 4
+#: A head is one cluster. Its CTAs may take more columns, and then have fewer warps.
+_MAX_CLUSTER, _MAX_HEAD_WARPS, _MAX_HEAD_LOADS = 16, 8, 16
 _LEAST_CTA_VALUES = 4096
 _LEAST_CTAS_PER_SM = 4
 
 _SEARCH_SPACE = [
     GemvConfig(warps=warps, columns=columns, unroll=unroll)
-    for warps, columns, unroll in itertools.product((2, 4, 8, 16), (1, 2, 4, 8), (1, 2, 4))
+    for warps, columns, unroll in itertools.product((2, 4, 8, 16), (1, 2, 4, 8, 16), (1, 2, 4))
 ]
 
 
@@ -39,11 +41,24 @@ def check_problem(problem: GemmProblem, device: Device) -> None:
         raise CantImplementError(_SUPPORTED)
     check_types(problem)
     sm90.check_problem(problem, device)
+    if problem.graph.has_heads and not problem.graph.head:
+        raise CantImplementError(
+            "the GEMV kernel tests a column's number only beside work on heads"
+        )
+    if not any(is_legal(problem, each) for each in _SEARCH_SPACE):
+        raise CantImplementError("one cluster of the GEMV kernel cannot hold a head")
+
+
+def cluster(problem: GemmProblem, config: GemvConfig) -> int:
+    return problem.graph.head // config.columns or 1
 
 
 def is_legal(problem: GemmProblem, config: GemvConfig) -> bool:
     loads = len(problem.graph.products) * config.columns * config.unroll
-    return config.warps <= _MAX_WARPS and loads <= _MAX_LOADS
+    if not (head := problem.graph.head):
+        return config.warps <= _MAX_WARPS and loads <= _MAX_LOADS
+    is_whole = head % config.columns == 0 and 1 < cluster(problem, config) <= _MAX_CLUSTER
+    return is_whole and config.warps <= _MAX_HEAD_WARPS and loads <= _MAX_HEAD_LOADS
 
 
 def _penalty(config: GemvConfig, lines: int, ctas: float, depth: int, sm_count: int) -> float:

@@ -29,6 +29,7 @@ SCALAR_FORMATS = {
     "double": "d",
 }
 TENSOR_FORMAT = "Qqqq"
+APPEND_FORMAT = "QQqqqiiii"
 TENSOR_MAP_BYTES = 128
 FINISH_SUFFIX = "_finish"
 
@@ -98,7 +99,15 @@ class TensorMapArg:
     box: tuple[int, int]
 
 
-KernelArg = ArgInfo | TensorArg | TensorMapArg
+@dataclass(frozen=True)
+class AppendArg:
+    """A `ct::Append`: where in a KV cache the result goes too. It is zero unless a call asks."""
+
+    name: str
+
+
+APPEND = AppendArg("append")
+KernelArg = ArgInfo | TensorArg | TensorMapArg | AppendArg
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +162,8 @@ def field_offsets(args: Sequence[KernelArg]) -> tuple[list[int], int]:
             size = alignment = TENSOR_MAP_BYTES
         elif isinstance(arg, TensorArg):
             size, alignment = struct.calcsize(TENSOR_FORMAT), 8
+        elif isinstance(arg, AppendArg):
+            size, alignment = struct.calcsize(APPEND_FORMAT), 8
         else:
             size = alignment = struct.calcsize(SCALAR_FORMATS[arg.ty])
         offsets.append(round_up(end, alignment))

@@ -232,6 +232,12 @@ class GemmProblem:
             replace(x, field=f"{x.field}_partials", dtype=fp32) for x in self.reduced_outputs
         )
 
+    @property
+    def is_appendable(self) -> bool:
+        """Whether its result could be K or V: one 16-bit matrix of heads."""
+        stored = [(x.dims, x.dtype and x.dtype.size_bytes) for x in self.outputs]
+        return bool(self.graph.head) and stored == [(("m", "n"), 2)] and not self.grouped
+
     @cached_property
     def matrices(self) -> tuple[tuple[Argument, DType], ...]:
         """The inputs and outputs that vary with both m and n, with their types."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
+from cutlass_templates.errors import CantImplementError
 from cutlass_templates.spec.problem import GemmProblem
 
 _T = TypeVar("_T")
@@ -38,6 +39,10 @@ class Siblings:
 
     def any_member(self, whole: GemmProblem) -> GemmProblem:
         return whole.with_free_sizes([self.axis]) if self.sizes else whole
+
+    def require_whole_heads(self, whole: GemmProblem) -> None:
+        if self.axis == "n" and any(size % (whole.graph.head or 1) for size in self.sizes):
+            raise CantImplementError("each GEMM of a horizontal fusion must have whole heads")
 
     def shares(self, values: Sequence[_T]) -> list[Sequence[_T]]:
         """Each member's part of a list that holds theirs one after another."""

@@ -14,8 +14,10 @@ from cutlass_templates.build.library import LibraryJob
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import driver
+from cutlass_templates.runtime.append import Append
 from cutlass_templates.runtime.isolation import trials
 from cutlass_templates.runtime.program import Program
+from cutlass_templates.spec.launch import APPEND
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
 
@@ -82,7 +84,25 @@ class GpuBenchmarker:
             return reason
         pairs = zip(outs, self._outputs(reference, program.loading_b_early), strict=True)
         is_same = all(torch.equal(x.view(torch.uint8), y.view(torch.uint8)) for x, y in pairs)
-        return None if is_same else "it gives another result when it loads B early"
+        if not is_same:
+            return "it gives another result when it loads B early"
+        if APPEND in program.launch.args and self._problem.batch == 1:
+            return self._append_mismatch(reference, program)
+        return None
+
+    def _append_mismatch(self, reference: Reference, program: Program) -> str | None:
+        """Each row is a sequence of its own, which goes to the second of two positions."""
+        problem, head = self._problem, self._problem.graph.head
+        inputs = cut(problem.inputs, reference.inputs, self._siblings)
+        second = torch.ones((), dtype=torch.int64, device=self._device)
+        heads = [each.view(len(each), -1, head) for each in program(inputs)]
+        caches = [each.new_zeros(*each.shape[:2], 2, head) for each in heads]
+        program.plan(inputs, None).appending(inputs, [Append(x, second) for x in caches])
+        for cache, own in zip(caches, heads, strict=True):
+            wanted = torch.stack([torch.zeros_like(own), own], 2)
+            if not torch.equal(cache.view(torch.uint8), wanted.view(torch.uint8)):
+                return "it appends other values to a KV cache than it returns"
+        return None
 
     def _outputs(self, reference: Reference, program: Program) -> list[torch.Tensor]:
         problem, siblings = self._problem, self._siblings

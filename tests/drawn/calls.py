@@ -10,7 +10,8 @@ import re
 import torch
 
 from cutlass_templates.runtime.sparse import SparseWeight
-from tests.drawn import fp64, kernels
+from cutlass_templates.spec.launch import APPEND
+from tests.drawn import appends, fp64, kernels
 
 #: A NaN in each float type, and no bool. It lies around the inputs, and in the outputs.
 POISON = 0xFF
@@ -283,6 +284,11 @@ class Call:
                     f"at {where} it is {out[where].item()}, not {result[where].item()}"
                 )
             _bits(out).copy_(before)
+        program = self.caller.request._program
+        if APPEND in program.launch.args and (
+            wrong := appends.fault(program, arguments, self.values)
+        ):
+            return wrong
         now, then = (torch.cat([each[i] for each in self.buffers]) for i in (0, 2))
         return None if torch.equal(now, then) else "bytes outside the outputs have changed"
 

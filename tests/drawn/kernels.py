@@ -1,5 +1,6 @@
 """Seeded kernels with free sizes: one of each schedule for each form of problem."""
 
+import contextlib
 import random
 import re
 from dataclasses import asdict, replace
@@ -63,6 +64,9 @@ DOMAIN_FORMS |= {
 }
 _FORMS |= DOMAIN_FORMS
 _FORMS["heads_siblings"] = ({**_HALF, "domains": ("heads",), "members": (2, 3)}, _UNSWAPPED)
+#: With a KV cache, which only the smallest tiles can fill.
+_CACHED = {**_HALF, "domains": ("cached",), "aligned": (True,), "members": (1, 3)}
+_FORMS["cached"] = (_CACHED, ("cooperative", "multicast", "cluster_split"))
 _NORMED = [
     f"a = rms_norm(a, {gain}, 0.01); {rest}"
     for gain in ("gain[k]", "gain[k]", "1 + gain[k]", "1")
@@ -73,6 +77,7 @@ _GEMV_FORMS = {
     **{form: _FORMS[form][0] for form in ("plain", "fused", "gated", "siblings")},
     "normed": {**_HALF, "epilogue": _NORMED},
     "normed_siblings": {**_HALF, "epilogue": _NORMED[::3], "members": (2, 3)},
+    **{form: _FORMS[form][0] for form in ("heads", "heads_gated", "heads_siblings", "cached")},
 }
 NAMES = [
     *(f"cute-{form}-{each}" for form, (_, schedules) in _FORMS.items() for each in schedules),
@@ -116,12 +121,14 @@ def _epilogue(rng, product, output_types, domains=None):
     if domains in ("runs", "both"):
         used[0] = f"runs[m//{rng.choice(_RUNS)}{rng.choice([',n', ',n', ''])}]"
     steps = [product, *(rng.choice(_STEPS).format(each) for each in used)]
-    if domains == "heads":
+    if domains in ("heads", "cached"):
         steps = [product, *(own := _head_steps(rng)), steps[1]]
         used = [*re.findall(r"\w+\[", "".join(own)), used[0]]
     results = ["y", "y * 0.5", f"{rng.choice(_ACTIVATIONS)}(y * 0.125)", "y > 1"]
     results = rng.sample(results, rng.choice([2, 3])) if rng.random() < 0.4 else results[:1]
     reduced = []
+    if domains == "cached":
+        results, output_types = ["y"], _FLOATS[:2]
     if domains in ("reductions", "both"):
         reduced = rng.sample(_REDUCTIONS, rng.randint(1, 3))
         results = [*results[: rng.choice([0, 1, 2])], *reduced]
@@ -175,14 +182,22 @@ def _schedule_of(kernel):
     return "swapped" if config.swap_ab else "multicast" if kernel.team > 1 else config.schedule
 
 
+def _draw_gemv(rng, form, unroll):
+    """A large head has no config, or none with that unroll."""
+    while True:
+        problem, siblings = _problem(rng, "gemv", {**_GEMV_FORMS[form], "layout": ("rc",)})
+        with contextlib.suppress(ct.CantImplementError):
+            template = FAMILIES["gemv"].template(problem, H100, siblings)
+            if configs := [x for x in template.configs() if x.unroll == unroll]:
+                return template, rng.choice(configs)
+
+
 def draw(name, seed):
     """The kernel's template and config."""
     family, form, schedule = name.split("-")
     rng = random.Random(f"{name} {seed}")
     if family == "gemv":
-        problem, siblings = _problem(rng, family, {**_GEMV_FORMS[form], "layout": ("rc",)})
-        template = FAMILIES[family].template(problem, H100, siblings)
-        return template, rng.choice([x for x in template.configs() if x.unroll == int(schedule)])
+        return _draw_gemv(rng, form, int(schedule))
     for _ in range(100):
         problem, siblings = _problem(rng, family, _FORMS[form][0])
         for config in (_config(rng) for _ in range(300)):
@@ -190,7 +205,7 @@ def draw(name, seed):
                 kernel = sm90.derive(problem, config, H100)
             except ct.CantImplementError:
                 continue
-            if _schedule_of(kernel) == schedule:
+            if _schedule_of(kernel) == schedule and (form != "cached" or kernel.consumers == 1):
                 template = FAMILIES[family].template(problem, H100, siblings)
                 return template, from_cute(config) if family == "dsl" else config
     raise AssertionError(f"no config is legal for {name}")

@@ -15,7 +15,7 @@ from cutlass_templates.inductor.passes import attention_masks, fusion, grouped_q
 from cutlass_templates.runtime import driver, program, tensors
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.tune import api, loop
-from tests.host.torch_kernel import compute
+from tests.host.torch_kernel import append, compute
 
 
 class Benchmarker:
@@ -50,11 +50,16 @@ class StandIn:
         self.subgraphs = []
         #: Our time for a task, against a baseline that takes 10 us.
         self.ours_us = lambda task, against: 1.0
+        #: For each launch that wrote to KV caches, how many.
+        self.appended = []
 
-        def launch(plan, values):
+        def launch(plan, values, appends=()):
             self.launches.append(plan._program)
             self.values.append(values)
             compute(plan, values)
+            if appends:
+                results, head = values[-len(appends) :], plan._program.problem.graph.head
+                self.appended.append(sum(map(append, appends, results, [head] * len(appends))))
 
         def run_comparison(task, ours, against, device, subgraph=None):
             self.subgraphs += filter(None, [subgraph])

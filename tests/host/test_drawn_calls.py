@@ -15,7 +15,7 @@ from tests.drawn import calls, direct, kernels
 from tests.host.stand_in import StandIn, ints
 
 CPU = torch.device("cpu")
-FORMS = [x for x in kernels.NAMES if re.fullmatch(r"cute-.*-multicast|gemv-normed.*-1", x)]
+FORMS = [x for x in kernels.NAMES if re.fullmatch(r"cute-.*-multicast|gemv-(normed.*|cached)-1", x)]
 
 
 def faults_of(callers, count=32):
@@ -43,9 +43,9 @@ def around_each_launch(gpu, monkeypatch):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_drawn_calls_match_fp64(form, around_each_launch):
-    def checked(launch, plan, values):
+    def checked(launch, plan, values, *appends):
         require_what_a_kernel_needs(plan, values)
-        launch(plan, values)
+        launch(plan, values, *appends)
 
     around_each_launch(checked)
     assert not faults_of(kernels.callers(form, 0)[:1])

@@ -1,12 +1,15 @@
 """Does in torch, on the CPU, what a kernel would do for a plan."""
 
+import ctypes
 import itertools
+import struct
 
 import torch
 
 from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.runtime import tensors
 from cutlass_templates.runtime.sparse import SparseWeight
+from cutlass_templates.spec.launch import APPEND_FORMAT
 
 
 def _view(value, view):
@@ -39,6 +42,21 @@ def products_of(problem, inputs):
         else:
             results.append(a @ b)
     return results
+
+
+def append(packed, result, head):
+    """As ct/append.cuh, by addresses. Gives whether there was a cache."""
+    cache, positions, *strides, tokens, capacity, index_stride, step = struct.unpack(
+        APPEND_FORMAT, packed
+    )
+    for row in range(len(result) if cache else 0):
+        sequence, token = divmod(row, tokens)
+        at = ctypes.c_int64.from_address(positions + 8 * token * index_stride).value + token * step
+        assert -capacity <= at < capacity
+        for index, values in enumerate(result[row].view(-1, head)):
+            offset = sequence * strides[0] + index * strides[1] + at % capacity * strides[2]
+            ctypes.memmove(cache + 2 * offset, values.data_ptr(), 2 * head)
+    return bool(cache)
 
 
 def compute(plan, values):

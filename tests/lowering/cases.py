@@ -54,6 +54,27 @@ def layers_case(norm):
     return partial(two_layers, norm), [x, *tables, *weights], {}
 
 
+def cached_step(x, cos, sin, gain, keys, values, length, steps, q, k, v):
+    normed = block_models.llama_norm(x, gain)
+    heads = [F.linear(normed, w).unflatten(-1, (HEADS, -1)).transpose(1, 2) for w in (q, k, v)]
+    query, key = (block_models.halves(each, cos, sin) for each in heads[:2])
+    for cache, new in ((keys, key), (values, heads[2])):
+        cache.index_copy_(2, torch.arange(1, device=x.device) + length, new)
+    length.add_(1)
+    steps.add_(1)
+    return torch.ops.aten._scaled_dot_product_flash_attention(query, keys, values)[0]
+
+
+def cached_case():
+    x, gain, _, _, *weights, _ = block_inputs(1)
+    head = WIDTH // HEADS
+    tables, caches = (
+        [x.new_empty(s) for _ in range(2)] for s in ((1, head // 2), (1, HEADS, 16, head))
+    )
+    counters = [torch.tensor(0), torch.tensor(0)]
+    return cached_step, [x, *tables, gain, *caches, *counters, *weights], SEARCH
+
+
 def training_step():
     """Autograd's engine wants a real GPU, so the step is traced on the CPU."""
 
@@ -110,6 +131,7 @@ CASES = {
     "no mode": (block, block_inputs(128), {}),
     "dynamic": (block, block_inputs(130), {"dynamic": None}),
     "decode": (block, block_inputs(1), SEARCH),
+    "static cache": cached_case(),
     "rms norm layers": layers_case(block_models.llama_norm),
     "layer norm layers": layers_case(block_models.LAYER_NORMS["torch"]),
     "training": (*training_step(), SEARCH),

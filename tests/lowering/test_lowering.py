@@ -60,6 +60,16 @@ def test_a_decode_step_has_no_kernel_of_inductors(compiled):
     assert ".run(" not in compiled("decode")["code"]
 
 
+def test_one_launch_normalises_rotates_and_appends_in_place(compiled):
+    code = compiled("static cache")["code"]
+    assert library_calls(code) == ["cutlass_appending"]
+    assert re.search(r"cutlass_appending\(.*rms_norm.*swap.*\[arg\d+_1, arg\d+_1\], ", code)
+    # After it, only the two counters are written.
+    assert re.findall(r"(triton_[a-z]+)\w*\.run", code.rpartition("_appending(")[2]) == [
+        "triton_for"
+    ]
+
+
 @pytest.mark.parametrize("name", ["rms norm layers", "layer norm layers"])
 def test_only_the_first_norm_of_two_layers_is_inductors(compiled, name):
     code = compiled(name)["code"]

@@ -8,6 +8,7 @@ import sympy
 
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.codegen.families.family import Quotas
+from cutlass_templates.codegen.families.gemv_heads import describe_heads
 from cutlass_templates.codegen.families.scalar_epilogue import describe_fusion
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import CantImplementError, InvalidInputError
@@ -18,6 +19,7 @@ from cutlass_templates.spec.epilogue.expression import unparse
 from cutlass_templates.spec.features import Feature
 from cutlass_templates.spec.gemv_config import GemvConfig
 from cutlass_templates.spec.launch import (
+    APPEND,
     BATCH,
     EARLY_B,
     ArgInfo,
@@ -38,11 +40,12 @@ class GemvTemplate(CUTLASSTemplate):
 
     template_file = TEMPLATES / "gemv" / "gemv.cu.jinja"
     include_dirs = (TEMPLATES / "gemv" / "include", TEMPLATES / "collective" / "include")
-    _features = frozenset({Feature.NORM})
+    _features = frozenset({Feature.NORM, Feature.HEADS})
 
     def __init__(self, problem: GemmProblem, gpu: str | Device, siblings: Siblings) -> None:
         super().__init__(problem, gpu)
         space.check_problem(problem, self.device)
+        siblings.require_whole_heads(problem)
         self._siblings = siblings
 
     @classmethod
@@ -56,16 +59,20 @@ class GemvTemplate(CUTLASSTemplate):
         if not isinstance(config, GemvConfig):
             raise InvalidInputError(f"the config must be a GemvConfig, not {config!r}")
         if not space.is_legal(self.problem, config):
-            raise CantImplementError(f"{config} needs more threads or registers than a CTA has")
+            raise CantImplementError(
+                f"{config} does not fit a CTA's threads and registers, or a head"
+            )
         sizes = {"rows": M, "cols": N, "depth": K, "batches": BATCH}
         return Launch(
             args=(
                 *map(_arg, (*self.problem.inputs, *self.problem.outputs)),
                 *(SizeArg(name, "int", value) for name, value in sizes.items()),
                 EARLY_B,
+                *[APPEND] * self.problem.is_appendable,
             ),
             grid=(BATCH * M * sympy.ceiling(N / config.columns, evaluate=False),),
             threads=32 * config.warps,
+            cluster=space.cluster(self.problem, config),
             dependent=True,
         )
 
@@ -83,6 +90,7 @@ class GemvTemplate(CUTLASSTemplate):
                 "kMembers": self._siblings.count,
             },
             "norm": self.problem.graph.norm and asdict(self.problem.graph.norm),
+            "heads": describe_heads(self.problem, self._siblings),
             **describe_fusion(self.problem),
         }
 
@@ -96,7 +104,8 @@ def quotas(template: GemvTemplate) -> Quotas:
     is_aligned = problem.operand_alignment == TMA_ALIGNMENT_BYTES
     has_whole_rows = 2 * problem.sizes()["k"] % TMA_ALIGNMENT_BYTES == 0
     is_gemv = problem.m == 1 and is_aligned and has_whole_rows
-    return {"none": 3, "fast": 1, "default": 2} if is_gemv else {}
+    more = 6 if problem.graph.has_heads else 2  # the Hopper kernel cannot swap A and B for those
+    return {"none": 3, "fast": 1, "default": more} if is_gemv else {}
 
 
 def _arg(argument: Argument) -> KernelArg:

@@ -21,6 +21,7 @@ from cutlass_templates.spec.epilogue.expression import unparse
 from cutlass_templates.spec.features import Feature
 from cutlass_templates.spec.formats import BlockScaled
 from cutlass_templates.spec.launch import (
+    APPEND,
     BATCH,
     EARLY_B,
     RESIDENT_CLUSTERS,
@@ -158,7 +159,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
         rows, cols = (N, M) if config.swap_ab else (M, N)
         sizes = {"rows": rows, "cols": cols, "depth": K, "batches": BATCH}
         args += [SizeArg(name, "int", value) for name, value in sizes.items()]
-        args.append(EARLY_B)
+        args += [EARLY_B, *[APPEND] * self._appends(kernel)]
         if kernel.workspace_bytes:
             args.append(WorkspaceArg("workspace", "uint64_t", kernel.workspace_bytes, kernel.team))
         down = sympy.ceiling(rows / (config.tile_m * config.cluster_m), evaluate=False)
@@ -200,6 +201,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
         return {
             **hopper_reductions.describe_reductions(problem, kernel),
             "heads": describe_heads(problem.graph),
+            "cached_type": self._appends(kernel) and problem.matrices[-1][1].cutlass_type,
             "has_run_inputs": Feature.RUN_INPUTS in problem.features,
             "summary": [
                 f"GEMM:     {problem.dtype}, layout {problem.layout}, {self.device.arch}",
@@ -272,6 +274,10 @@ class CuteGemmTemplate(CUTLASSTemplate):
         inputs = [each for each in self.problem.inputs if each.role == "input"]
         return inputs + [each for each in self.problem.outputs if not each.reduced_axis]
 
+    def _appends(self, kernel: sm90.Kernel) -> bool:
+        """Only the tiles of a decode step can, which have registers to spare."""
+        return self.problem.is_appendable and kernel.consumers == 1
+
     def _clips(self, kernel: sm90.Kernel) -> bool:
         """Whether plain stores must stand in for TMA at the end of a group."""
         return self.problem.grouped and kernel.tma_outputs
@@ -316,8 +322,7 @@ class SiblingTemplate(CuteGemmTemplate):
         super().__init__(problem, gpu)
         if lacking := [each for each in problem.features if each != Feature.HEADS]:
             raise CantImplementError(f"a horizontal fusion cannot {lacking[0].value}")
-        if siblings.axis == "n" and any(x % (problem.graph.head or 1) for x in siblings.sizes):
-            raise CantImplementError("each GEMM of a horizontal fusion must have whole heads")
+        siblings.require_whole_heads(problem)
         self._siblings = siblings
 
 

@@ -3,10 +3,14 @@
 from typing import Any
 
 from cutlass_templates.codegen.printers.cpp import print_fp64_epilogue
-from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.problem import Argument, GemmProblem
 
-#: The row and the column at which an input is read.
-_PLACES = {("", ""): "0, 0", ("m", ""): "row, 0", ("", "n"): "0, col", ("m", "n"): "row, col"}
+
+def place(argument: Argument, column: str = "col") -> str:
+    """The row and the column at which an input is read."""
+    rows, columns = argument.dims
+    column += f" % {argument.head}" if argument.head else ""
+    return f"{'row' if rows else 0}, {column if columns else 0}"
 
 
 def describe_fusion(problem: GemmProblem) -> dict[str, Any]:
@@ -17,7 +21,7 @@ def describe_fusion(problem: GemmProblem) -> dict[str, Any]:
         **fp64,
         "compute": "double" if problem.graph.is_wide else "float",
         "weights": weights,
-        "tensors": [{"field": x.field, "place": _PLACES[x.dims]} for x in inputs if x.dtype],
+        "tensors": [{"field": x.field, "place": place(x)} for x in inputs if x.dtype],
         "outputs": [
             {"field": x.field, "type": x.dtype.cutlass_type} for x in problem.outputs if x.dtype
         ],

@@ -21,6 +21,8 @@ def print_params(problem: GemmProblem, args: Sequence[spec.KernelArg], name: str
             kind = "ct::Tensor<float>"
         elif isinstance(arg, spec.TensorArg):
             kind = f"ct::Tensor<{elements[arg.source]}>"
+        elif isinstance(arg, spec.AppendArg):
+            kind = "ct::Append"
         else:
             kind = arg.ty
         source = getattr(arg, "source", arg.name)

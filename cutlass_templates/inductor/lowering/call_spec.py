@@ -87,6 +87,18 @@ def loads_b_early(spec: str) -> bool:
         return data.get("early_b") is True
 
 
+def with_appends(spec: str, position_dims: Sequence[int]) -> str:
+    """For each sibling, the dimension of its cache that holds positions, or 0 if it has none."""
+    with _reading(spec) as data:
+        return _text(data | {"appends": list(position_dims)})
+
+
+@cache
+def appends_of(spec: str) -> list[int]:
+    with _reading(spec) as data:
+        return list(data["appends"])
+
+
 def kernels_of(spec: str, device: torch.device) -> list[tuple[float, CUTLASSTemplateCaller | None]]:
     """Pairs of the largest M and its kernel, or None for the baseline."""
     task, result = task_of(spec), []

@@ -1,6 +1,6 @@
 """Defines an operator that Inductor lowers to a plain Python call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,17 +11,19 @@ from cutlass_templates.compat import config, extern_kernels, pytree, register_lo
 _library = torch.library.Library("cutlass_templates", "DEF")
 
 
-def define(name: str, returns: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(
+    name: str, returns: str, run: Callable[..., Any], fake: Callable[..., Any], more: str = ""
+) -> Any:
     """An operator for a task's node in an FX graph, which is also what exported code calls."""
-    schema = f"{name}(str spec, Tensor[] inputs) -> {returns}"
+    schema = f"{name}(str spec, Tensor[] inputs{more}) -> {returns}"
     _library.define(schema, tags=[torch.Tag.needs_exact_strides])
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"cutlass_templates::{name}", fake)
     setattr(extern_kernels, run.__name__, run)
     op = getattr(torch.ops.cutlass_templates, name).default
 
-    def lower(spec: str, inputs: Sequence[Any]) -> Any:
-        outputs = compat.FallbackKernel.create(op, spec, inputs)
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        outputs = compat.FallbackKernel.create(op, *args, **kwargs)
         if not config.cpp_wrapper:
             # torch's dispatcher would cost the host several times what the launch does.
             first = pytree.tree_leaves(outputs)[0]  # from torch 2.14 on, a lone one is the call

@@ -14,16 +14,26 @@ from cutlass_templates.inductor.autotune import baseline
 from cutlass_templates.inductor.fallback import report_failure
 from cutlass_templates.inductor.lowering import custom_ops, eager
 from cutlass_templates.inductor.lowering.call_spec import (
+    appends_of,
     kernels_of,
     loads_b_early,
     make_spec,
     task_of,
 )
 from cutlass_templates.inductor.task import Task
+from cutlass_templates.runtime.append import Append, append_by_torch
 from cutlass_templates.runtime.program import Program
 from cutlass_templates.workload import recorder
 
-__all__ = ["FUSED_ONE_OP", "FUSED_OP", "PLAIN_CHOICE", "make_spec", "register_ops", "task_of"]
+__all__ = [
+    "APPENDING_OP",
+    "FUSED_ONE_OP",
+    "FUSED_OP",
+    "PLAIN_CHOICE",
+    "make_spec",
+    "register_ops",
+    "task_of",
+]
 
 Runner = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
@@ -103,6 +113,37 @@ def cutlass_fused_one(spec: str, inputs: Sequence[torch.Tensor]) -> torch.Tensor
     return cutlass_fused(spec, inputs)[0]
 
 
+def _appended(
+    spec: str, inputs: Sequence[torch.Tensor], appends: Sequence[Append | None]
+) -> Sequence[torch.Tensor]:
+    if spec not in _abandoned:
+        try:
+            a = inputs[0]
+            program = next(x for max_m, x in programs_of(spec, a.device) if len(a) <= max_m)
+            assert program  # an epilogue with heads has no route to the baseline
+            return program.plan(inputs, None).appending(inputs, appends)
+        except Exception as error:
+            _abandon(spec, error)
+    append_by_torch(appends, results := cutlass_fused(spec, inputs))
+    return results
+
+
+def cutlass_appending(
+    spec: str,
+    inputs: Sequence[torch.Tensor],
+    caches: Sequence[torch.Tensor],
+    positions: Sequence[torch.Tensor],
+) -> torch.Tensor:
+    """Gives the result of the one sibling that has no cache."""
+    dims = appends_of(spec)
+    appends: list[Append | None] = [
+        Append(cache if dim == 2 else cache.transpose(1, 2), at)
+        for cache, at, dim in zip(caches, positions, filter(None, dims), strict=True)
+    ]
+    appends.insert(kept := dims.index(0), None)
+    return _appended(spec, inputs, appends)[kept]
+
+
 def cutlass_gemm(*args: torch.Tensor, spec: str, out: torch.Tensor) -> None:
     """Takes the arguments of mm and bmm, or of addmm, whose bias comes first."""
     inputs, outs = (*args[-2:], *args[:-2]), (out,)
@@ -125,6 +166,13 @@ FUSED_OP = custom_ops.define(
 #: cpp_wrapper takes a list of one tensor for the tensor itself, and crashes.
 FUSED_ONE_OP = custom_ops.define(
     "fused_one", "Tensor", cutlass_fused_one, lambda spec, x: task_of(spec).empty_results(x)[0]
+)
+APPENDING_OP = custom_ops.define(
+    "appending",
+    "Tensor",
+    cutlass_appending,
+    lambda spec, inputs, *_, **__: task_of(spec).empty_results(inputs)[appends_of(spec).index(0)],
+    ", Tensor(a!)[] caches, Tensor[] positions",
 )
 
 

@@ -20,6 +20,8 @@ from cutlass_templates.inductor.graph import nodes, products, rounding
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.inductor.passes import (
     attention_masks,
+    cache_append,
+    counters,
     early_b,
     epilogue,
     extraction,
@@ -177,4 +179,6 @@ def fuse(graph: Graph) -> None:
     padding.restore(nodes.gemms_in(graph))
     gemv.decompose(graph)
     early_b.allow(graph)
+    cache_append.fuse(graph)
+    counters.join(graph)
     rounding.keep_in_templates(graph)

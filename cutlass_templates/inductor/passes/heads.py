@@ -113,6 +113,7 @@ def _joined(members: Sequence[_Member]) -> tuple[Task, list[Region]]:
     if len(regions) == 1:
         return Task(regions[0].problem), regions
     sizes, builder = tuple(int(each.problem.n) for each in regions), Builder()
+    builder.norm = regions[0].problem.graph.norm
     values = [builder.copy(each.problem.graph)[0] for each in regions]
     graph = builder.finish([by_runs(builder, [*zip(values, sizes, strict=True)])])
     own = [
@@ -129,7 +130,7 @@ def _joined(members: Sequence[_Member]) -> tuple[Task, list[Region]]:
         for x in regions
     }
     _require(
-        len(forms) == 1
+        len(forms) == len({each.problem.graph.norm for each in regions}) == 1
         and None not in forms
         and len(dict(dtypes)) == len(dtypes)
         and all(size % graph.head == 0 for size in sizes)
@@ -214,10 +215,9 @@ def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite | s
         (call,) = rewrite.calls
         _require(not config.emulate_precision_casts, "it must round as eager does")
         _require(call.task.order == "any", "its sums must have a fixed order")
-        _require(
-            runs_hoppers_kernels(call.task.problem, call.device) and epilogue.has_kernels(call),
-            "there is no kernel for it",
-        )
+        problem = call.task.problem
+        is_served = problem.graph.norm or runs_hoppers_kernels(problem, call.device)
+        _require(is_served and epilogue.has_kernels(call), "there is no kernel for it")
         yield replace(rewrite, smaller=tuple(_without_heads(rewrite.gemms, rejected)))
     except _REFUSALS as error:
         yield f"the work on its heads is not fused, since {error}"

@@ -100,8 +100,11 @@ def _in_kernel(norm: RowNorm, edited: WithoutNorm, consumers: Sequence[Node]) ->
     _require(isinstance(norm.eps, float), "its eps is a tensor")
     smaller = tuple(_best_for(consumers))
     edited.into_kernel()
-    inner = _best_for(consumers, with_heads=False)
-    return [replace(edited.rewrite(inner, edited.replaced), smaller=smaller)]
+    inner, with_heads = _best_for(consumers, with_heads=False), _best_for(consumers)
+    forms = [replace(edited.rewrite(inner, edited.replaced), smaller=smaller)]
+    if any(call.task.problem.graph.has_heads for each in with_heads for call in each.calls):
+        forms.insert(0, replace(edited.rewrite(with_heads, edited.replaced), smaller=(forms[0],)))
+    return forms
 
 
 def _has_kernels(rewrite: Rewrite) -> bool:

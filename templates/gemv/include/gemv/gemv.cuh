@@ -60,21 +60,30 @@ __device__ __forceinline__ uint64_t evict_first() {
   return policy;
 }
 
-// What a CTA computes. Those that share weights are adjacent, and siblings follow one another.
-template <class G, class Params>
+__device__ __forceinline__ float warp_sum(float value) {
+#pragma unroll
+  for (int lanes = kWarpThreads / 2; lanes; lanes /= 2) value += __shfl_xor_sync(~0u, value, lanes);
+  return value;
+}
+
+// What a CTA computes. Clusters that share weights are adjacent, and siblings follow one another.
+template <class G, class Params, int Cluster = 1>
 struct Strip {
+  static constexpr int kCols = Cluster * G::kCols;
   const Params* params;
   int batch, row, col;
+  uint32_t columns_before = 0;  // of the earlier siblings
 
-  __device__ static uint32_t across(const Params& params) { return (params.cols + G::kCols - 1) / G::kCols; }
+  __device__ static uint32_t across(const Params& params) { return (params.cols + kCols - 1) / kCols; }
 
   __device__ explicit Strip(const Params* members) : params(members) {
-    uint32_t index = blockIdx.x;
+    uint32_t index = blockIdx.x / Cluster;
 #pragma unroll
     for (int member = 0; member + 1 < G::kMembers; ++member) {
       const uint32_t count = across(members[member]) * members[member].rows * members[member].batches;
       if (index < count) break;
       index -= count;
+      columns_before += members[member].cols;
       ++params;
     }
     batch = row = 0;
@@ -84,18 +93,39 @@ struct Strip {
       batch = index / across(*params);
       index %= across(*params);
     }
-    col = index * G::kCols;
+    col = index * kCols + blockIdx.x % Cluster * G::kCols;
   }
 };
 
-template <class G, class Fusion, class Norm = NoNorm>
+// The end of a GEMV whose epilogue is pointwise: a thread finishes each column.
+template <class G, class Fusion>
+struct ByColumn {
+  const Strip<G, typename Fusion::Params> at;
+  const int col;
+  const bool finishes;
+  typename Fusion::Inputs inputs = {};
+
+  __device__ __forceinline__ explicit ByColumn(const typename Fusion::Params* members)
+      : at(members), col(at.col + threadIdx.x), finishes(threadIdx.x < G::kCols && col < at.params->cols) {}
+
+  __device__ __forceinline__ void load() {
+    if (finishes) inputs = Fusion::load(*at.params, at.batch, at.row, col);
+  }
+
+  __device__ __forceinline__ void finish(const float* products) {
+    if (finishes) Fusion::template store<0>(*at.params, at.batch, at.row, col, Fusion::compute(*at.params, products, inputs));
+  }
+};
+
+template <class G, class Fusion, class Norm = NoNorm, class Ending = ByColumn<G, Fusion>>
 __device__ __forceinline__ void gemv(const typename Fusion::Params* members) {
   using Element = typename G::Element;
   using Packet = ct::Packet<Element>;
   constexpr int kLines = G::kCols * Fusion::kProducts;
   constexpr int kStep = G::kWarps * kWarpThreads * Packet::kValues;
 
-  const Strip<G, typename Fusion::Params> at(members);
+  Ending ending(members);
+  const auto& at = ending.at;
   const auto& params = *at.params;
   const Element* a = params.a.row(at.batch, at.row);
   const Element* lines[kLines];
@@ -106,13 +136,10 @@ __device__ __forceinline__ void gemv(const typename Fusion::Params* members) {
   }
   const uint64_t policy = evict_first();
   const uint32_t depth = params.depth;
-  const int col = at.col + threadIdx.x;
-  const bool finishes = threadIdx.x < G::kCols && col < params.cols;
 
   // With `early_b`, no kernel that may still be running writes B or the gain.
   let_next_kernel_start();
   if (!params.early_b) wait_for_previous_kernel();
-  typename Fusion::Inputs inputs = {};
   constexpr int kSums = kLines + Norm::kApplies;  // the last is of the row's squares
   float sums[kSums] = {};
 #pragma unroll 1
@@ -132,7 +159,7 @@ __device__ __forceinline__ void gemv(const typename Fusion::Params* members) {
       if (const uint32_t k = first + i * kStep + threadIdx.x * Packet::kValues; k < depth) row[i].load(a + k);
     }
     // Behind the weights' loads, so that the two waits overlap.
-    if (first == 0 && finishes) inputs = Fusion::load(params, at.batch, at.row, col);
+    if (first == 0) ending.load();
 #pragma unroll
     for (int i = 0; i < G::kUnroll; ++i) {
       float2 x[Packet::kPairs];
@@ -154,28 +181,28 @@ __device__ __forceinline__ void gemv(const typename Fusion::Params* members) {
   __shared__ float partial[kSums][G::kWarps];
 #pragma unroll
   for (int line = 0; line < kSums; ++line) {
-#pragma unroll
-    for (int lanes = kWarpThreads / 2; lanes; lanes /= 2) sums[line] += __shfl_xor_sync(~0u, sums[line], lanes);
+    sums[line] = warp_sum(sums[line]);
     if (threadIdx.x % kWarpThreads == 0) partial[line][threadIdx.x / kWarpThreads] = sums[line];
   }
   __syncthreads();
-  if (!finishes) return;
 
   float products[Fusion::kProducts] = {};
+  if (threadIdx.x < G::kCols) {
 #pragma unroll
-  for (int product = 0; product < Fusion::kProducts; ++product) {
+    for (int product = 0; product < Fusion::kProducts; ++product) {
 #pragma unroll
-    for (int warp = 0; warp < G::kWarps; ++warp) products[product] += partial[threadIdx.x * Fusion::kProducts + product][warp];
+      for (int warp = 0; warp < G::kWarps; ++warp) products[product] += partial[threadIdx.x * Fusion::kProducts + product][warp];
+    }
+    if constexpr (Norm::kApplies) {
+      float squares = 0;
+#pragma unroll
+      for (int warp = 0; warp < G::kWarps; ++warp) squares += partial[kLines][warp];
+      const float factor = rsqrtf(__fdividef(squares, depth) + Norm::kEps);
+#pragma unroll
+      for (float& product : products) product *= factor;
+    }
   }
-  if constexpr (Norm::kApplies) {
-    float squares = 0;
-#pragma unroll
-    for (int warp = 0; warp < G::kWarps; ++warp) squares += partial[kLines][warp];
-    const float factor = rsqrtf(__fdividef(squares, depth) + Norm::kEps);
-#pragma unroll
-    for (float& product : products) product *= factor;
-  }
-  Fusion::template store<0>(params, at.batch, at.row, col, Fusion::compute(params, products, inputs));
+  ending.finish(products);
 }
 
 }  // namespace ct
