@@ -6,6 +6,7 @@ A name is looked up on first use, so direct calls never import Inductor.
 import contextlib
 import pkgutil
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -150,3 +151,11 @@ def is_training(graph: Any) -> bool:
     """Whether an FX graph is a forward or a backward pass, by the names that AOTAutograd gives."""
     inputs = graph.find_nodes(op="placeholder")
     return any(each.name.startswith(("primals_", "tangents_")) for each in inputs)
+
+
+def update_output_strides(graph: Any, revised: Callable[[Any, Any], Any]) -> None:
+    """Inductor notes each output's strides before the post-grad passes, and later enforces them."""
+    output = graph.output_node()
+    if noted := output.meta.get("original_output_strides"):
+        results = output.args[0] if isinstance(output.args[0], list | tuple) else output.args
+        output.meta["original_output_strides"] = list(map(revised, results, noted))

@@ -26,7 +26,14 @@ from cutlass_templates.inductor.fallback import (
     report_failure,
     retry_token,
 )
-from cutlass_templates.inductor.passes import attention_masks, early_b, fusion, recording, row_masks
+from cutlass_templates.inductor.passes import (
+    attention_masks,
+    early_b,
+    fusion,
+    padding,
+    recording,
+    row_masks,
+)
 from cutlass_templates.inductor.passes.rollback import Checkpoint
 from cutlass_templates.inductor.task import sum_order_for
 from cutlass_templates.runtime.isolation.supervisor import keeping_workers
@@ -139,6 +146,7 @@ def options_beside(present: Mapping[str, Any], given: Mapping[str, Any]) -> dict
 def _compile_or_leave(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     """Compiles a forward or backward graph. If that fails with us, it is tried without."""
     if kwargs.get("is_inference"):
+        padding.free_outputs(gm.graph)
         early_b.mark_parameters(gm.graph, kwargs.get("static_input_idxs") or ())
     modules = [each for each in gm.modules() if isinstance(each, torch.fx.GraphModule)]
     checkpoints = [Checkpoint(each.graph) for each in modules]

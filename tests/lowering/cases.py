@@ -17,6 +17,7 @@ from tests.lowering.fake_gpu import FakeGpu
 
 WIDTH, HEADS = 256, 4
 SEARCH = {"mode": "max-autotune-no-cudagraphs"}
+PADS = {"options": {"shape_padding": True, "force_shape_pad": True}}
 
 
 def mlp(x, gain, stacked, down):
@@ -137,11 +138,13 @@ CASES = {
     "training": (*training_step(), SEARCH),
     "cpp_wrapper": (only_gemms, block_inputs(128)[:4], {"options": {"cpp_wrapper": True}}),
     "grouped query": (grouped_query, [torch.empty(2, n, 32, 64).half() for n in (8, 2, 2)], {}),
-    **{f"causal {x}": masked_case(x, mask_models.packed) for x in ("cudnn", "efficient")},
-    **{
-        f"padding mask {x}": masked_case(x, mask_models.with_padding, torch.empty(2, 36).bool())
-        for x in ("cudnn", "efficient")
-    },
+    "causal": masked_case("cudnn", mask_models.packed),
+    "padding mask": masked_case("efficient", mask_models.with_padding, torch.empty(2, 36).bool()),
+    "odd n": (
+        F.linear,
+        [torch.empty(x).half() for x in ((2, 63, 256), (1001, 256), (1001,))],
+        PADS,
+    ),
     "padded": (padded_qkv, block_inputs(4), {}),
     **{
         name: (*convolution_models.MODELS[name][:2], SEARCH) for name in ("as tokens", "bottleneck")

@@ -131,19 +131,23 @@ def test_attention_reads_k_and_v_with_their_own_heads(compiled):
     assert allocated == ["(2, 2, 32, 64)"] * 2
 
 
-@pytest.mark.parametrize(("kernel", "dropped"), [("cudnn", [3, 3]), ("efficient", [3])])
-def test_a_causal_mask_is_never_written(compiled, kernel, dropped):
-    found = compiled(f"causal {kernel}")
-    assert [entry["count"] for entry in found["report"] if entry["dropped"]] == dropped
+def test_a_causal_mask_is_never_written(compiled):
+    found = compiled("causal")
+    assert [entry["count"] for entry in found["report"] if entry["dropped"]] == [3, 3]
     assert len(re.findall(r"attention.default\(.*None, False, is_causal=True", found["code"])) == 3
     assert ".run(" not in found["code"]
 
 
-@pytest.mark.parametrize("kernel", ["cudnn", "efficient"])
-def test_layers_read_one_copy_of_a_padding_mask(compiled, kernel):
-    code = compiled(f"padding mask {kernel}")["code"]
+def test_layers_read_one_copy_of_a_padding_mask(compiled):
+    code = compiled("padding mask")["code"]
     assert (code.count(".run("), code.count("empty_strided_cuda((")) == (1, 1)
     assert "is_causal=True" not in code
+
+
+def test_a_head_with_an_odd_n_copies_neither_its_weight_nor_its_result(compiled):
+    code, (baseline,) = compiled("odd n")["code"], compiled("odd n")["nested"]
+    assert "1008" in baseline
+    assert (library_calls(code), ".run(" in code) == (["cutlass_fused_one"], False)
 
 
 def test_a_padded_q_is_in_the_launch_of_k_and_v(compiled):

@@ -41,8 +41,8 @@ _MAX_KERNEL_DEPTH = 48
 _INHERITED = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "custom")
 #: Marks, in its meta, an mm that the baseline runs as a sum. See `passes.gemv`.
 WAS_A_SUM = "cutlass_templates_was_a_sum"
-#: In a GEMM's meta, the rows of zeros that the baseline adds to its A. See `passes.padding`.
-PADDED_ROWS = "cutlass_templates_padded_rows"
+#: In a GEMM's meta, the zeros that the baseline adds to its M and its N. See `passes.padding`.
+PADDING = "cutlass_templates_padding"
 #: What may follow an integer product. In torch too, they convert it to floating point.
 _DEQUANTISERS = ("convert_element_type", "mul", "div", "add", "sub")
 RESHAPES = (aten.reshape.default, aten.view.default, compat.UNSAFE_VIEW)

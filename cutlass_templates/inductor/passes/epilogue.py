@@ -182,6 +182,6 @@ def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:
             yield replace(larger, smaller=(rewrite,))
     is_plain = region.members == (gemm,) and nodes.op_name(gemm) in CHOICE_OPS
     is_fixed = "m" not in rewrite.calls[0].symbolic and nodes.WAS_A_SUM not in gemm.meta
-    is_fixed = is_fixed and nodes.PADDED_ROWS not in gemm.meta
+    is_fixed = is_fixed and nodes.PADDING not in gemm.meta
     if not (is_plain and is_fixed and can_be_a_choice()):
         yield rewrite

@@ -43,7 +43,9 @@ class _Cut:
         products = {x for x in rewrite.results if nodes.is_gemm(nodes.without_views(x))}
         self.inside.update(self._readers(set(rewrite.results) - products))
         # Both sides store a bare product. Only a Triton template's epilogue can avoid that.
-        if not any(map(nodes.is_reduction, readers := self._readers(products))):
+        # But with no padding of N, its readers meet other strides.
+        _, columns = self._gemm.meta.get(nodes.PADDING, (0, 0))
+        if not any(map(nodes.is_reduction, readers := self._readers(products))) or columns:
             self.inside.update(readers)
         self._add_producers(
             {
@@ -192,7 +194,7 @@ def extract(rewrite: Rewrite) -> Subgraph:
 
     def copy(node: Node, changed: dict[Node, Any]) -> Any:
         args, kwargs = map_arg((node.args, node.kwargs), lambda x: changed.get(x) or read(x))
-        if nodes.PADDED_ROWS in node.meta:
+        if nodes.PADDING in node.meta:
             return padding.padded(node, args, lambda op, *own, **named: writer.op(op, own, named))
         return writer.op(node.target, args, kwargs)
 
