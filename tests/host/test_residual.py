@@ -46,8 +46,9 @@ class AsInductor(Interpreter):
         if node.op not in ("call_function", "output"):
             return super().run_node(node)
         args, kwargs = map_arg((node.args, node.kwargs), read)
-        is_elided = node.target is nodes.CONVERT and not node.meta.get(rounding.BARRIER)
-        return args[0] if node.op == "output" or is_elided else node.target(*args, **kwargs)
+        if node.target is nodes.CONVERT and not node.meta.get(rounding.BARRIER):
+            args = args[0], torch.float32 if args[1] in rounding.NARROW else args[1]
+        return args[0] if node.op == "output" else node.target(*args, **kwargs)
 
 
 def stream(x, gain, *weights):
@@ -132,6 +133,11 @@ def test_a_fused_norm_reads_the_unrounded_sum(gpu, deferred):
     fused(stream, *drawn(8))
     assert sums(gpu.problems) == [(*WIDE[0], "bf16", "fp32"), (*WIDE[1], "bf16", "fp32"), WIDE[2]]
     assert gpu.problems[3].epilogue == "t0 = bf16(acc) + x0[m,n]; t0, t0 * x1[n], sum(t0 * t0, n)"
+
+
+def test_the_last_norm_reads_fp32_if_the_stream_is_in_fp32(gpu, deferred):
+    fused(lambda x, gain, *weights: llama_norm(stream(x, gain, *weights), gain), *drawn(8))
+    assert sums(gpu.problems)[-1] == ("fp32", "fp32")
 
 
 def test_a_norm_that_pays_only_with_a_16_bit_stream_is_still_fused(gpu, deferred):

@@ -56,8 +56,15 @@ def mark(graph: Graph) -> bool:
     return bool(found)
 
 
+def _ends_a_wide_stream(total: Node) -> bool:
+    """A model has one such sum, before its last norm, so its size costs little."""
+    readers = (x for view in nodes.reached([total], nodes.is_view) for x in view.users)
+    is_last = not rounding.is_stored(total) and not any(map(_is_sum, readers))
+    return is_last and any(map(rounding.unrounded, total.all_input_nodes))
+
+
 def wide_outputs(members: Sequence[Node], may_be_large: bool = False) -> frozenset[Node]:
-    """The members that are best stored in fp32. With `may_be_large`, size does not matter.
+    """The members that are best stored in fp32. `may_be_large` is for a sum whose norm is fused.
 
     A reshape that one of our calls reads is not among them, so the sum may be stored in both types.
     """
@@ -69,7 +76,8 @@ def wide_outputs(members: Sequence[Node], may_be_large: bool = False) -> frozens
         if may_be_large:
             is_cheap = all(map(_is_sum, readers))
         else:
-            is_cheap = statically_known_true(nodes.value(node).numel() <= MAX_SMALL_VALUES)
+            is_small = statically_known_true(nodes.value(node).numel() <= MAX_SMALL_VALUES)
+            is_cheap = is_small or _ends_a_wide_stream(total)
         if is_cheap and all(map(nodes.is_fusible_by_inductor, readers)):
             found.add(node)
     return frozenset(found)
