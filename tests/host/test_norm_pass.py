@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_templates as ct
+from cutlass_templates.inductor import survey
+from cutlass_templates.inductor.passes import fusion
 from cutlass_templates.inductor.passes import norm as norm_pass
 from tests.block_models import (
     LAYER_NORMS,
@@ -89,6 +91,22 @@ def test_each_layer_norm_leaves_only_its_two_sums(gpu, name):
     run(chain(LAYER_NORMS[name]), *drawn())
     assert [x.reduced_axis for x in gpu.problems[0].outputs] == ["", "n", "n"]
     gpu.assert_sides_agree(next(x for x in gpu.subgraphs if len(x.calls) == 2))
+
+
+@pytest.mark.parametrize("name", ["torch", "no shift", "no gain"])
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_a_layer_norm_before_a_row_major_weight(gpu, name, is_gated):
+    def function(x, first, gain, second):
+        y = LAYER_NORMS[name](x @ first + x + 20, gain) @ second
+        return y[:, :32].relu() * y[:, 32:] if is_gated else y
+
+    inputs = [torch.randn(shape).bfloat16() for shape in ((9, 128), (128, 128), 128, (128, 64))]
+    module, exact = survey.trace(function, *inputs), function(*(x.double() for x in inputs))
+    fusion.fuse(module.graph)
+    module.recompile()
+    assert error(module(*inputs), exact) <= 1.25 * error(function(*inputs), exact)
+    assert has_norm(gpu.problems[0]) and gpu.problems[1].layout == "rr"
+    assert len(gpu.problems[1].graph.products) == 1 + is_gated
 
 
 @pytest.mark.parametrize("mean", [0, 10, 100])

@@ -6,10 +6,14 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
-from cutlass_templates.inductor.graph import nodes, norms
+from cutlass_templates.inductor.graph import nodes, norms, shapes
 from cutlass_templates.inductor.graph.nodes import CONVERT, aten
 from cutlass_templates.inductor.graph.norms import Deferred, RowNorm
 from cutlass_templates.inductor.passes.temporary_edit import TemporaryEdit
+
+#: A row-major weight is summed in slices of so many rows, and one kernel adds the slices of both
+#: sums. Inductor would split them too, but finish each in a kernel of its own.
+_SLICE_ROWS = 64
 
 
 class WithoutNorm(TemporaryEdit):
@@ -84,20 +88,32 @@ class WithoutNorm(TemporaryEdit):
         def add(target: object, *args: object) -> Node:
             return self.add(gemm, target, *args)
 
-        def times(weight: Node, vector: Node) -> Node:
-            return add(aten.mul.Tensor, weight, add(aten.unsqueeze.default, vector, 1))
-
         norm, b = self._norm, nodes.operands(gemm)[1]
+        is_sliced = shapes.equal(nodes.value(b).stride(1), 1) and self._width % _SLICE_ROWS == 0
+        depth = [self._width // _SLICE_ROWS, _SLICE_ROWS] if is_sliced else [self._width]
+
+        def times(weight: Node, vector: Node) -> Node:
+            return add(aten.mul.Tensor, weight, add(aten.reshape.default, vector, [*depth, 1]))
+
         folded = wide = add(CONVERT, b, torch.float32)
+        if is_sliced:
+            folded = wide = add(aten.reshape.default, wide, [*depth, -1])
         if gain:
             whole = add(aten.add.Tensor, gain, norm.offset) if norm.offset else gain
             narrow = add(CONVERT, times(wide, whole), torch.bfloat16)
             # By its bits, since Inductor would skip both casts of a round trip through bf16.
             bits = add(CONVERT, add(aten.view.dtype, narrow, torch.int16), torch.int32)
             folded = add(aten.view.dtype, add(aten.mul.Tensor, bits, 2**16), torch.float32)
+            if is_sliced:
+                narrow = add(aten.reshape.default, narrow, [self._width, -1])
             self.replace_input(gemm, b, narrow)
+        terms = [folded, times(wide, norm.shift)] if norm.shift else [folded]
+        totals = [add(aten.sum.dim_IntList, each, [-2]) for each in terms]
+        if is_sliced:
+            parts = add(aten.cat.default, totals) if norm.shift else totals[0]
+            parts = add(aten.reshape.default, parts, [len(terms), depth[0], -1])
+            both = add(aten.sum.dim_IntList, parts, [1])
+            totals = [add(aten.select.int, both, 0, i) for i in range(len(terms))]
         gemm.meta[norms.LEFT_TO] = replace(
-            gemm.meta[norms.LEFT_TO],
-            weight_sums=add(aten.sum.dim_IntList, folded, [0]),
-            shift=norm.shift and add(aten.sum.dim_IntList, times(wide, norm.shift), [0]),
+            gemm.meta[norms.LEFT_TO], weight_sums=totals[0], shift=norm.shift and totals[1]
         )
