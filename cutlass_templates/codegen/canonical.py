@@ -11,7 +11,7 @@ import torch
 from cutlass_templates.build.files import digest
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.runtime import artifact
-from cutlass_templates.spec.launch import Launch, without_early_b
+from cutlass_templates.spec.launch import Launch, without_later_arguments
 
 
 def canonical(value: Any) -> Any:
@@ -57,9 +57,9 @@ def matches(stored: Any, value: Any) -> bool:
 def launch_key(launch: Launch) -> str:
     """A short hash, which a new field of a launch leaves as it is while it holds its default.
 
-    Nor does EARLY_B change it, so that code compiled without that argument finds its kernels.
+    Nor do the later arguments change it, so that code compiled without them finds its kernels.
     """
-    launch = without_early_b(launch)
+    launch = without_later_arguments(launch)
     try:
         return digest(artifact.to_json(launch))[:8]
     except CantImplementError:

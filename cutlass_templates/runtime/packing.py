@@ -77,13 +77,14 @@ def _tensor_map(arg: spec.TensorMapArg, view: View, size_bytes: int, rounds: boo
             f"{arg.name} has the box {arg.box}, but TMA takes sides from 1 to {MAX_BOX}, "
             f"and a first side that is a multiple of {TMA_ALIGNMENT_BYTES} bytes"
         )
+    lines = view.shape[1] % arg.box[1] if isinstance(arg, spec.EdgeMapArg) else 0
     return TensorMap(
         arg.source,
         "TFLOAT32" if rounds else f"UINT{8 * size_bytes}",
         f"{span}B" if span in (32, 64, 128) else "NONE",
         view.shape[::-1],
         view.tma_strides_bytes(size_bytes) or (),
-        (*arg.box, 1),
+        (arg.box[0], lines or arg.box[1], 1),
     )
 
 

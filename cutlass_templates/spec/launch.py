@@ -100,6 +100,15 @@ class TensorMapArg:
 
 
 @dataclass(frozen=True)
+class EdgeMapArg(TensorMapArg):
+    """Its box has only the rows that are left over at the tensor's end, if any are."""
+
+
+#: The name of A's.
+A_EDGE = "a_edge"
+
+
+@dataclass(frozen=True)
 class AppendArg:
     """A `ct::Append`: where in a KV cache the result goes too. It is zero unless a call asks."""
 
@@ -143,8 +152,10 @@ class ReducingLaunch(Launch):
     finish: FinishLaunch
 
 
-def without_early_b(launch: Launch) -> Launch:
-    return replace(launch, args=tuple(each for each in launch.args if each != EARLY_B))
+def without_later_arguments(launch: Launch) -> Launch:
+    """Less those that only make a kernel faster, and that the first release did not have."""
+    kept = (x for x in launch.args if x != EARLY_B and not isinstance(x, EdgeMapArg))
+    return replace(launch, args=tuple(kept))
 
 
 def entry_suffix(launch: Launch) -> str:

@@ -14,7 +14,7 @@ from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.codegen.template import CUTLASSTemplate, is_ours
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime.artifact import Artifact
-from cutlass_templates.spec.launch import EARLY_B, without_early_b
+from cutlass_templates.spec.launch import A_EDGE, EARLY_B, without_later_arguments
 from cutlass_templates.spec.problem import GemmProblem
 
 _TILE = {"tile_m", "tile_n", "cluster_m", "cluster_n"}
@@ -36,9 +36,9 @@ _INTERFACE = re.compile(
     r"|^    (?:members|join_rows|chunk_cols|smem_bytes)=.*|__launch_bounds__.*|block=\(.*?\)",
     re.MULTILINE,
 )
-#: That release had no such field, and its `Params` were today's less that one.
+#: That release had no such fields, and its `Params` were today's less those.
 _NEWER_FIELD = re.compile(
-    rf"^  bool {EARLY_B.name};\n|(?<=^static_assert\(sizeof\(Params\) == )\d+", re.M
+    rf"^  .* (?:{EARLY_B.name}|{A_EDGE});.*\n|(?<=^static_assert\(sizeof\(Params\) == )\d+", re.M
 )
 _PRINTED_EPILOGUE = re.compile(r"^CT_INLINE void epilogue\(.*?^\}$", re.MULTILINE | re.DOTALL)
 
@@ -93,4 +93,4 @@ def artifact(name: str, today: CUTLASSTemplateCaller, template: CUTLASSTemplate)
     if not (job := found.job()) or not has_same_interface(job.source, today.source, template):
         return None
     is_newer = f"bool {EARLY_B.name};" in job.source
-    return found if is_newer else replace(found, launch=without_early_b(found.launch))
+    return found if is_newer else replace(found, launch=without_later_arguments(found.launch))

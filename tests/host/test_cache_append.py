@@ -31,7 +31,7 @@ def test_k_and_v_are_appended_by_their_launch(gpu, name, batch, tokens):
 
 
 def test_with_a_symbolic_batch(gpu):
-    run(PUTS["counter"], 3, 1, dynamic=True)
+    run(PUTS["counter"], 9, 2, dynamic=True)
     assert gpu.appended == [2, 2]
 
 

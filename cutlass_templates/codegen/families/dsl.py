@@ -22,7 +22,7 @@ from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.dsl_config import CuteDSLGemmConfig, from_cute, to_cute
 from cutlass_templates.spec.epilogue.expression import unparse
-from cutlass_templates.spec.launch import ArgInfo, Launch, field_offsets, without_early_b
+from cutlass_templates.spec.launch import ArgInfo, Launch, field_offsets, without_later_arguments
 from cutlass_templates.spec.problem import Argument, GemmProblem
 from cutlass_templates.spec.siblings import Siblings
 
@@ -101,7 +101,7 @@ class CuteDSLGemmTemplate(CUTLASSTemplate):
         return self._twin.runtime_variants(self._twin_config(config))
 
     def launch(self, config: CuteDSLGemmConfig) -> Launch:
-        return without_early_b(self._twin.launch(self._twin_config(config)))
+        return without_later_arguments(self._twin.launch(self._twin_config(config)))
 
     def context(self, config: CuteDSLGemmConfig) -> Mapping[str, Any]:
         problem = self.problem

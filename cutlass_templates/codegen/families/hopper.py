@@ -21,11 +21,13 @@ from cutlass_templates.spec.epilogue.expression import unparse
 from cutlass_templates.spec.features import Feature
 from cutlass_templates.spec.formats import BlockScaled
 from cutlass_templates.spec.launch import (
+    A_EDGE,
     APPEND,
     BATCH,
     EARLY_B,
     RESIDENT_CLUSTERS,
     ArgInfo,
+    EdgeMapArg,
     K,
     KernelArg,
     Launch,
@@ -58,7 +60,12 @@ def _model(any_size: GemmProblem, device: Device) -> tuple[cost.Model, int]:
 @lru_cache(maxsize=256)
 def _ranked(problem: GemmProblem, siblings: Siblings, device: Device) -> list[GemmConfig]:
     model, instructions = _model(problem.with_free_sizes(), device)
-    return model.rank(cost.Work.of(problem, instructions, siblings))
+    ranked = model.rank(cost.Work.of(problem, instructions, siblings))
+    if problem.is_appendable and problem.sizes()["m"] <= sm90.WGMMA_ROWS:
+        # The others could not fill a KV cache, which saves more than any of them gains.
+        appending = {each.config for each in model.kernels if each.consumers == 1}
+        return [each for each in ranked if each in appending] or ranked
+    return ranked
 
 
 def unrolls_chunks(problem: GemmProblem, kernel: sm90.Kernel) -> bool:
@@ -139,11 +146,15 @@ class CuteGemmTemplate(CUTLASSTemplate):
     def launch(self, config: GemmConfig) -> Launch:
         kernel = self._kernel(config)
         args: list[KernelArg] = []
+        edge: list[KernelArg] = []
         for name, side in (("lhs", kernel.lhs), ("rhs", kernel.rhs)):
             for part, field in enumerate(side.tensors):
                 # K is the columns of A, and the rows of B.
                 transposed = (field == "a") == bool(side.panel)
                 args.append(TensorMapArg(f"{name}{part}", field, transposed, side.box))
+                if field == "a" and self._has_edge_map:
+                    edge = [EdgeMapArg(A_EDGE, field, transposed, side.box)]
+        args += edge
         fused = [self._fused(kernel, each)[1] for each in self._epilogue_arguments]
         args += sorted(fused, key=lambda arg: not isinstance(arg, TensorMapArg))
         args += hopper_reductions.partials_args(self.problem, kernel)
@@ -273,6 +284,11 @@ class CuteGemmTemplate(CUTLASSTemplate):
         """Its inputs, and its m x n outputs."""
         inputs = [each for each in self.problem.inputs if each.role == "input"]
         return inputs + [each for each in self.problem.outputs if not each.reduced_axis]
+
+    @property
+    def _has_edge_map(self) -> bool:
+        """A group ends where its next begins, and an A that is M-major has M along its lines."""
+        return self.problem.layout[0] == "r" and not self.problem.grouped
 
     def _appends(self, kernel: sm90.Kernel) -> bool:
         """Only the tiles of a decode step can, which have registers to spare."""

@@ -19,7 +19,7 @@ from cutlass_templates.inductor.autotune.subgraph import (
     structured_inputs,
 )
 from cutlass_templates.inductor.autotune.subgraph_text import GraphInput
-from cutlass_templates.inductor.lowering import dispatch
+from cutlass_templates.inductor.lowering import call_spec, dispatch
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime import driver
 from cutlass_templates.tune import api
@@ -116,6 +116,9 @@ def of_subgraph(
         task: dispatch.make_spec(task, [Route(math.inf, kernel)])
         for task, kernel in zip(tasks, kernels, strict=True)
     }
+
+    # A later call is judged as it runs in its layer, where it loads its weights behind the first.
+    specs |= {task: call_spec.with_early_b(specs[task]) for task in tasks if task != tasks[0]}
 
     def run(task: Task, inputs: Sequence[torch.Tensor]) -> Any:
         operator = dispatch.FUSED_ONE_OP if result_count(task) == 1 else dispatch.FUSED_OP

@@ -20,12 +20,17 @@ constexpr int kStepsPerStage = 4;
 template <int Rows, int Parts, int Panel, int Sharers>
 struct Operand {
   static constexpr bool kKMajor = Panel == 0;
+  static constexpr int kRows = Rows;
   static constexpr int kRowBytes = 128;
   static constexpr int kPanelDepth = 64;
   static constexpr int kPartBytes = Rows * kRowBytes;
   static constexpr int kBytes = Parts * kPartBytes;
   // The contiguous run in shared memory, which is also the span of the swizzle.
   static constexpr int kLineBytes = kKMajor ? kRowBytes : Panel * kRowBytes / kPanelDepth;
+  // The lines of one sharer's box.
+  static constexpr int kLines = (kKMajor ? Rows : kPanelDepth) / Sharers;
+
+  __device__ static int first_line(int rank) { return rank % Sharers * kLines; }
 
   // Issues this CTA's share of the boxes that make up one stage. Sharers have adjacent ranks.
   __device__ static void load(const CUtensorMap* maps, Barrier& full, char* stage, int batch, int row, int k, int rank,
@@ -40,14 +45,14 @@ struct Operand {
         cute::SM90_TMA_LOAD_3D::copy(maps + part, &full.word, policy, to, inner, outer, batch);
       }
     };
-    const int first_line = sharer * ((kKMajor ? Rows : kPanelDepth) / Sharers);
+    const int first = first_line(rank);
 #pragma unroll
     for (int part = 0; part < Parts; ++part) {
       if constexpr (kKMajor) {
-        box(part, first_line * kLineBytes, k, row + first_line);
+        box(part, first * kLineBytes, k, row + first);
       } else {
 #pragma unroll
-        for (int r = 0; r < Rows; r += Panel) box(part, r * kRowBytes + first_line * kLineBytes, row + r, k + first_line);
+        for (int r = 0; r < Rows; r += Panel) box(part, r * kRowBytes + first * kLineBytes, row + r, k + first);
       }
     }
   }

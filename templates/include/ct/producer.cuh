@@ -1,11 +1,37 @@
 // The producer: one thread that keeps the ring of stages full.
 #pragma once
 
+#include <type_traits>
+
 #include "ct/operand.cuh"
 #include "ct/scheduler.cuh"
 #include "ct/storage.cuh"
 
 namespace ct {
+
+template <class Params, class = void>
+constexpr bool kHasEdgeMap = false;
+template <class Params>
+constexpr bool kHasEdgeMap<Params, std::void_t<decltype(Params::a_edge)>> = true;
+
+// How a CTA loads its share of a tile's A. TMA fills a row past the edge more slowly than it loads
+// one, so the last rows have a map of their own. What then stays in the stage is never stored.
+template <class G>
+struct RowsOfA {
+  const CUtensorMap* map;  // null if its share has no rows
+  uint32_t stage_bytes = Storage<G>::kStageBytes;
+
+  __device__ __forceinline__ RowsOfA(const typename G::Params& params, const Tile& tile, int rank)
+      : map(G::kSwapped ? &params.rhs0 : &params.lhs0) {
+    if constexpr (kHasEdgeMap<typename G::Params>) {
+      using A = std::conditional_t<G::kSwapped, typename G::Rhs, typename G::Lhs>;
+      const int left = G::kSwapped ? params.cols - tile.col : params.rows - tile.row;
+      const int own = left - A::first_line(rank);
+      if (own < A::kLines) map = own > 0 ? &params.a_edge : nullptr;
+      stage_bytes -= A::kBytes - ::max(0, ::min(left, A::kRows)) * A::kRowBytes;
+    }
+  }
+};
 
 template <class G>
 __device__ __forceinline__ void prefetch_operand_maps(const typename G::Params* members) {
@@ -13,6 +39,7 @@ __device__ __forceinline__ void prefetch_operand_maps(const typename G::Params* 
   for (int member = 0; member < G::kMembers; ++member) {
     G::Lhs::prefetch_maps(&members[member].lhs0);
     G::Rhs::prefetch_maps(&members[member].rhs0);
+    if constexpr (kHasEdgeMap<typename G::Params>) cute::prefetch_tma_descriptor(&members[member].a_edge);
   }
 }
 
@@ -25,18 +52,20 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
   const int rank = scheduler.rank();
   uint32_t unit = scheduler.first_unit();
 
+  const auto rows_of_a = [&] { return RowsOfA<G>(scheduler.owner(members, tile), tile, rank); };
   // Gives a function that loads one side of a stage, for the tile in hand.
-  const auto loader = [&] {
+  const auto loader = [&](const CUtensorMap* a) {
     const auto* params = &scheduler.owner(members, tile);
     // Weights that are read only once should not drive a model's activations out of L2.
     const bool is_streamed = G::kSwapped && params->cols <= G::kTileN && params->batches == 1;
-    return [&, params, is_streamed](bool is_lhs, uint32_t block, uint32_t stage) {
+    return [&, params, a, is_streamed](bool is_lhs, uint32_t block, uint32_t stage) {
       const int k = first_k + block * G::kTileK;
+      if (is_lhs != G::kSwapped && !a) return;
       if (is_lhs) {
-        G::Lhs::load(&params->lhs0, smem.full[stage], smem.lhs(stage), tile.batch, tile.row, k, rank,
+        G::Lhs::load(G::kSwapped ? &params->lhs0 : a, smem.full[stage], smem.lhs(stage), tile.batch, tile.row, k, rank,
                      is_streamed ? kEvictFirst : kEvictNormal);
       } else {
-        G::Rhs::load(&params->rhs0, smem.full[stage], smem.rhs(stage), tile.batch, tile.col, k, rank);
+        G::Rhs::load(G::kSwapped ? a : &params->rhs0, smem.full[stage], smem.rhs(stage), tile.batch, tile.col, k, rank);
       }
     };
   };
@@ -45,13 +74,13 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
   uint32_t early = !G::kGrouped && members->early_b ? ::min(k_blocks, uint32_t{G::kStages}) : 0;
 #pragma unroll 1
   for (uint32_t block = 0; block < early; ++block) {
-    smem.full[block].expect_bytes(Storage<G>::kStageBytes);
-    loader()(G::kSwapped, block, block);
+    smem.full[block].expect_bytes(rows_of_a().stage_bytes);
+    loader(nullptr)(G::kSwapped, block, block);
   }
   wait_for_previous_kernel();
   let_next_kernel_start();
 #pragma unroll 1
-  for (uint32_t block = 0; block < early; ++block) loader()(!G::kSwapped, block, block);
+  for (uint32_t block = 0; block < early; ++block) loader(rows_of_a().map)(!G::kSwapped, block, block);
   if constexpr (G::kGrouped) {
     // The grid is sized for the most units that any offsets could give.
     if (!scheduler.seek(unit)) return;
@@ -61,11 +90,12 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
   RingCursor<G::kStages> cursor;
   cursor.skip(early);
   while (true) {
-    const auto load = loader();
+    const RowsOfA<G> a = rows_of_a();
+    const auto load = loader(a.map);
 #pragma unroll 1
     for (uint32_t block = early; block < k_blocks; ++block, cursor.step()) {
       smem.empty[cursor.stage].wait(cursor.phase ^ 1);
-      smem.full[cursor.stage].expect_bytes(Storage<G>::kStageBytes);
+      smem.full[cursor.stage].expect_bytes(a.stage_bytes);
       load(true, block, cursor.stage);
       load(false, block, cursor.stage);
     }

@@ -18,8 +18,8 @@ struct Finisher {
   int64_t block = blockIdx.x;
 
   __device__ explicit Finisher(int batches) : batches(batches) {
+    let_next_kernel_start();  // it may then load its weights behind the GEMM
     wait_for_previous_kernel();
-    let_next_kernel_start();
   }
 
   // `out` is (batch, 1, size).
