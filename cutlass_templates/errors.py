@@ -35,3 +35,9 @@ class FrozenMissError(BuildError):
 
 class DeviceError(CutlassTemplatesError):
     """There is no usable GPU, or the CUDA driver refused a call."""
+
+
+def require(condition: object, reason: str) -> None:
+    """Raises CantImplementError with the reason, unless the condition holds."""
+    if not condition:
+        raise CantImplementError(reason)

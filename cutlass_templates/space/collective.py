@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from cutlass_templates.errors import CantImplementError
+from cutlass_templates.errors import CantImplementError, require
 from cutlass_templates.spec.collective import CollectiveConfig
 from cutlass_templates.spec.device import CAPABILITIES, Device
 from cutlass_templates.spec.dtypes import DTYPES
@@ -63,37 +63,32 @@ _SPARSE_BUILDERS = [
 ]
 
 
-def _require(condition: object, reason: str) -> None:
-    if not condition:
-        raise CantImplementError(reason)
-
-
 def check_types(problem: GemmProblem) -> None:
     is_fp64 = problem.graph.is_wide
-    _require(
+    require(
         problem.dtype in OPERAND_DTYPES,
         f"the collective kernels multiply {', '.join(OPERAND_DTYPES)}, not {problem.dtype}",
     )
     for each in (*problem.inputs, *problem.outputs):
         name = each.dtype.name if each.dtype else "fp32"
-        _require(is_fp64 or name != "fp64", f"{each.name} is fp64, which needs an fp64 product")
-        _require(
+        require(is_fp64 or name != "fp64", f"{each.name} is fp64, which needs an fp64 product")
+        require(
             each.role != "output" or name in (*OUTPUT_DTYPES, "fp64"),
             f"the collective kernels store floats and bool, not {name}",
         )
 
 
 def check_problem(problem: GemmProblem, device: Device) -> None:
-    _require(
+    require(
         device.capability in CAPABILITIES,
         f"there are no collective kernels for {device.name}, which is sm_{device.capability}",
     )
     check_types(problem)
-    _require(max(problem.sizes().values()) <= MAX_SIZE, f"a size is more than {MAX_SIZE}")
+    require(max(problem.sizes().values()) <= MAX_SIZE, f"a size is more than {MAX_SIZE}")
     if problem.sparse:
-        _require(device.capability == 90, f"a sparse B needs a Hopper GPU, not {device.name}")
-        _require(problem.batch == 1, "a sparse B cannot be multiplied in a batch")
-        _require(
+        require(device.capability == 90, f"a sparse B needs a Hopper GPU, not {device.name}")
+        require(problem.batch == 1, "a sparse B cannot be multiplied in a batch")
+        require(
             problem.sizes()["k"] % SPARSE_K_MULTIPLE == 0,
             f"with a sparse B, K must be a multiple of {SPARSE_K_MULTIPLE}",
         )
@@ -102,9 +97,9 @@ def check_problem(problem: GemmProblem, device: Device) -> None:
 
 def _check_for_builders(problem: GemmProblem) -> None:
     kind = "the sparse kernel" if problem.sparse else "a builder's kernel"
-    _require(_value_bytes(problem) == 2, f"{kind} multiplies bf16 and fp16, not {problem.dtype}")
-    _require(len(problem.graph.products) == 1, f"{kind} cannot multiply a gated pair")
-    _require(
+    require(_value_bytes(problem) == 2, f"{kind} multiplies bf16 and fp16, not {problem.dtype}")
+    require(len(problem.graph.products) == 1, f"{kind} cannot multiply a gated pair")
+    require(
         problem.outputs[0].dtype != DTYPES["bool"], f"the first output of {kind} cannot be bool"
     )
 
@@ -156,7 +151,7 @@ def ctas_per_sm(problem: GemmProblem, config: CollectiveConfig, device: Device) 
 
 def check_config(problem: GemmProblem, config: CollectiveConfig, device: Device) -> None:
     sides = (config.tile_m, config.tile_n, config.tile_k, config.warps, config.alignment_bytes)
-    _require(all(x.bit_count() == 1 for x in sides), "tiles, warps and alignment are powers of two")
+    require(all(x.bit_count() == 1 for x in sides), "tiles, warps and alignment are powers of two")
     if config.is_multistage:
         _check_multistage(problem, config, device)
         return
@@ -164,48 +159,48 @@ def check_config(problem: GemmProblem, config: CollectiveConfig, device: Device)
         _check_dmma(problem, config, device)
         return
     capability = 100 if config.kernel == "tcgen05" else 90
-    _require(device.capability == capability, f"a {config.kernel} kernel needs sm_{capability}")
+    require(device.capability == capability, f"a {config.kernel} kernel needs sm_{capability}")
     _check_for_builders(problem)
-    _require(config.alignment_bytes == TMA_ALIGNMENT_BYTES, "TMA needs an alignment of 16 bytes")
-    _require(max(config.cluster_m, config.cluster_n) <= 2, "a side of a cluster is 1 or 2")
+    require(config.alignment_bytes == TMA_ALIGNMENT_BYTES, "TMA needs an alignment of 16 bytes")
+    require(max(config.cluster_m, config.cluster_n) <= 2, "a side of a cluster is 1 or 2")
     least = 128 if config.kernel == "cooperative" else 64
-    _require(config.tile_m >= least, f"a {config.kernel} kernel needs a tile_m of {least} or more")
-    _require(
+    require(config.tile_m >= least, f"a {config.kernel} kernel needs a tile_m of {least} or more")
+    require(
         not problem.sparse or config.tile_k == SPARSE_TILE_K,
         f"a sparse B is packed for a tile_k of {SPARSE_TILE_K}",
     )
 
 
 def _check_dmma(problem: GemmProblem, config: CollectiveConfig, device: Device) -> None:
-    _require(device.capability == 90, "a dmma kernel needs sm_90")
-    _require(problem.dtype == "fp64", f"a dmma kernel multiplies fp64, not {problem.dtype}")
-    _require(len(problem.graph.products) == 1, "a dmma kernel cannot multiply a gated pair")
-    _require(config.alignment_bytes == TMA_ALIGNMENT_BYTES, "TMA needs an alignment of 16 bytes")
-    _require(config.cluster_m * config.cluster_n == 1, "a dmma kernel has no clusters")
-    _require(
+    require(device.capability == 90, "a dmma kernel needs sm_90")
+    require(problem.dtype == "fp64", f"a dmma kernel multiplies fp64, not {problem.dtype}")
+    require(len(problem.graph.products) == 1, "a dmma kernel cannot multiply a gated pair")
+    require(config.alignment_bytes == TMA_ALIGNMENT_BYTES, "TMA needs an alignment of 16 bytes")
+    require(config.cluster_m * config.cluster_n == 1, "a dmma kernel has no clusters")
+    require(
         config.tile_m in _DMMA_TILES_M
         and (config.tile_n, config.tile_k) == (_DMMA_TILE_N, _DMMA_TILE_K),
         f"the tile of a dmma kernel is 32 or 64 by {_DMMA_TILE_N} by {_DMMA_TILE_K}",
     )
-    _require(2 <= config.stages <= _DMMA_STAGES, f"a dmma kernel has 2 to {_DMMA_STAGES} stages")
+    require(2 <= config.stages <= _DMMA_STAGES, f"a dmma kernel has 2 to {_DMMA_STAGES} stages")
 
 
 def _check_multistage(problem: GemmProblem, config: CollectiveConfig, device: Device) -> None:
     size = _value_bytes(problem)
-    _require(not problem.sparse, "a multistage kernel cannot multiply a sparse B")
-    _require(config.cluster_m * config.cluster_n == 1, "a multistage kernel has no clusters")
+    require(not problem.sparse, "a multistage kernel cannot multiply a sparse B")
+    require(config.cluster_m * config.cluster_n == 1, "a multistage kernel has no clusters")
     widest = TMA_ALIGNMENT_BYTES if size == 2 else size
-    _require(
+    require(
         size <= config.alignment_bytes <= widest,
         f"a multistage kernel loads {problem.dtype} in runs of {size} to {widest} bytes",
     )
-    _require(
+    require(
         config.stages >= 2 and (config.stages == 2) == (config.alignment_bytes < _MIN_ASYNC_BYTES),
         "there are 2 stages with 2-byte loads, which cp.async cannot do, and more otherwise",
     )
-    _require(32 * config.warps >= config.tile_n, "each column of the tile needs a thread")
-    _require(_accumulator_registers(problem, config) <= 128, "the sums do not fit the registers")
-    _require(
+    require(32 * config.warps >= config.tile_n, "each column of the tile needs a thread")
+    require(_accumulator_registers(problem, config) <= 128, "the sums do not fit the registers")
+    require(
         _smem_bytes(problem, config) <= device.smem_bytes, "the tile does not fit shared memory"
     )
 

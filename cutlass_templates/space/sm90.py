@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from cutlass_templates.errors import CantImplementError
+from cutlass_templates.errors import CantImplementError, require
 from cutlass_templates.space.sm90_configs import SEARCH_SPACE
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
@@ -156,20 +156,15 @@ def _needs_workspace(config: GemmConfig) -> bool:
     return team > (2 if config.tile_m * config.tile_n >= 128 * 128 else MAX_CLUSTER)
 
 
-def _require(condition: object, reason: str) -> None:
-    if not condition:
-        raise CantImplementError(reason)
-
-
 def check_problem(problem: GemmProblem, device: Device) -> None:
-    _require(
+    require(
         device.capability == 90,
         f"the CuTe kernel needs a Hopper GPU (sm_90), and {device.name} is sm_{device.capability}",
     )
     check_types(problem)
-    _require(max(problem.sizes().values()) <= MAX_SIZE, f"a size is more than {MAX_SIZE}")
+    require(max(problem.sizes().values()) <= MAX_SIZE, f"a size is more than {MAX_SIZE}")
     known = {name: size for name, size in problem.sizes().items() if getattr(problem, name) == size}
-    _require(not (fault := problem.size_fault(known)), str(fault))
+    require(not (fault := problem.size_fault(known)), str(fault))
 
 
 def stores_sums(problem: GemmProblem) -> bool:
@@ -179,31 +174,31 @@ def stores_sums(problem: GemmProblem) -> bool:
 
 
 def check_types(problem: GemmProblem) -> None:
-    _require(
+    require(
         problem.dtype in OPERAND_DTYPES,
         f"the CuTe kernel multiplies {', '.join(OPERAND_DTYPES)}, not {problem.dtype}",
     )
-    _require(
+    require(
         problem.layout == "rc" or DTYPES[problem.dtype].size_bytes == 2,
         f"Hopper multiplies {problem.dtype} only in layout rc, with A and B contiguous along K",
     )
     if problem.block_scales:
-        _require(len(problem.graph.products) == 1, "a gated pair cannot have block scales")
-        _require(not problem.grouped, "a grouped GEMM cannot have block scales")
+        require(len(problem.graph.products) == 1, "a gated pair cannot have block scales")
+        require(not problem.grouped, "a grouped GEMM cannot have block scales")
     for feature in (
         (Feature.REDUCTIONS, Feature.RUN_INPUTS, Feature.HEADS) if problem.grouped else ()
     ):
-        _require(feature not in problem.features, f"a grouped GEMM cannot {feature.value}")
+        require(feature not in problem.features, f"a grouped GEMM cannot {feature.value}")
     for output in problem.outputs:
         what, names = (
             ("reduces to", REDUCED_DTYPES) if output.reduced_axis else ("stores", OUTPUT_DTYPES)
         )
-        _require(
+        require(
             stores_sums(problem) or (output.dtype and output.dtype.name in names),
             f"the CuTe kernel {what} {', '.join(names)}, not {output.dtype and output.dtype.name}",
         )
     for each in problem.inputs:
-        _require(
+        require(
             not each.dtype or each.dtype.size_bytes <= 4,
             f"the epilogue computes in fp32, and {each.name} is fp64",
         )
@@ -211,20 +206,20 @@ def check_types(problem: GemmProblem) -> None:
 
 def _side(tensors: tuple[str, ...], rows: int, k_major: bool, sharers: int, depth: int) -> Side:
     if k_major:
-        _require(rows % (8 * sharers) == 0, "multicast needs a tile side that is a multiple of 16")
+        require(rows % (8 * sharers) == 0, "multicast needs a tile side that is a multiple of 16")
         return Side(tensors, rows, 0, sharers, depth)
-    _require(rows % 32 == 0, "an operand that is not K-major needs a tile side that 32 divides")
+    require(rows % 32 == 0, "an operand that is not K-major needs a tile side that 32 divides")
     return Side(tensors, rows, 32 if rows % 64 else 64, sharers, depth)
 
 
 def _check_config(config: GemmConfig) -> None:
-    _require(config.tile_m in (64, 128, 192, 256), "tile_m must be 64, 128, 192 or 256")
+    require(config.tile_m in (64, 128, 192, 256), "tile_m must be 64, 128, 192 or 256")
     step = 8 if config.swap_ab else 16
-    _require(config.tile_n % step == 0, f"tile_n must be a multiple of {step}")
-    _require(config.cluster_m * config.cluster_n <= 2, "the cluster must be 1x1, 2x1 or 1x2")
+    require(config.tile_n % step == 0, f"tile_n must be a multiple of {step}")
+    require(config.cluster_m * config.cluster_n <= 2, "the cluster must be 1x1, 2x1 or 1x2")
     if config.split_k > 1:
-        _require(config.split_k <= MAX_SPLITS, f"split_k must be {MAX_SPLITS} or less")
-        _require(config.schedule == "cooperative", "split-K needs the cooperative schedule")
+        require(config.split_k <= MAX_SPLITS, f"split_k must be {MAX_SPLITS} or less")
+        require(config.schedule == "cooperative", "split-K needs the cooperative schedule")
 
 
 def runs_in_tile(config: GemmConfig, run: int) -> int:
@@ -288,22 +283,22 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
     depth = ROW_BYTES // DTYPES[problem.dtype].size_bytes
     lhs = _side(left[0], config.tile_m, left[1], config.cluster_n, depth)
     rhs = _side(right[0], config.tile_n, right[1], config.cluster_m, depth)
-    _require(
+    require(
         len(rhs.tensors) * rhs.rows <= MAX_WGMMA_COLS,
         f"tile_n must be {MAX_WGMMA_COLS // len(rhs.tensors)} or less",
     )
 
-    _require(
+    require(
         problem.dtype != "int8" or config.tile_n < 32 or config.tile_n % 16 == 0,
         "past 32, int8 needs a tile_n that is a multiple of 16",
     )
-    _require(not problem.grouped or config.split_k == 1, "a grouped GEMM cannot split K")
+    require(not problem.grouped or config.split_k == 1, "a grouped GEMM cannot split K")
     has_heads, head = problem.graph.has_heads, problem.graph.head
-    _require(not (has_heads and config.swap_ab), "an epilogue with heads cannot swap A and B")
-    _require(not head or config.tile_n % head == 0, f"tile_n must be whole heads of {head}")
+    require(not (has_heads and config.swap_ab), "an epilogue with heads cannot swap A and B")
+    require(not head or config.tile_n % head == 0, f"tile_n must be whole heads of {head}")
     is_scaled = bool(problem.block_scales)
     promotes = is_scaled or (problem.dtype in ("e4m3", "e5m2") and not problem.fast_accum)
-    _require(
+    require(
         not promotes or config.schedule == "cooperative",
         "promoted accumulation needs the cooperative schedule",
     )
@@ -315,7 +310,7 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
         consumers, row_blocks = (2, 2) if blocks == 4 else (blocks, 1)
     accumulators = row_blocks * config.tile_n // 2 * len(weights)
     held = accumulators + promotes * len(rhs.tensors) * rhs.rows // 2 + 16 * is_scaled
-    _require(held <= _REGISTERS[consumers][2], "the tile does not fit the registers")
+    require(held <= _REGISTERS[consumers][2], "the tile does not fit the registers")
 
     tma_outputs = problem.is_aligned and not config.swap_ab
     tma_inputs = tma_outputs and (config.split_k == 1 or has_heads)
@@ -334,8 +329,8 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
 
     options = map(with_staging, _stagings(problem, config))
     kernel = max(options, key=lambda each: min(each.stages, _AMPLE_STAGES))
-    _require(kernel.stages >= _MIN_STAGES, f"shared memory holds fewer than {_MIN_STAGES} stages")
-    _require(
+    require(kernel.stages >= _MIN_STAGES, f"shared memory holds fewer than {_MIN_STAGES} stages")
+    require(
         config.split_k == 1
         or kernel.partial_bytes <= kernel.stages * (lhs.stage_bytes + rhs.stage_bytes),
         "shared memory cannot hold the partial sums of split-K",
@@ -353,5 +348,5 @@ def candidates(problem: GemmProblem, device: Device) -> list[Kernel]:
             legal.append(derive(problem, config, device))
         except CantImplementError as error:
             reason = reason or error
-    _require(legal, f"no config fits this epilogue: {reason}")
+    require(legal, f"no config fits this epilogue: {reason}")
     return legal

@@ -165,7 +165,7 @@ def test_a_layer_is_four_launches_with_no_norm_between(gpu, stacked, batch, toke
     assert error(found, exact) <= 1.25 * error(eager, exact)
     expected = [True, False] * 4 if tokens == 1 else [False, True] * 3 + [False] * 2
     assert [*map(has_norm, gpu.problems)] == expected
-    assert [x.graph.has_heads for x in gpu.problems] == [tokens > 1, False, False, False] * 2
+    assert [x.graph.has_heads for x in gpu.problems] == [True, False, False, False] * 2
 
 
 def test_both_calls_are_timed_as_one_subgraph(gpu):

@@ -9,13 +9,14 @@ import heapq
 import math
 import operator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from cutlass_templates.compat import pytree
-from cutlass_templates.errors import CantImplementError
+from cutlass_templates.errors import CantImplementError, require
 from cutlass_templates.inductor.graph import effects, nodes, rounding, shapes
 from cutlass_templates.inductor.graph.nodes import aten
 from cutlass_templates.inductor.graph.schemas import arguments
@@ -30,7 +31,6 @@ SMOOTH = (
     *("add", "sub", "mul", "div", "neg", "pow", "rsqrt", "sqrt", "reciprocal", "fma", "abs"),
     *("clamp_min", "clamp_max", "convert_element_type"),
 )
-_FLOATS = (torch.float32, *rounding.NARROW)
 
 
 @dataclass(frozen=True)
@@ -91,9 +91,7 @@ def is_head_view(node: Node, width: Any) -> bool:
     return is_cut and shape[-1] % HEAD_MULTIPLE == 0 and shape[-1] <= MAX_HEAD
 
 
-def _require(condition: object) -> None:
-    if not condition:
-        raise CantImplementError("it does not work within a head")
+_require = partial(require, reason="it does not work within a head")
 
 
 class HeadTrace:
@@ -133,7 +131,7 @@ class HeadTrace:
                 _require(max(dims) < count)
                 order = tuple(order[dim] for dim in dims)
             for result in pytree.tree_leaves(node.meta.get("val")):
-                _require(isinstance(result, torch.Tensor) and result.dtype in _FLOATS)
+                _require(isinstance(result, torch.Tensor) and result.dtype in nodes.FLOATS)
                 _require(shapes.same_shape(result.shape[:count], [self._leading[i] for i in order]))
                 shape = self._shape(result.shape[count:])
             step = self._step(node, order, () if nodes.value(node) is None else shape)
@@ -186,13 +184,16 @@ class HeadTrace:
             return number
         while node.target is aten.expand.default:
             node = node.all_input_nodes[0]
-        _require(nodes.value(node) is not None and nodes.value(node).dtype in _FLOATS)
+        _require(nodes.value(node) is not None and nodes.value(node).dtype in nodes.FLOATS)
         outside = Outside(node, order, rank)
         shape = self._shape(outside.shape[len(order) :])
         _require(outside.by_row + outside.by_head <= (outside.width > 1))
         is_offset = nodes.op_name(node) == "add" and len(node.all_input_nodes) == 1
         is_cheap = nodes.is_widening(node) or (is_offset and not outside.by_row)
-        if is_cheap and getattr(nodes.value(node.all_input_nodes[0]), "dtype", None) in _FLOATS:
+        if (
+            is_cheap
+            and getattr(nodes.value(node.all_input_nodes[0]), "dtype", None) in nodes.FLOATS
+        ):
             return self._add(self._pointwise(node, order, shape))  # or it would take a kernel
         if outside not in self.outside:
             self.outside[outside] = self._add(Step(self._kind(outside), shape)).position

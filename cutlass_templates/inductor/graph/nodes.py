@@ -46,8 +46,9 @@ PADDING = "cutlass_templates_padding"
 #: What may follow an integer product. In torch too, they convert it to floating point.
 _DEQUANTISERS = ("convert_element_type", "mul", "div", "add", "sub")
 RESHAPES = (aten.reshape.default, aten.view.default, compat.UNSAFE_VIEW)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 #: The types that an epilogue can compute and store. fp64 needs an fp64 product.
-VALUE_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool)
+VALUE_DTYPES = (torch.float64, *FLOATS, torch.bool)
 #: The types that it can read, since it holds all their values.
 INPUT_DTYPES = (*VALUE_DTYPES, torch.int8, torch.uint8, torch.int16)
 
@@ -72,12 +73,6 @@ def is_transposed_gemm(node: Node) -> bool:
     """Whether it is a GEMM whose result is column-major."""
     sparse = semi_structured.linear(node)
     return sparse is not None and sparse.out_layout == "c"
-
-
-def is_inference(graph: Graph) -> bool:
-    """AOTAutograd names the inputs of a forward graph, and of its backward one."""
-    names = (node.name for node in graph.find_nodes(op="placeholder"))
-    return not any(name.startswith(("primals_", "tangents_")) for name in names)
 
 
 def copy_of(graph: Graph) -> Graph:

@@ -4,7 +4,6 @@ import operator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from cutlass_templates.inductor.graph import nodes, shapes
@@ -13,7 +12,6 @@ from cutlass_templates.inductor.graph.schemas import arguments
 
 #: In a GEMM's meta while a pass shows it without its norm: what it must do in that norm's place.
 LEFT_TO = "cutlass_templates_norm"
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 #: The input, the row's factor and a gain.
 _MAX_FACTORS = 3
 
@@ -64,7 +62,7 @@ def left_to(gemm: Node) -> Deferred | RowNorm | None:
 
 def is_cast(node: Node) -> bool:
     ends = (node, *node.all_input_nodes)
-    return node.target is CONVERT and all(nodes.value(each).dtype in _FLOATS for each in ends)
+    return node.target is CONVERT and all(nodes.value(each).dtype in nodes.FLOATS for each in ends)
 
 
 def _uncast(node: Any) -> Any:
@@ -189,7 +187,11 @@ def _factorings(node: Any, most: int) -> list[list[tuple[Any, bool]]]:
 def _vector(node: Any, width: int) -> Node | None:
     if not isinstance(vector := _unwidened(node), Node) or (tensor := nodes.value(vector)) is None:
         return None
-    return vector if shapes.same_shape(tensor.shape, [width]) and tensor.dtype in _FLOATS else None
+    return (
+        vector
+        if shapes.same_shape(tensor.shape, [width]) and tensor.dtype in nodes.FLOATS
+        else None
+    )
 
 
 def _between(first: Node, last: Node) -> tuple[Node, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from cutlass_templates.errors import CantImplementError
+from cutlass_templates.errors import CantImplementError, require
 from cutlass_templates.inductor.fallback import require_worth_building
 from cutlass_templates.inductor.graph import nodes, norms, semi_structured, shapes
 from cutlass_templates.inductor.graph.schemas import arguments
@@ -45,11 +45,6 @@ class Product:
     norm: norms.Deferred | norms.RowNorm | None = None
 
 
-def _require(condition: object, reason: str) -> None:
-    if not condition:
-        raise CantImplementError(reason)
-
-
 def _shape(node: Node) -> tuple[int, ...]:
     return shapes.hints(nodes.value(node).shape)
 
@@ -62,11 +57,11 @@ def _with_blocks(gemm: Node, product: Product, a: Node, b: Extra) -> Product:
         (depth, ceil_div(n, SCALE_BLOCK)): "128x128",
         (depth, n): "1x128",
     }
-    _require(
+    require(
         _shape(a) == (m, depth) and found in kinds,
         "its scales are not for tensors, for rows, or for 1x128 blocks of A",
     )
-    _require(
+    require(
         all(isinstance(size, int) for size in nodes.value(nodes.operands(gemm)[1]).shape),
         "it has block scales, and a symbolic N or K",
     )
@@ -74,7 +69,7 @@ def _with_blocks(gemm: Node, product: Product, a: Node, b: Extra) -> Product:
 
 
 def _scaled(gemm: Node, given: dict[str, Any], a: Node, b: Node) -> Product:
-    _require(all(nodes.value(x).dtype == torch.float32 for x in (a, b)), "its scales are not fp32")
+    require(all(nodes.value(x).dtype == torch.float32 for x in (a, b)), "its scales are not fp32")
     return Product(given["bias"], fields=(("fast_accum", bool(given["use_fast_accum"])),))
 
 
@@ -88,7 +83,7 @@ def _with_scales(gemm: Node, product: Product, a: Node, b: Node) -> Product | No
 
 def _scaled_mm(gemm: Node) -> Product:
     given = arguments(gemm)
-    _require(given["scale_result"] is None, "it has a scale_result")
+    require(given["scale_result"] is None, "it has a scale_result")
     a, b = given["scale_a"], given["scale_b"]
     product = _scaled(gemm, given, a, b)
     return _with_scales(gemm, product, a, b) or _with_blocks(gemm, product, a, Extra(b))
@@ -97,9 +92,9 @@ def _scaled_mm(gemm: Node) -> Product:
 def _scaled_mm_v2(gemm: Node) -> Product:
     given = arguments(gemm)
     recipes = (*given["recipe_a"], *given["recipe_b"])
-    _require(len(recipes) == 2, "it has two levels of scales")
-    _require(not any((*given["swizzle_a"], *given["swizzle_b"])), "its scales are swizzled")
-    _require(list(given["contraction_dim"]) in ([], [1, 0]), "it sums over other dimensions")
+    require(len(recipes) == 2, "it has two levels of scales")
+    require(not any((*given["swizzle_a"], *given["swizzle_b"])), "its scales are swizzled")
+    require(list(given["contraction_dim"]) in ([], [1, 0]), "it sums over other dimensions")
     (a,), (b,) = given["scale_a"], given["scale_b"]
     product = _scaled(gemm, given, a, b)
     if recipes == (_BLOCKS_1X128, _BLOCKS_1X128):
@@ -114,9 +109,9 @@ def _scaled_mm_v2(gemm: Node) -> Product:
 def _grouped_mm(gemm: Node) -> Product:
     given = arguments(gemm)
     dims = [nodes.value(each).dim() for each in nodes.operands(gemm)]
-    _require(dims == [2, 3] and given["offs"] is not None, "it is not grouped by the rows of A")
-    _require(given["bias"] is None, "it is grouped, and has a bias")
-    _require(shapes.is_contiguous(nodes.value(gemm)), "the rows of its result are padded")
+    require(dims == [2, 3] and given["offs"] is not None, "it is not grouped by the rows of A")
+    require(given["bias"] is None, "it is grouped, and has a bias")
+    require(shapes.is_contiguous(nodes.value(gemm)), "the rows of its result are padded")
     return Product(extras=(Extra(given["offs"]),), fields=(("grouped", True),))
 
 
@@ -152,9 +147,9 @@ def _weight_layout(gemm: Node) -> shapes.Operand:
     if not semi_structured.linear(gemm):
         return nodes.layout(b)
     k, n = nodes.value(a).shape[-1], nodes.value(gemm).shape[-1]
-    _require(isinstance(k, int) and isinstance(n, int), "it is sparse, with a symbolic N or K")
-    _require(has_whole_blocks(k, n), "it is sparse, and N or K is no multiple of 64")
-    _require(_shape(b)[0] == n, "its packed weight does not have a row for each column")
+    require(isinstance(k, int) and isinstance(n, int), "it is sparse, with a symbolic N or K")
+    require(has_whole_blocks(k, n), "it is sparse, and N or K is no multiple of 64")
+    require(_shape(b)[0] == n, "its packed weight does not have a row for each column")
     return (k, n), (1, k), 0
 
 
@@ -166,7 +161,7 @@ def plain_problem(gemm: Node) -> GemmProblem:
     )
     require_worth_building(problem, nodes.value(gemm).device)
     is_narrow = DTYPES[problem.dtype].size_bytes == 1
-    _require(
+    require(
         gemm.target not in nodes.DENSE_GEMMS or not is_narrow, f"it is a plain {problem.dtype} mm"
     )
     return problem

@@ -15,7 +15,6 @@ _NAMES: dict[Any, str] = {
     aten.mean.dim: "sum",
     aten.amax.default: "amax",
 }
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ def classify(node: Node, result: Sequence[Any]) -> Reduced | None:
     if not is_whole and (node.target not in _NAMES or len(node.args) < 2 or not node.args[1]):
         return None
     terms, own = nodes.value(node.all_input_nodes[0]), nodes.value(node)
-    if terms.dtype not in (*_FLOATS, torch.bool) or own.dtype not in _FLOATS:
+    if terms.dtype not in (*nodes.FLOATS, torch.bool) or own.dtype not in nodes.FLOATS:
         return None
     if own.dtype not in (terms.dtype, torch.float32):  # torch would round each term to it
         return None

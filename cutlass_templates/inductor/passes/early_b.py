@@ -24,7 +24,7 @@ def mark_parameters(graph: Graph, positions: Iterable[int]) -> None:
         placeholders[position].meta[_IS_PARAMETER] = True
 
 
-def _is_unwritten(node: Node) -> bool:
+def is_unwritten(node: Node) -> bool:
     """A reshape may be a copy, which Inductor would make just before the call."""
     while nodes.is_view(node) and not nodes.is_reshape(node):
         node = node.all_input_nodes[0]
@@ -41,7 +41,7 @@ def _has_fixed_weights(spec: Any, inputs: Any) -> bool:
     problem = call_spec.task_of(spec).problem
     pairs = zip(itertools.cycle(problem.inputs), inputs)
     early = (x for each, x in pairs if each.role == "gain" or each.dims == ("k", "n"))
-    return not problem.format.packs_b and all(map(_is_unwritten, early))
+    return not problem.format.packs_b and all(map(is_unwritten, early))
 
 
 def allow(graph: Graph) -> None:

@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from torch.fx import Node
 
 from cutlass_templates.compat import config
-from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.errors import CantImplementError, InvalidInputError, require
 from cutlass_templates.inductor.fallback import runs_hoppers_kernels
 from cutlass_templates.inductor.graph import broadcast, effects, nodes, products, rounding, shapes
 from cutlass_templates.inductor.graph.heads import HeadTrace, is_head_view
 from cutlass_templates.inductor.graph.nodes import aten
 from cutlass_templates.inductor.passes import epilogue, head_inputs, horizontal, matcher, stacked
+from cutlass_templates.inductor.passes.covering import cover
 from cutlass_templates.inductor.passes.head_translation import Translated, by_runs, translate
 from cutlass_templates.inductor.passes.region import Region
 from cutlass_templates.inductor.passes.rewrite import Op, Rewrite, Value
@@ -40,20 +41,15 @@ class _Member:
     order: tuple[int, ...] = ()
 
 
-def _require(condition: object, reason: str) -> None:
-    if not condition:
-        raise CantImplementError(reason)
-
-
 def _member(
     gemm: Node, grown: Sequence[Node], trace: HeadTrace, last: Node, translated: Translated
 ) -> _Member:
     view, dtype = trace.view, shapes.dtype_name(nodes.value(last).dtype)
     before = matcher.leading_to(view, grown)
     members = (*before, *matcher.leading_to(last, list(trace.positions))[1:])
-    _require(outputs_of(members) == ((last,),), "its steps are read elsewhere, as in training")
-    _require(not rounding.is_magnified(last) or rounding.is_stored(last), "its rounding would show")
-    _require(not nodes.has_strided_reader(last), "a reader depends on its strides")
+    require(outputs_of(members) == ((last,),), "its steps are read elsewhere, as in training")
+    require(not rounding.is_magnified(last) or rounding.is_stored(last), "its rounding would show")
+    require(not nodes.has_strided_reader(last), "a reader depends on its strides")
     translation = Translation([gemm], before, Absorb.CASTS, Rules(emulates_casts=False))
     builder, value = translation.builder, translation.member(view)
     graph = builder.finish(builder.copy(translated.graph, value))
@@ -129,7 +125,7 @@ def _joined(members: Sequence[_Member]) -> tuple[Task, list[Region]]:
         )
         for x in regions
     }
-    _require(
+    require(
         len(forms) == len({each.problem.graph.norm for each in regions}) == 1
         and None not in forms
         and len(dict(dtypes)) == len(dtypes)
@@ -191,19 +187,9 @@ def _of_stacked(gemm: Node) -> Rewrite | None:
         if not (first := next(filter(None, map(_with_heads, gemms)), None)):
             return None
         inner = _rewrite(first, [x for x in gemms if x not in first.region.gemms])
-        _require(len(inner.gemms) == len(gemms), "the parts of its weight differ too much")
-        _require(
-            not any(map(nodes.has_strided_reader, inner.results)), "a reader needs its strides"
-        )
+        require(len(inner.gemms) == len(gemms), "the parts of its weight differ too much")
+        require(not any(map(nodes.has_strided_reader, inner.results)), "a reader needs its strides")
         return edited.rewrite([inner], edited.replaced)
-
-
-def _without_heads(gemms: Sequence[Node], rejected: Collection[Node]) -> Iterator[Rewrite]:
-    covered = set(rejected)
-    for gemm in (x for x in gemms if x not in covered):
-        found = next(horizontal.propose(gemm, covered), None)
-        yield (found := found or epilogue.rewrite_alone(epilogue.region_of(gemm)))
-        covered.update(found.gemms)
 
 
 def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite | str]:
@@ -213,11 +199,11 @@ def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite | s
         if not (rewrite := _of_siblings(gemm, rejected) or _of_stacked(gemm)):
             return
         (call,) = rewrite.calls
-        _require(not config.emulate_precision_casts, "it must round as eager does")
-        _require(call.task.order == "any", "its sums must have a fixed order")
+        require(not config.emulate_precision_casts, "it must round as eager does")
+        require(call.task.order == "any", "its sums must have a fixed order")
         problem = call.task.problem
         is_served = problem.graph.norm or runs_hoppers_kernels(problem, call.device)
-        _require(is_served and epilogue.has_kernels(call), "there is no kernel for it")
-        yield replace(rewrite, smaller=tuple(_without_heads(rewrite.gemms, rejected)))
+        require(is_served and epilogue.has_kernels(call), "there is no kernel for it")
+        yield replace(rewrite, smaller=tuple(cover(rewrite.gemms, [horizontal.propose], rejected)))
     except _REFUSALS as error:
         yield f"the work on its heads is not fused, since {error}"

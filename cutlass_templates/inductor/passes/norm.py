@@ -11,28 +11,26 @@ from dataclasses import replace
 import torch
 from torch.fx import Node
 
+from cutlass_templates import compat
 from cutlass_templates.compat import config
-from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.errors import CantImplementError, InvalidInputError, require
 from cutlass_templates.inductor.fallback import runs_hoppers_kernels
 from cutlass_templates.inductor.graph import effects, nodes, norms, products, rounding, shapes
 from cutlass_templates.inductor.graph.nodes import aten
 from cutlass_templates.inductor.graph.norms import RowNorm
-from cutlass_templates.inductor.passes import epilogue, gated, heads, horizontal, matcher
+from cutlass_templates.inductor.passes import early_b, epilogue, gated, heads, horizontal, matcher
+from cutlass_templates.inductor.passes.covering import cover
 from cutlass_templates.inductor.passes.rewrite import Rewrite
 from cutlass_templates.inductor.passes.translation import Rules
 from cutlass_templates.inductor.passes.without_norm import WithoutNorm
 from cutlass_templates.inductor.task import Task
 
-#: A smaller norm takes no longer than the launch that would finish our sums of squares.
+#: A smaller norm takes no longer than the launch that would finish our sums of squares. It gains
+#: only where the next weights can load meanwhile, which they cannot behind a kernel of Inductor's.
 MIN_DEFERRED_VALUES = 2**19
 #: A LayerNorm's gain goes into the weights in each call, which is cheaper only if they are smaller.
 MIN_ROWS_PER_COLUMN = 2
 _CONSUMERS = (aten.mm.default, aten.addmm.default)
-
-
-def _require(condition: object, reason: str) -> None:
-    if not condition:
-        raise CantImplementError(reason)
 
 
 def _keeps_rows(node: Node) -> bool:
@@ -51,13 +49,9 @@ def _consumes(reader: Node, views: Collection[Node]) -> bool:
 def _best_for(gemms: Sequence[Node], with_heads: bool = True) -> list[Rewrite]:
     """What the later passes would try first for these GEMMs."""
     passes = (*[heads.propose] * with_heads, gated.propose, horizontal.propose)
-    found: list[Rewrite] = []
-    for gemm in gemms:
-        if gemm not in (covered := {x for each in found for x in each.gemms}):
-            proposed = (x for each in passes for x in each(gemm, covered) if isinstance(x, Rewrite))
-            found.append(next(proposed, None) or epilogue.rewrite_alone(epilogue.region_of(gemm)))
+    found = cover(gemms, passes)
     covered_once = sorted(x for each in found for x in each.gemms) == sorted(gemms)
-    _require(covered_once, "the GEMMs that read it are fused with others")
+    require(covered_once, "the GEMMs that read it are fused with others")
     return found
 
 
@@ -65,17 +59,17 @@ def _producer(x: Node) -> tuple[Node, list[Node]]:
     """The last GEMM whose epilogue could compute `x`, with the nodes from it to `x`."""
     gemms = [x] if nodes.is_gemm(x) else sorted(matcher.feeding([x]), reverse=True)[:1]
     grown = matcher.grow(gemms, takes_runs=False) if gemms else []
-    _require(x in grown, "its input does not come from a GEMM's epilogue")
+    require(x in grown, "its input does not come from a GEMM's epilogue")
     return gemms[0], matcher.leading_to(x, grown)
 
 
 def _deferred(norm: RowNorm, edited: WithoutNorm, consumers: Sequence[Node]) -> list[Rewrite]:
     """With the residual in fp32 where it can be, and then in 16 bits, should that not pay."""
-    _require(
+    require(
         all(nodes.value(x).dtype == torch.bfloat16 for x in consumers),
         "only bf16 has the range to hold a row before it is scaled",
     )
-    _require(
+    require(
         not norm.is_centred or nodes.value(norm.input).dtype == torch.bfloat16,
         "its input would be rounded with its mean still in it",
     )
@@ -96,8 +90,8 @@ def _deferred(norm: RowNorm, edited: WithoutNorm, consumers: Sequence[Node]) -> 
 
 def _in_kernel(norm: RowNorm, edited: WithoutNorm, consumers: Sequence[Node]) -> list[Rewrite]:
     dtypes = {nodes.value(x).dtype for x in (norm.input, norm.gain, *consumers) if x}
-    _require(len(dtypes) == 1, "its input or its gain has another type than the weights")
-    _require(isinstance(norm.eps, float), "its eps is a tensor")
+    require(len(dtypes) == 1, "its input or its gain has another type than the weights")
+    require(isinstance(norm.eps, float), "its eps is a tensor")
     smaller = tuple(_best_for(consumers))
     edited.into_kernel()
     inner, with_heads = _best_for(consumers, with_heads=False), _best_for(consumers)
@@ -115,17 +109,17 @@ def _has_kernels(rewrite: Rewrite) -> bool:
 
 def _rewrites(norm: RowNorm, views: Sequence[Node], consumers: Sequence[Node]) -> list[Rewrite]:
     own = {*norm.nodes, *views}
-    _require(nodes.is_inference(norm.input.graph), "a backward pass would compute it otherwise")
+    require(not compat.is_training(norm.input.graph), "a backward pass would compute it otherwise")
     is_pinned = config.emulate_precision_casts or any(x.meta.get(rounding.BARRIER) for x in own)
-    _require(not is_pinned, "it must round as eager does")
-    _require(
+    require(not is_pinned, "it must round as eager does")
+    require(
         all(x in own or x in consumers for node in own for x in node.users),
         "more than GEMMs read it",
     )
-    _require(effects.are_together([*own, *consumers]), "an effect lies between them")
+    require(effects.are_together([*own, *consumers]), "an effect lies between them")
     problem = products.plain_problem(consumers[0])
-    _require(Task(problem).order == "any", "its sums must have a fixed order")
-    _require(
+    require(Task(problem).order == "any", "its sums must have a fixed order")
+    require(
         runs_hoppers_kernels(problem, nodes.value(consumers[0]).device),
         "only Hopper's 16-bit kernels can do that",
     )
@@ -133,15 +127,16 @@ def _rewrites(norm: RowNorm, views: Sequence[Node], consumers: Sequence[Node]) -
     is_gemv = shapes.equal(rows, 1) and not norm.is_centred
     if norm.is_centred:
         columns = sum(shapes.hint(nodes.value(x).shape[1]) for x in consumers)
-        _require(
+        require(
             isinstance(rows, int) and rows >= MIN_ROWS_PER_COLUMN * columns,
             "M may be too small to repay a pass over the weights",
         )
     is_large = int(problem.m * problem.k) >= MIN_DEFERRED_VALUES
-    _require(is_gemv or is_large, "it is too small to gain")
+    loads_early = all(early_b.is_unwritten(nodes.operands(x)[1]) for x in consumers)
+    require(is_gemv or is_large or loads_early, "it is too small to gain")
     with WithoutNorm(norm, views, consumers) as edited:
         forms = (_in_kernel if is_gemv else _deferred)(norm, edited, consumers)
-    _require(found := list(filter(_has_kernels, forms)), "there is no kernel for it")
+    require(found := list(filter(_has_kernels, forms)), "there is no kernel for it")
     return found
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from cutlass_templates import compat
 from cutlass_templates.compat import config
 from cutlass_templates.inductor.graph import nodes, rounding, shapes
 from cutlass_templates.inductor.task import sum_order_for
@@ -42,7 +43,7 @@ def mark(graph: Graph) -> bool:
 
     It comes before any rewrite, as our own calls would pass for readers that the baseline has.
     """
-    if config.emulate_precision_casts or not nodes.is_inference(graph):
+    if config.emulate_precision_casts or compat.is_training(graph):
         return False
     found = [
         node

@@ -6,7 +6,7 @@ Compiling and recording differ only in their `Policy`.
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from torch.fx import Graph, Node
@@ -24,12 +24,8 @@ from cutlass_templates.inductor.passes import (
     norm,
     splice,
 )
+from cutlass_templates.inductor.passes.covering import Pass
 from cutlass_templates.inductor.passes.rewrite import Call, Rewrite
-
-#: Yields the rewrites that start at a GEMM, the best first. It is also given the GEMMs of those
-#: that were rejected. A string tells the report why something that it has found cannot be fused.
-#: It raises CantImplementError for a GEMM that we cannot take at all.
-Pass = Callable[[Node, Collection[Node]], Iterator[Rewrite | str]]
 
 #: Each stage goes over all the GEMMs that are left, and tries its passes on each in order.
 STAGES: Sequence[Sequence[Pass]] = (
