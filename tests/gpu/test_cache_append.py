@@ -14,7 +14,7 @@ from tests.cache_models import PUTS, assert_steps_agree, model_and_inputs
     ("name", "batch", "tokens", "arguments"),
     [
         ("counter", 1, 1, {"mode": "reduce-overhead"}),
-        ("counter", 9, 2, {"dynamic": True}),
+        ("counter", 1, 3, {"dynamic": True}),
         ("positions", 8, 4, {"mode": "reduce-overhead"}),
         ("positions first", 3, 1, {}),
     ],

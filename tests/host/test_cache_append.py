@@ -30,8 +30,8 @@ def test_k_and_v_are_appended_by_their_launch(gpu, name, batch, tokens):
     assert gpu.appended == [2, 2]
 
 
-def test_with_a_symbolic_batch(gpu):
-    run(PUTS["counter"], 9, 2, dynamic=True)
+def test_with_symbolic_tokens(gpu):
+    run(PUTS["counter"], 1, 3, dynamic=True)
     assert gpu.appended == [2, 2]
 
 
