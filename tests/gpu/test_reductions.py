@@ -104,3 +104,18 @@ def test_a_compiled_block_fuses_its_gate_and_its_bias_gradient(setting):
     torch.testing.assert_close(*results, rtol=2**-7, atol=0)
     fused = " ".join(entry.fused or "" for entry in ct.report() if entry.kernel)
     assert "[m//200,n]" in fused and ", m)" in fused
+
+
+def test_a_tensors_fp8_scale_comes_from_the_epilogue(setting):
+    def quantised(x, weight):
+        y = F.linear(x, weight).relu()
+        peak = y.abs().amax()
+        return (y.float() * (256 / peak.float())).to(torch.float8_e4m3fn).float(), peak
+
+    setting("FORCE", 1)
+    inputs = ints(300, 64), ints(200, 64)
+    found, peak = torch.compile(quantised, backend="cutlass")(*inputs)
+    expected, true_peak = quantised(*inputs)
+    assert_exact(peak, true_peak)
+    torch.testing.assert_close(found, expected, rtol=2**-3, atol=0)  # one step of e4m3, at a tie
+    assert ["amax(" in entry.fused for entry in ct.report()] == [True]

@@ -3,6 +3,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import json, torch
 import torch.nn.functional as F
@@ -25,24 +27,63 @@ for found, expected in zip(run(), (model(*inputs), F.linear(*inputs[:2]).relu())
     assert (found - expected).norm() < 0.02 * expected.norm()
 print(json.dumps({"ours": ours_among(kernel_counts(run)).total(), "work": log.counters}))
 """
+BLOCKS_SCRIPT = """
+import copy, json, torch
+import cutlass_templates as ct
+from cutlass_templates import log
+from cutlass_templates.bench.profile import kernel_counts
+from tests import block_models, cache_models
+
+torch.manual_seed(0)
+sizes = {"width": 256, "head": 64}
+step, token = cache_models.model_and_inputs(cache_models.PUTS["counter"], 1, 1, "cuda", **sizes)
+compiled = torch.compile(step, backend="cutlass")
+cache_models.assert_steps_agree(step, compiled, copy.deepcopy(step), token)
+layer = block_models.Block(**sizes).to("cuda", torch.bfloat16)
+prompt = [each.cuda() for each in block_models.block_inputs(2, 40, **sizes)]
+with torch.no_grad():
+    found = torch.compile(layer, backend="cutlass")(*prompt)
+    assert block_models.error(found, layer(*prompt)) < 0.02
+    copies = [name for name in kernel_counts(lambda: compiled(*token)) if "index_" in name]
+fused = " ".join(each.fused or "" for each in ct.report() if each.kernel)
+print(json.dumps({"fused": fused, "copies": copies, "work": log.counters}))
+"""
 COMMAND = ["-m", "cutlass_templates.cli.main"]
+FROZEN = {"FROZEN": 1, "NVCC": "/no/such/nvcc"}
 
 
-def test_record_warm_ship_and_run_frozen_with_no_nvcc(tmp_path):
-    def python(place, *arguments, **settings):
+@pytest.fixture
+def python(tmp_path):
+    def run(place, *arguments, **settings):
         settings |= {"CACHE_DIR": tmp_path / place, "EFFORT": "default"}
         env = {f"CUTLASS_TEMPLATES_{name}": str(value) for name, value in settings.items()}
         env["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path / f"inductor-{place}")
         output = subprocess.check_output([sys.executable, *arguments], env=os.environ | env)
         return output.splitlines()[-1]
 
-    recorded = json.loads(python("recording", "-c", SCRIPT, RECORD=tmp_path / "work.jsonl"))
+    return run
+
+
+def ship(python, folder, script, top):
+    """Leaves the cache in "moved". Gives what the recorded run printed, and what `warm` did."""
+    recorded = python("recording", "-c", script, RECORD=folder / "work.jsonl")
+    warmed = python("warming", *COMMAND, "warm", folder / "work.jsonl", "--top", top, "--json")
+    python("warming", *COMMAND, "cache", "export", folder / "bundle")
+    python("imported", *COMMAND, "cache", "import", folder / "bundle")
+    (folder / "imported").rename(folder / "moved")
+    return json.loads(recorded), json.loads(warmed)
+
+
+def test_record_warm_ship_and_run_frozen_with_no_nvcc(python, tmp_path):
+    recorded, warmed = ship(python, tmp_path, SCRIPT, top="3")
     assert (recorded["ours"], recorded["work"].get("benchmarked")) == (1, None)
-    warmed = python("warming", *COMMAND, "warm", tmp_path / "work.jsonl", "--top", "3", "--json")
-    assert json.loads(warmed)["tuned"] == 4
-    python("warming", *COMMAND, "cache", "export", tmp_path / "bundle")
-    python("imported", *COMMAND, "cache", "import", tmp_path / "bundle")
-    (tmp_path / "imported").rename(tmp_path / "moved")
-    frozen = json.loads(python("moved", "-c", SCRIPT, FROZEN=1, FORCE=1, NVCC="/no/such/nvcc"))
-    assert frozen == {"ours": 3, "work": {}}
-    assert json.loads(python("moved", "-c", SCRIPT, FROZEN=1, NVCC="/no/such/nvcc"))["work"] == {}
+    assert warmed["tuned"] == 4
+    assert json.loads(python("moved", "-c", SCRIPT, FORCE=1, **FROZEN)) == {"ours": 3, "work": {}}
+    assert json.loads(python("moved", "-c", SCRIPT, **FROZEN))["work"] == {}
+
+
+def test_norms_rotations_and_the_append_are_served_frozen(python, tmp_path):
+    ship(python, tmp_path, BLOCKS_SCRIPT, top="1")
+    frozen = json.loads(python("moved", "-c", BLOCKS_SCRIPT, FORCE=1, **FROZEN))
+    assert (frozen["copies"], frozen["work"]) == ([], {})
+    assert all(each in frozen["fused"] for each in ("rms_norm", "swap", ", n)"))
