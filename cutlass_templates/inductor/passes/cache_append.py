@@ -65,7 +65,7 @@ def _is_split_into_heads(views: Sequence[Node], position_dim: int) -> bool:
         for view in views[1:]:
             _, *args = map_arg(view.args, lambda each: each.meta["val"])  # type: ignore[misc]
             values = view.target(values, *args, **view.kwargs)  # type: ignore[operator]
-        values = values.transpose(1, position_dim)
+        values = values[(None,) * (4 - values.dim())].transpose(1, position_dim)
     return (
         values.untyped_storage() is result.untyped_storage()
         and values.dtype == result.dtype
@@ -90,7 +90,7 @@ def _put_of(result: Node, head: int) -> _Put | None:
         return None
     assert isinstance(cache, Node) and isinstance(index, Node)
     whole, part, at = (nodes.value(x) for x in (cache, views[-1], index))
-    if (whole.dim(), part.dim(), at.dim()) != (4, 4, 1) or at.dtype != torch.int64:
+    if (whole.dim(), at.dim()) != (4, 1) or at.dtype != torch.int64:
         return None
     wanted = [*whole.shape[:3], head]
     wanted[len(before)] = at.shape[0]
@@ -101,7 +101,7 @@ def _put_of(result: Node, head: int) -> _Put | None:
         and (whole.dtype, whole.device, at.device) == (part.dtype, part.device, part.device)
         and shapes.equal(whole.shape[3], head)
         and shapes.equal(whole.stride(3), 1)
-        and shapes.same_shape(part.shape, wanted)
+        and shapes.same_shape((*[1] * (4 - part.dim()), *part.shape), wanted)
         and _is_split_into_heads(views, len(before))
     ):
         return _Put(put, cache, len(before), _first_of_run(index) or index, tuple(views))
