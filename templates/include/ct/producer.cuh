@@ -18,16 +18,16 @@ constexpr bool kHasEdgeMap<Params, std::void_t<decltype(Params::a_edge)>> = true
 // one, so the last rows have a map of their own. What then stays in the stage is never stored.
 template <class G>
 struct RowsOfA {
-  const CUtensorMap* map;  // null if its share has no rows
+  // How many maps after A's own it lies, or -1 if the share has no rows.
+  int map = 0;
   uint32_t stage_bytes = Storage<G>::kStageBytes;
 
-  __device__ __forceinline__ RowsOfA(const typename G::Params& params, const Tile& tile, int rank)
-      : map(G::kSwapped ? &params.rhs0 : &params.lhs0) {
+  __device__ __forceinline__ RowsOfA(const typename G::Params& params, const Tile& tile, int rank) {
     if constexpr (kHasEdgeMap<typename G::Params>) {
       using A = std::conditional_t<G::kSwapped, typename G::Rhs, typename G::Lhs>;
       const int left = G::kSwapped ? params.cols - tile.col : params.rows - tile.row;
       const int own = left - A::first_line(rank);
-      if (own < A::kLines) map = own > 0 ? &params.a_edge : nullptr;
+      if (own < A::kLines) map = own > 0 ? &params.a_edge - (G::kSwapped ? &params.rhs0 : &params.lhs0) : -1;
       stage_bytes -= A::kBytes - ::max(0, ::min(left, A::kRows)) * A::kRowBytes;
     }
   }
@@ -54,18 +54,18 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
 
   const auto rows_of_a = [&] { return RowsOfA<G>(scheduler.owner(members, tile), tile, rank); };
   // Gives a function that loads one side of a stage, for the tile in hand.
-  const auto loader = [&](const CUtensorMap* a) {
+  const auto loader = [&](int a) {
     const auto* params = &scheduler.owner(members, tile);
     // Weights that are read only once should not drive a model's activations out of L2.
     const bool is_streamed = G::kSwapped && params->cols <= G::kTileN && params->batches == 1;
     return [&, params, a, is_streamed](bool is_lhs, uint32_t block, uint32_t stage) {
       const int k = first_k + block * G::kTileK;
-      if (is_lhs != G::kSwapped && !a) return;
+      if (is_lhs != G::kSwapped && a < 0) return;
       if (is_lhs) {
-        G::Lhs::load(G::kSwapped ? &params->lhs0 : a, smem.full[stage], smem.lhs(stage), tile.batch, tile.row, k, rank,
+        G::Lhs::load(&params->lhs0 + (G::kSwapped ? 0 : a), smem.full[stage], smem.lhs(stage), tile.batch, tile.row, k, rank,
                      is_streamed ? kEvictFirst : kEvictNormal);
       } else {
-        G::Rhs::load(G::kSwapped ? a : &params->rhs0, smem.full[stage], smem.rhs(stage), tile.batch, tile.col, k, rank);
+        G::Rhs::load(&params->rhs0 + (G::kSwapped ? a : 0), smem.full[stage], smem.rhs(stage), tile.batch, tile.col, k, rank);
       }
     };
   };
@@ -75,7 +75,7 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
 #pragma unroll 1
   for (uint32_t block = 0; block < early; ++block) {
     smem.full[block].expect_bytes(rows_of_a().stage_bytes);
-    loader(nullptr)(G::kSwapped, block, block);
+    loader(0)(G::kSwapped, block, block);
   }
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -90,11 +90,11 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
   RingCursor<G::kStages> cursor;
   cursor.skip(early);
   while (true) {
-    const RowsOfA<G> a = rows_of_a();
-    const auto load = loader(a.map);
 #pragma unroll 1
     for (uint32_t block = early; block < k_blocks; ++block, cursor.step()) {
       smem.empty[cursor.stage].wait(cursor.phase ^ 1);
+      const RowsOfA<G> a = rows_of_a();  // held across the wait, it would spill
+      const auto load = loader(a.map);
       smem.full[cursor.stage].expect_bytes(a.stage_bytes);
       load(true, block, cursor.stage);
       load(false, block, cursor.stage);
