@@ -119,7 +119,7 @@ def _can_append(call: Node) -> bool:
 
 
 def _join(call: Node, puts: dict[int, _Put], kept: Node) -> None:
-    """The new call stands where the first of the puts stood, or of the old call's other readers."""
+    """The new call follows the old one and the positions, which must come before every reader."""
     graph, (spec, inputs) = call.graph, call.args
     own = [puts[member] for member in sorted(puts)]
     views = nodes.reached([kept], nodes.is_view)
