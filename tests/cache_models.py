@@ -4,7 +4,7 @@ import torch
 
 from tests.block_models import Block, block_inputs
 
-CAPACITY = 12
+CAPACITY = 16
 
 
 def _by_a_counter(model, cache, values):

@@ -29,7 +29,6 @@ struct ByHead {
   __device__ __forceinline__ explicit ByHead(const Params* members) : at(members) {
     if (is_first() && threadIdx.x == 0) {
       shared().arrived.init(1);
-      shared().arrived.expect_bytes(sizeof(Shared::products));
       cutlass::arch::fence_barrier_init();
     }
     __syncwarp();
@@ -61,6 +60,8 @@ struct ByHead {
       }
     }
     if (!is_first() || threadIdx.x >= kWarpThreads) return;
+    // The phase cannot end before this arrival, however early the bytes come.
+    if (threadIdx.x == 0) shared().arrived.expect_bytes(sizeof(Shared::products));
     const Params& params = *at.params;
     using Cached = typename Fusion::Cached;
     Cached* cached = nullptr;
