@@ -16,7 +16,7 @@ _FORMS = [
     "round(whole[m,n]) - trunc(row[m]) * {}",
     "{} * ((row[m] < 0.3) & ~(col[n] >= 1) | (whole[m,n] == 1) ^ (col[n] != 0))",
     "{} + (row[m] <= col[n])",
-    "div_rn({}, 2 + abs({}))",
+    *("div_rn({}, 2 + abs({}))", "exp2_ftz(-abs({}))"),
 ]
 PRIMITIVES = frozenset(OPS)
 

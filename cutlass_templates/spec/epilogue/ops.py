@@ -115,6 +115,10 @@ OPS = _table(
     _function("rsqrt", "ct::rsqrt({})", 4, fp64="1.0 / sqrt({})", growth="unbounded"),
     _function("exp", "ct::exp({})", 8, growth="unbounded"),
     _function("exp2", "exp2f({})", 4, growth="unbounded"),
+    _function(
+        "exp2_ftz", "ct::exp2_ftz({})", 1, fp64="exp2({})", torch=lambda x: x.exp2(),
+        torch_name=None, growth="unbounded",
+    ),
     _function("expm1", "expm1f({})", 25, growth="unbounded"),
     _function("log", "logf({})", 25),
     _function("log2", "log2f({})", 25),

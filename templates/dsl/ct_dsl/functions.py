@@ -32,7 +32,7 @@ def const(value: float | str) -> Float32:
 
 
 # Hardware approximations, each within 2 ulp. The first two flush denormals.
-_exp2_ftz = _instruction("ex2.approx.ftz.f32")
+exp2_ftz = _instruction("ex2.approx.ftz.f32")
 _rcp_ftz = _instruction("rcp.approx.ftz.f32")
 exp2 = _instruction("ex2.approx.f32")
 div = _instruction("div.full.f32")
@@ -85,7 +85,7 @@ def sigmoid(x: Float32) -> Float32:
 
 def logistic2(x: Float32) -> Float32:
     """1 / (1 + 2^x)."""
-    return _rcp_ftz(_exp2_ftz(x - 2.0) + 0.25) * 0.25
+    return _rcp_ftz(exp2_ftz(x - 2.0) + 0.25) * 0.25
 
 
 #: From the fifth power to the first, a minimax fit of log2(erfc(t)).
@@ -100,5 +100,5 @@ def half_one_plus_erf(x: Float32, c: Float32) -> Float32:
     total = terms[0]
     for term in (*terms[1:], const(-1)):
         total = _fma(total, t, term)
-    tail = _exp2_ftz(total)
+    tail = exp2_ftz(total)
     return where(lt(x, const(0)), tail, 1.0 - tail)

@@ -36,7 +36,7 @@ struct RowReduction {
 #pragma unroll
     for (int i = 0; i < Fragment<G>::kSize; ++i) {
       float& total = i / 2 % 2 ? lower : upper;
-      total = Op::apply(total, Fragment<G>::col(0, i) < cols_left ? values[i] : Op::kIdentity);
+      if (Fragment<G>::col(0, i) < cols_left) total = Op::apply(total, values[i]);
     }
     if ((at.col_in_tile(chunk) + G::kChunkCols) % Span) return;
 
