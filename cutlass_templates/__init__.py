@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         InvalidInputError,
     )
     from cutlass_templates.inductor.backend import inductor_options
+    from cutlass_templates.inductor.loss.call import linear_cross_entropy
     from cutlass_templates.inductor.lowering.dispatch import register_ops
     from cutlass_templates.inductor.report import report
     from cutlass_templates.runtime.hardware import HardwareInfo
@@ -70,6 +71,7 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "inductor_options",
+    "linear_cross_entropy",
     "record",
     "register_ops",
     "register_template",
@@ -85,6 +87,7 @@ _HOMES = {
     "direct.variants": ["fp8_gemm", "grouped_gemm"],
     "errors": [name for name in __all__ if name.endswith("Error")],
     "inductor.backend": ["inductor_options"],
+    "inductor.loss.call": ["linear_cross_entropy"],
     "inductor.report": ["report"],
     "inductor.lowering.dispatch": ["register_ops"],
     "inductor.fresh_cache": [

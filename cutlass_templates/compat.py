@@ -30,6 +30,7 @@ NAMES = {
     "inductor_cache_dir": f"{_INDUCTOR}.runtime.runtime_utils:cache_dir",
     "select_decomp_table": f"{_INDUCTOR}.decomposition:select_decomp_table",
     # Graphs.
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
     "HigherOrderOperator": "torch._ops:HigherOrderOperator",
     "OpOverload": "torch._ops:OpOverload",
     "CUDNN_ATTENTION": "torch:ops.aten._scaled_dot_product_cudnn_attention.default",
@@ -68,6 +69,7 @@ NAMES = {
     "tracing": "torch._guards:tracing",
     "DeviceType": "torch._C:_autograd.DeviceType",
     # The baseline's library calls.
+    "assert_async": "torch:_assert_async",
     "cslt_compress": "torch:_cslt_compress",
     "cslt_sparse_mm": "torch:_cslt_sparse_mm",
     "grouped_mm": "torch:_grouped_mm",

@@ -82,6 +82,8 @@ def make_inputs(
         draft = torch.empty(shape, dtype=torch.float16, device=device)
         if is_8_bit := is_operand and problem.dtype in (*FP8, "int8"):
             _fill_8_bit(problem, draft, generator, exact)
+        elif dtype == torch.bool and not any(argument.dims):
+            draft.fill_(1)  # a flag that is off may hide the rest of the epilogue
         elif not dtype.is_floating_point:
             draft.random_(0, 2 if dtype == torch.bool else 4, generator=generator)
         elif exact:

@@ -26,6 +26,8 @@ from cutlass_templates.inductor.fallback import (
     report_failure,
     retry_token,
 )
+from cutlass_templates.inductor.loss import returned_logits
+from cutlass_templates.inductor.loss import rewrite as loss_rewrite
 from cutlass_templates.inductor.passes import (
     attention_masks,
     early_b,
@@ -178,4 +180,7 @@ def compile_graph(
 ) -> Any:
     with falling_back("the graph", []), returning_memory(), config.patch(options):
         row_masks.move_to_results(gm)
-    return compile_fx(gm, example_inputs, _compile_or_leave, config_patches=options)
+    with keeping_workers(), returning_memory(), config.patch(options):
+        returned = loss_rewrite.fuse_losses(gm)
+    compiled = compile_fx(gm, example_inputs, _compile_or_leave, config_patches=options)
+    return returned_logits.with_gradients(compiled, returned)

@@ -19,6 +19,7 @@ from cutlass_templates.spec.collective import AlignedArg
 from cutlass_templates.spec.epilogue.ops import REDUCTIONS
 from cutlass_templates.spec.launch import (
     APPEND,
+    CONDITIONAL,
     EARLY_B,
     Launch,
     ReducingLaunch,
@@ -31,6 +32,7 @@ from cutlass_templates.spec.signature import result_shape
 
 MAX_PLANS = 4096
 _LOADS_EARLY = replace(EARLY_B, value=1)
+_MAY_SKIP = replace(CONDITIONAL, value=1)
 _T = TypeVar("_T")
 Outputs = Sequence[torch.Tensor] | None
 
@@ -86,9 +88,18 @@ class Program:
         return self._with_argument(EARLY_B, _LOADS_EARLY)
 
     @cached_property
+    def conditional(self) -> "Program":
+        """For a second run, which may be skipped where the epilogue's scalar bool input is false.
+
+        Its m x n outputs then keep their values, and its reduced outputs are undefined.
+        """
+        return self._with_argument(CONDITIONAL, _MAY_SKIP)
+
+    @cached_property
     def for_copies(self) -> "Program":
         """What runs on the copies of awkward tensors, which the previous kernel has just made."""
-        return self._with_argument(_LOADS_EARLY, EARLY_B).for_any_size
+        waiting = self._with_argument(_LOADS_EARLY, EARLY_B)
+        return waiting._with_argument(_MAY_SKIP, CONDITIONAL).for_any_size
 
     def _with_argument(self, old: object, new: Any) -> "Program":
         if old not in self.launch.args:

@@ -30,5 +30,9 @@ class SizedProgram(Program):
         return self
 
     @cached_property
+    def conditional(self) -> Program:
+        return self
+
+    @cached_property
     def for_any_size(self) -> Program:
         return SizedProgram(self._require_sizes, self.problem.with_free_sizes(), *self._args[1:])

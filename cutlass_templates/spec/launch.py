@@ -57,6 +57,8 @@ class SizeArg(ArgInfo):
 
 #: A kernel that has this argument may be told to load B before it waits for the previous kernel.
 EARLY_B = SizeArg("early_b", "bool", 0)
+#: A kernel that has this one may be told to do nothing unless its scalar bool input is true.
+CONDITIONAL = SizeArg("is_conditional", "bool", 0)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import ctypes
 import re
 import struct
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ import torch
 from cutlass_templates.build.package import TEMPLATES
 from cutlass_templates.build.toolchain import find_toolchain
 from cutlass_templates.runtime import packing
-from cutlass_templates.spec.launch import TENSOR_FORMAT, ReducingLaunch, entry_suffix
+from cutlass_templates.spec.launch import CONDITIONAL, TENSOR_FORMAT, ReducingLaunch, entry_suffix
 from tests.host.torch_kernel import products_of, viewed
 
 EMULATION = Path(__file__).with_name("emulation")
@@ -73,6 +74,7 @@ class EmulatedLauncher:
         self._library = compiler.library(job, launch)
         self._geometry = packing.geometry(launch, bindings, RESIDENT_CLUSTERS)
         self._layout = packing.layout(problem, launch, runtime_values, bindings)
+        self._may_skip = replace(CONDITIONAL, value=1) in launch.args
 
     def _params(self, values):
         params = bytearray(self._layout.constants)
@@ -105,6 +107,6 @@ class EmulatedLauncher:
         inner = [each[GUARD_VALUES:-GUARD_VALUES] for each in frames]
         self._run([*values[:first], *inner])
         for partials, frame, written in zip(values[first:], frames, inner, strict=True):
-            assert (written != -2).all(), "a partial is never written"
-            assert (frame != -2).sum() == written.numel(), "a store misses the partials"
+            assert self._may_skip or (written != -2).all(), "a partial is never written"
+            assert (frame != -2).sum() == (written != -2).sum(), "a store misses the partials"
             partials.view(-1).copy_(written.view(torch.float32))

@@ -9,6 +9,7 @@ import torch
 import cutlass_templates as ct
 from cutlass_templates.bench.reference import Reference
 from cutlass_templates.codegen.families.registry import candidate_families
+from cutlass_templates.inductor.loss.head import Head
 from cutlass_templates.runtime import program, reducing_launcher, tensors
 from tests import kernel_cases as cases
 from tests.compile.emulated_launcher import Compiler, EmulatedLauncher
@@ -61,6 +62,23 @@ def test_more_partials_than_the_second_kernel_loads_at_once():
     caller = cases.template_for_any_size(cases.EVERY_DOMAIN).generate(cases.SWAPPED)
     reference = Reference(ct.GemmProblem(3, 2104, 32, **cases.EVERY_DOMAIN), CPU)
     assert reference.mismatch(caller.request._program(reference.inputs)) is None
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"vocabulary": 216}, {"vocabulary": 203, "has_bias": True, "scale": 0.5, "cap": 3.0}],
+)
+def test_a_heads_kernel_passes_the_check_and_may_skip_its_second_run(fields):
+    head = Head(width=32, trains=(True, True, False), logits_dtype="bf16", **fields)
+    problem = head.task.problem.with_sizes({"m": 150})
+    own = ct.CuteGemmTemplate(problem, "h100").generate(cases.PINGPONG).request._program
+    reference = Reference(problem, CPU)
+    (is_needed,) = (x for x in reference.inputs if x.dtype == torch.bool)
+    for each in (own, own.conditional):
+        assert reference.mismatch(each(reference.inputs, reference.poisoned_outputs())) is None
+    is_needed.fill_(False)
+    skipped = own.conditional(reference.inputs, reference.poisoned_outputs())
+    assert all(each.isnan().all() for each in skipped[3:])
 
 
 def test_nans_and_infinities_pass_as_in_torch():

@@ -10,12 +10,13 @@ from cutlass_templates.direct import call
 from cutlass_templates.inductor import survey
 from cutlass_templates.inductor.autotune import baseline, benchmark, choices, contenders
 from cutlass_templates.inductor.autotune.subgraph import Subgraph
+from cutlass_templates.inductor.loss import gradients, selection
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.inductor.passes import attention_masks, fusion, grouped_query, row_masks
 from cutlass_templates.runtime import driver, program, tensors
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.tune import api, loop
-from tests.host.torch_kernel import append, compute
+from tests.host.torch_kernel import append, compute, multiply
 
 
 class Benchmarker:
@@ -66,7 +67,7 @@ class StandIn:
             log.counters["benchmarked"] += 2
             return benchmark.Outcome(self.ours_us(task, against), 10.0)
 
-        for module in (attention_masks, choices, fusion, grouped_query, row_masks):
+        for module in (attention_masks, choices, fusion, grouped_query, row_masks, selection):
             monkeypatch.setattr(module, "require_usable", lambda device: None)
         monkeypatch.setattr(
             benchmark, "give_head_start", lambda task, *_: self.head_starts.append(task)
@@ -75,6 +76,7 @@ class StandIn:
         monkeypatch.setattr(tensors, "require_on_gpu", lambda *_: None)
         monkeypatch.setattr(program.Plan, "_launch", launch)
         monkeypatch.setattr(driver, "is_capturing", lambda index: False)
+        monkeypatch.setattr(gradients, "multiply", multiply)
         monkeypatch.setattr(api, "GpuBenchmarker", Benchmarker)
         if real_stores:
             real_tensors = baseline.real_tensors

@@ -7,9 +7,11 @@ from torch._inductor.utils import fresh_cache
 
 import cutlass_templates as ct
 from cutlass_templates import log
+from cutlass_templates.inductor.loss import rewrite as loss_rewrite
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.inductor.passes import norm
 from cutlass_templates.workload.reader import read_workload
+from tests import loss_models
 from tests.block_models import Blocks, block_inputs, error
 from tests.convolution_models import BIAS, FILTERS, IMAGE
 from tests.host.helpers import command, snapshot
@@ -216,3 +218,20 @@ def test_a_recording_never_spoils_another_file(tmp_path, name, text, cause):
 def test_a_recording_that_cannot_be_written_says_so(tmp_path):
     with pytest.raises(ct.InvalidInputError, match="cannot record"), ct.record(tmp_path):
         pass
+
+
+def test_a_head_and_its_loss_are_served_frozen_at_another_length(gpu, ship, monkeypatch):
+    monkeypatch.setattr(loss_rewrite, "MIN_LOGITS", 0)
+
+    def run(tokens=20):
+        torch.compiler.reset()
+        dispatch.programs_of.cache_clear()
+        values = loss_models.inputs(shape=(3, tokens))
+        with fresh_cache(), torch.no_grad():
+            found = torch.compile(loss_models.torchtitan, backend="cutlass")(*values)
+        torch.testing.assert_close(found, loss_models.torchtitan(*values), rtol=1e-3, atol=0)
+
+    ship(run)
+    run(50)
+    assert ["is_needed" in each.epilogue for each in gpu.problems] == [True, True]
+    assert not log.counters

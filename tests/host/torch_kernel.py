@@ -3,13 +3,14 @@
 import ctypes
 import itertools
 import struct
+from dataclasses import replace
 
 import torch
 
 from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.runtime import tensors
 from cutlass_templates.runtime.sparse import SparseWeight
-from cutlass_templates.spec.launch import APPEND_FORMAT
+from cutlass_templates.spec.launch import APPEND_FORMAT, CONDITIONAL
 
 
 def _view(value, view):
@@ -59,11 +60,20 @@ def append(packed, result, head):
     return bool(cache)
 
 
+def multiply(a, b, out, adds=False):
+    """Only CUDA multiplies bf16 into fp32."""
+    out.addmm_(a.float(), b.float(), beta=int(adds))
+
+
 def compute(plan, values):
     problem = plan._program.problem
     for member, binding in enumerate(plan._bindings):
         own = [x for slot, x in zip(plan._slots, values, strict=True) if slot.member == member]
         leaves = viewed((*problem.inputs, *problem.outputs), own, binding)
+        if replace(CONDITIONAL, value=1) in plan._program.launch.args and not leaves["is_needed"]:
+            for each in problem.reduced_outputs:
+                leaves[each.name].fill_(torch.nan)
+            continue
         leaves |= zip(problem.graph.products, products_of(problem, leaves), strict=True)
         parts = [...]
         if problem.grouped:

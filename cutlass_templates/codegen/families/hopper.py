@@ -17,6 +17,7 @@ from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.space import cost, sm90
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
+from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.epilogue.expression import unparse
 from cutlass_templates.spec.features import Feature
 from cutlass_templates.spec.formats import BlockScaled
@@ -24,6 +25,7 @@ from cutlass_templates.spec.launch import (
     A_EDGE,
     APPEND,
     BATCH,
+    CONDITIONAL,
     EARLY_B,
     RESIDENT_CLUSTERS,
     ArgInfo,
@@ -170,7 +172,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
         rows, cols = (N, M) if config.swap_ab else (M, N)
         sizes = {"rows": rows, "cols": cols, "depth": K, "batches": BATCH}
         args += [SizeArg(name, "int", value) for name, value in sizes.items()]
-        args += [EARLY_B, *[APPEND] * self._appends(kernel)]
+        args += [EARLY_B, *[CONDITIONAL] * bool(self._condition), *[APPEND] * self._appends(kernel)]
         if kernel.workspace_bytes:
             args.append(WorkspaceArg("workspace", "uint64_t", kernel.workspace_bytes, kernel.team))
         down = sympy.ceiling(rows / (config.tile_m * config.cluster_m), evaluate=False)
@@ -213,6 +215,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
             **hopper_reductions.describe_reductions(problem, kernel),
             "heads": describe_heads(problem.graph),
             "cached_type": self._appends(kernel) and problem.matrices[-1][1].cutlass_type,
+            "condition": self._condition,
             "has_run_inputs": Feature.RUN_INPUTS in problem.features,
             "summary": [
                 f"GEMM:     {problem.dtype}, layout {problem.layout}, {self.device.arch}",
@@ -284,6 +287,13 @@ class CuteGemmTemplate(CUTLASSTemplate):
         """Its inputs, and its m x n outputs."""
         inputs = [each for each in self.problem.inputs if each.role == "input"]
         return inputs + [each for each in self.problem.outputs if not each.reduced_axis]
+
+    @property
+    def _condition(self) -> str | None:
+        """The input that says whether to run again, where a first run's reductions decide that."""
+        scalars = (x for x in self.problem.inputs if x.dtype and not any(x.dims))
+        flags = (x.field for x in scalars if x.dtype == DTYPES["bool"])
+        return next(flags, None) if self.problem.reduced_outputs else None
 
     @property
     def _has_edge_map(self) -> bool:

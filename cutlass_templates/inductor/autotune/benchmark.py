@@ -38,7 +38,7 @@ def baseline_options() -> dict[str, Any]:
     return {name: getattr(config, name) for name in BASELINE_OPTIONS}
 
 
-def _stored(path: Path, wanted: dict[str, Any]) -> Outcome | None:
+def stored(path: Path, wanted: dict[str, Any]) -> Outcome | None:
     record = winners.read(path) or {}
     ours_us, stock_us, spread_us = map(record.get, ("ours_us", "stock_us", "spread_us"))
     is_wanted = all(record.get(name) == value for name, value in wanted.items())
@@ -74,7 +74,7 @@ def run(
 
     others = winners.listed(folder, "race-*.json") if settings.frozen() else ()
     for each in (path, *([] if is_warming else [general_path]), *others):
-        if outcome := _stored(each, matched):
+        if outcome := stored(each, matched):
             return outcome
     if settings.frozen():
         raise FrozenMissError(
@@ -82,12 +82,12 @@ def run(
             f"and {settings.PREFIX}FROZEN forbids timing"
         )
     with files.locked(files.digest(folder.name, path.name)):
-        if (outcome := _stored(path, matched)) is None:
+        if (outcome := stored(path, matched)) is None:
             with precision_of(task.problem):
                 outcome = _measure(task, ours, against, device, subgraph)
             winners.write(path, exact | asdict(outcome))
             # The recording took each rewrite to win, so a later graph's neighbours may differ.
-            if is_warming and not _stored(general_path, matched):
+            if is_warming and not stored(general_path, matched):
                 winners.write(general_path, general | asdict(outcome))
     return outcome
 

@@ -32,6 +32,7 @@ __all__ = [
     "PLAIN_CHOICE",
     "make_spec",
     "register_ops",
+    "run_into",
     "task_of",
 ]
 
@@ -146,11 +147,18 @@ def cutlass_appending(
 
 def cutlass_gemm(*args: torch.Tensor, spec: str, out: torch.Tensor) -> None:
     """Takes the arguments of mm and bmm, or of addmm, whose bias comes first."""
-    inputs, outs = (*args[-2:], *args[:-2]), (out,)
+    run_into(spec, (*args[-2:], *args[:-2]), (out,))
+
+
+def run_into(
+    spec: str, inputs: Sequence[Any], outs: Sequence[torch.Tensor], is_conditional: bool = False
+) -> None:
+    """For a spec of one kernel, and `outs` that overlap nothing. See `Program.conditional`."""
     if spec not in _abandoned:
         try:
-            ((_, program),) = programs_of(spec, out.device)
+            ((_, program),) = programs_of(spec, outs[0].device)
             assert program
+            program = program.conditional if is_conditional else program
             program.plan(inputs, outs)(inputs, outs, are_fresh=True)
             return
         except Exception as error:

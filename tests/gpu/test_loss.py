@@ -1,0 +1,93 @@
+"""A head and its loss: as near to fp64 as plain torch.compile, and as good for training."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import cutlass_templates as ct
+from cutlass_templates.inductor.loss import head
+from tests import loss_models
+from tests.gpu.helpers import our_launches
+from tests.loss_models import assert_as_precise, by_torch, directly, inputs, precise, step
+
+
+def on_gpu(vocabulary=4000, shape=(4, 256), **options):
+    return inputs(vocabulary, 256, shape, device="cuda", **options)
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 2**21)
+
+
+@pytest.mark.parametrize("function", loss_models.FUSED)
+def test_each_spelling(function, setting):
+    setting("FORCE", 1)
+    compiled, baseline = torch.compile(function, backend="cutlass"), torch.compile(function)
+    for top in (0.0, 10.0, 25.0):
+        values = on_gpu(top=top)
+        found = step(compiled, *values)
+        assert_as_precise(found, step(baseline, *values), precise(function, *values))
+    assert [bool(x.kernel) for x in ct.report()] == [True]
+    assert all(map(torch.equal, found, step(compiled, *values)))
+
+
+@pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"softcap": 30.0}], ids=str)
+@pytest.mark.parametrize("vocabulary", [4000, 4003])
+def test_a_direct_call_with_logits_of_any_size(options, vocabulary):
+    for size, offset in ((1, 0.0), (1, -200.0), (40, 0.0)):
+        x, w, b, labels = on_gpu(vocabulary, shape=(3, 333))
+        values = [(x * size).detach().requires_grad_(), w, (b + offset).detach(), labels]
+        found, theirs = step(directly(**options), *values), by_torch(**options)
+        assert_as_precise(found, step(theirs, *values), precise(theirs, *values))
+    assert our_launches(lambda: step(directly(**options), *values))
+
+
+def test_one_cuda_graph_serves_losses_small_and_large(setting):
+    setting("FORCE", 1)
+    function = loss_models.hugging_face
+    compiled = torch.compile(function, backend="cutlass", mode="reduce-overhead")
+    for size in (1, 1, 1, 40, 1):
+        x, *others = on_gpu()
+        values = [(x * size).detach().requires_grad_(), *others]
+        found = [each.clone() for each in step(compiled, *values)]
+        assert_as_precise(found, step(function, *values), precise(function, *values))
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def test_it_is_checked_and_timed_where_nothing_forces_it(monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 2**26)
+    values = inputs(2**15, 256, (4, 512), device="cuda")
+    step(torch.compile(loss_models.torchtitan, backend="cutlass"), *values)
+    (entry,) = (x for x in ct.report() if "loss" in x.gemm)
+    assert entry.stock_us or "no faster" in entry.notes[0]
+
+
+def final_loss(seed, **options):
+    """Each word is a function of the one before it, but one in five is random."""
+    torch.manual_seed(seed)
+    layers = [torch.nn.Embedding(1000, 256), torch.nn.GELU(), torch.nn.Linear(256, 1000)]
+    model = torch.nn.Sequential(*layers).cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    loss_of = torch.compile(lambda x, y: F.cross_entropy(model(x).float(), y), **options)
+    losses = []
+    for _ in range(300):
+        words, noise = torch.randint(1000, (2, 2048), device="cuda")
+        following = torch.where(torch.rand(2048, device="cuda") < 0.2, noise, words * 7 % 1000)
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = loss_of(words, following)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach())
+    torch.compiler.reset()
+    return torch.stack(losses[-20:]).mean().item()
+
+
+def test_300_steps_end_at_the_baselines_loss(setting):
+    setting("FORCE", 1)
+    theirs = [final_loss(seed) for seed in range(3)]
+    ours = final_loss(0, backend="cutlass")
+    print(f"ours {ours:.4f}, and the baseline's for three seeds {theirs}")
+    assert any(x.kernel and "loss" in x.gemm for x in ct.report())
+    assert ours < 2.5 and abs(ours - theirs[0]) <= max(theirs) - min(theirs)
