@@ -67,6 +67,10 @@ CASES = [
     ({**EVERY_DOMAIN, "aligned": False}, config(128, 80)),
 ]
 
+#: Sums of products: a LoRA layer, and the data gradient of three of them.
+LORA = {"_added_k": (16,), "_added_scale": 0.3}
+SIX_PRODUCTS = {"_added_k": (16, 256, 16, 256, 16), "layout": "rr"}
+
 #: (the side that they are joined along, layout, config)
 SIBLING_CASES = [
     *(("n", "rc", each) for each in (PINGPONG, COOPERATIVE, WORKSPACE, SWAPPED_SPLIT)),

@@ -157,8 +157,9 @@ def bound(
     slack: float,
     cheap_cores: Collection[int],
     is_fp32: bool,
+    sum_error: float = 0.0,
 ) -> list[Interval]:
-    """Interval arithmetic, from products that may be out by `slack` of their size.
+    """Interval arithmetic, from products that may be out by `slack` of their size and `sum_error`.
 
     `leaves` are as `spread` gives them. For a reduction, the interval is that of each term.
     """
@@ -171,7 +172,7 @@ def bound(
         if not args:
             exact = _leaf(epilogue, node, leaves, torch.float64)
             point = Interval(exact, exact, exact)
-            return _with_error(point, slack) if node.op == "product" and slack else point
+            return _with_error(point, slack, sum_error) if node.op == "product" and slack else point
         result = _hull(node, args)
         if not (error := OPS[node.op].error):
             return result

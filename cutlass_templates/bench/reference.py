@@ -43,7 +43,8 @@ class Reference:
     may be out by SLACK, and each operation by its own error. Interval arithmetic carries that to
     the outputs, through any comparison or rounding that fp32 decides the other way, and the result
     is widened by SLACK. An epilogue in fp64 gets WIDE_SLACK, unless `slack` is given.
-    `ReductionBounds` carries the ranges through a reduction.
+    `ReductionBounds` carries the ranges through a reduction. The scale of an added product counts
+    as an epilogue.
     """
 
     def __init__(
@@ -55,11 +56,11 @@ class Reference:
     ) -> None:
         self.problem = problem
         slack = slack or (WIDE_SLACK if problem.graph.is_wide else SLACK)
-        self._slack = 0.0 if problem.graph.is_identity else slack
+        self._operands = operands_of(problem)
+        self._slack = 0.0 if problem.graph.is_identity and not self._operands.sum_error else slack
         self._is_fp32 = slack > WIDE_SLACK
         self.inputs = make_inputs(problem, device, exact=True) if inputs is None else inputs
-        sizes = tensors.product_sizes(*self.inputs[:2])
-        self._operands = operands_of(problem)
+        sizes = self._operands.sizes(self.inputs)
         self._shape = product_shape(problem, *self.inputs[:2])
         shape = (1, *self._shape)[-3:]
         self._dtypes = [tensors.torch_dtype(x.dtype) for x in problem.outputs if x.dtype]
@@ -81,7 +82,8 @@ class Reference:
                 view = tensors.view_of(argument, value, sizes)
                 value = value.as_strided(view.shape, view.strides)
             views[argument.field] = value
-        rows = max(1, _BLOCK_VALUES // max(sizes["n"], sizes["k"], 1))
+        depth = sum(sizes[name] for name in ("k", *problem._added_sizes))
+        rows = max(1, _BLOCK_VALUES // max(sizes["n"], depth, 1))
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             for block in self._operands.blocks(sizes, self.inputs, rows):
                 self._fill(views, block)
@@ -106,7 +108,9 @@ class Reference:
 
         cheap_cores = gelu_cores(graph) if self.problem.allows_cheap_forms else ()
         leaves = spread(graph, leaves | products, rows.start)
-        ranges = bound(graph, leaves, self._slack, cheap_cores, self._is_fp32)
+        ranges = bound(
+            graph, leaves, self._slack, cheap_cores, self._is_fp32, self._operands.sum_error
+        )
         place = (slice(None) if self.problem.format.has_row_groups else batches, rows)
         for i, found in enumerate(ranges):
             if i in self._reductions:

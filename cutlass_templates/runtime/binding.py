@@ -10,14 +10,13 @@ from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import tensors
 from cutlass_templates.runtime.formats import operands_of
 from cutlass_templates.spec.epilogue.ops import REDUCTIONS
-from cutlass_templates.spec.problem import SIZE_NAMES, GemmProblem
+from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.signature import Argument, result_shape
 
 
 def _check_declared_sizes(problem: GemmProblem, sizes: dict[str, int]) -> None:
     symbols: dict[sympy.Expr, int] = {}
-    for name in SIZE_NAMES:
-        declared = getattr(problem, name)
+    for name, declared in problem._declared_sizes.items():
         wanted = declared if declared.is_Integer else symbols.setdefault(declared, sizes[name])
         if wanted != sizes[name]:
             raise InvalidInputError(
@@ -53,7 +52,7 @@ def bind(
         operands.check_type(argument, value)
 
     a, b = inputs[:2]
-    sizes = tensors.product_sizes(a, b)
+    sizes = operands.sizes(inputs)
     _check_declared_sizes(problem, sizes)
     if fault := problem.size_fault(sizes):
         raise InvalidInputError(fault)

@@ -230,6 +230,10 @@ class Plan:
                     shape = [size or 1 for size in values[position].shape]
                     staged[position] = values[position].new_zeros(shape)
 
+        for position, (_, each) in enumerate(self._slots):
+            if each.role == "addend" and not all(shape := values[position].shape):
+                staged[position] = values[position].new_zeros([size or 1 for size in shape])
+
         aliased = self._overwrites(values, first_output)
         for position, tensor in enumerate(staged):
             transposed, suits = self._mapped.get(position, (False, True))

@@ -96,6 +96,8 @@ class Work:
     instructions: int
     #: Whether the batch is groups, for which `m` is the mean.
     is_grouped: bool
+    #: The K of each further product of a sum.
+    added_k: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, problem: GemmProblem, instructions: int, siblings: Siblings = ALONE) -> "Work":
@@ -113,15 +115,20 @@ class Work:
             value_bytes=sum(dtype.size_bytes for _, dtype in problem.matrices),
             instructions=instructions,
             is_grouped=problem.format.has_row_groups,
+            added_k=tuple(problem._added_sizes.values()),
         )
 
     @property
+    def depths(self) -> tuple[int, ...]:
+        return self.k, *self.added_k
+
+    @property
     def a_bytes(self) -> int:
-        return self.batch * sum(self.m) * self.k * self.operand_bytes
+        return self.batch * sum(self.m) * sum(self.depths) * self.operand_bytes
 
     @property
     def b_bytes(self) -> int:
-        return self.batch * sum(self.n) * self.products * self.k * self.operand_bytes
+        return self.batch * sum(self.n) * self.products * sum(self.depths) * self.operand_bytes
 
     @property
     def matrix_bytes(self) -> int:
@@ -192,7 +199,8 @@ class Model:
     def estimates_us(self, work: Work, c: Constants = FITTED) -> Column:
         tile_m, tile_n, splits = (self[f"config.{x}"] for x in ("tile_m", "tile_n", "split_k"))
         (down, across), tiles, sms = self._units(work), self.cta_tiles(work), self._usable_sms()
-        blocks, waves = _ceil_div(work.k, self["lhs.depth"] * splits), _ceil_div(tiles, sms)
+        blocks = sum(_ceil_div(k, self["lhs.depth"] * splits) for k in work.depths)
+        waves = _ceil_div(tiles, sms)
         sharers = self["lhs.sharers"] * self["rhs.sharers"]
 
         # Each cluster asks L2 for its rows of both operands. Rows past the edge cost it nothing.

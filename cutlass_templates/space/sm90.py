@@ -21,6 +21,8 @@ CHUNK_ROWS = 16
 INPUT_SLOTS = 2
 MAX_CLUSTER = 8
 MAX_SPLITS = 16
+#: Of operands in a sum. Each has three tensor maps, and a kernel's parameters hold 4 KB.
+MAX_PAIRS = 6
 OPERAND_DTYPES = ("bf16", "fp16", "e4m3", "e5m2", "int8", "tf32")
 OUTPUT_DTYPES = ("bf16", "fp16", "fp32", "e4m3", "e5m2", "bool")
 
@@ -162,7 +164,8 @@ def check_problem(problem: GemmProblem, device: Device) -> None:
         f"the CuTe kernel needs a Hopper GPU (sm_90), and {device.name} is sm_{device.capability}",
     )
     check_types(problem)
-    require(max(problem.sizes().values()) <= MAX_SIZE, f"a size is more than {MAX_SIZE}")
+    sizes = problem.sizes() | problem._added_sizes
+    require(max(sizes.values()) <= MAX_SIZE, f"a size is more than {MAX_SIZE}")
     known = {name: size for name, size in problem.sizes().items() if getattr(problem, name) == size}
     require(not (fault := problem.size_fault(known)), str(fault))
 
@@ -185,6 +188,11 @@ def check_types(problem: GemmProblem) -> None:
     if problem.block_scales:
         require(len(problem.graph.products) == 1, "a gated pair cannot have block scales")
         require(not problem.grouped, "a grouped GEMM cannot have block scales")
+    if problem._added_k:
+        require(problem.dtype in ("bf16", "fp16"), "only bf16 and fp16 products can be added")
+        require(len(problem._added_k) < MAX_PAIRS, f"at most {MAX_PAIRS} products can be added")
+        require(len(problem.graph.products) == 1, "a gated pair cannot add several products")
+        require(not problem.grouped, "a grouped GEMM cannot add several products")
     for feature in (
         (Feature.REDUCTIONS, Feature.RUN_INPUTS, Feature.HEADS) if problem.grouped else ()
     ):

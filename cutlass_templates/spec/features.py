@@ -13,3 +13,4 @@ class Feature(enum.Enum):
     RUN_INPUTS = "take an input by runs of rows"
     HEADS = "work on heads"
     NORM = "normalise A"
+    SUMS = "add several products"

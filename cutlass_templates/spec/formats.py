@@ -78,6 +78,27 @@ class Normed(Format):
 
 
 @dataclass(frozen=True)
+class Summed(Format):
+    """The product is `a @ b + scale * (a1 @ b1 + ...)`, in one accumulator.
+
+    All its pairs of operands have the same M, N, type and layout, and each has its own K.
+    """
+
+    feature = Feature.SUMS
+    #: How many products are added to the first.
+    count: int
+    dtype: str
+
+    @property
+    def extras(self) -> tuple[Argument, ...]:
+        return tuple(
+            Argument(f"{side}{i}", f"{side}{i}", "addend", DTYPES[self.dtype], dims)
+            for i in range(1, self.count + 1)
+            for side, dims in (("a", ("m", f"k{i}")), ("b", (f"k{i}", "n")))
+        )
+
+
+@dataclass(frozen=True)
 class Grouped(Format):
     """Each group of A's rows meets its own matrix of B, as in a mixture of experts."""
 

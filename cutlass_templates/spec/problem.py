@@ -1,8 +1,9 @@
 """`GemmProblem`: what to compute, with no word on how."""
 
+import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +15,15 @@ from cutlass_templates.spec.epilogue.expression import parse, unparse
 from cutlass_templates.spec.epilogue.ir import GATED, Epilogue
 from cutlass_templates.spec.epilogue.ops import REDUCTIONS
 from cutlass_templates.spec.features import Feature
-from cutlass_templates.spec.formats import BlockScaled, Dense, Format, Grouped, Normed, TwoFour
+from cutlass_templates.spec.formats import (
+    BlockScaled,
+    Dense,
+    Format,
+    Grouped,
+    Normed,
+    Summed,
+    TwoFour,
+)
 from cutlass_templates.spec.signature import Argument as Argument  # pickles name it here
 
 LAYOUTS = ("rc", "rr", "cr", "cc")
@@ -27,7 +36,7 @@ BLOCK_SCALES = ("1x128", "128x128")
 #: Stored winners are found by a problem's JSON, which has these fields only where they are set.
 _RARE_FIELDS = (
     *("operand_alignment", "sparse", "out_layout"),
-    *("b_dtype", "fast_accum", "block_scales", "grouped"),
+    *("b_dtype", "fast_accum", "block_scales", "grouped", "_added_scale"),
 )
 MAX_SIZE = 2**31 - 2**12  # TMA's coordinates are 32-bit, and a tile may overhang the edge
 #: What a symbolic size counts as when configs are ranked.
@@ -46,6 +55,18 @@ def _size(name: str, value: object) -> sympy.Expr:
             f"{name} must be a whole number of 0 or more, or a sympy expression, not {value!r}"
         )
     return sympy.Integer(number)
+
+
+def _size_to_json(size: sympy.Expr) -> int | str:
+    return int(size) if size.is_Integer else str(size)
+
+
+def depth_text(k: object, added_k: Sequence[object], added_scale: float) -> str:
+    """The K of a product or of a sum of them, as in "1024", "2048+1024" or "1024+0.5*16"."""
+    added = "+".join(map(str, added_k))
+    if added_scale != 1:
+        added = f"{added_scale}*" + (f"({added})" if len(added_k) > 1 else added)
+    return f"{k}+{added}" if added_k else str(k)
 
 
 @dataclass(frozen=True)
@@ -95,6 +116,9 @@ class GemmProblem:
     fast_accum: bool = False
     block_scales: str | None = None
     grouped: bool = False
+    #: For the backend's sums: the K of each further product, and their scale. See `Summed`.
+    _added_k: Sequence[Any] = field(default=(), repr=False)
+    _added_scale: float = field(default=1.0, repr=False)
 
     def __post_init__(self) -> None:
         # Defaults stay unresolved, so that `replace(problem, dtype=...)` resolves them afresh.
@@ -103,6 +127,8 @@ class GemmProblem:
 
         for name in SIZE_NAMES:
             settle(name, _size(name, getattr(self, name)))
+        settle("_added_k", tuple(_size("k", each) for each in self._added_k))
+        settle("_added_scale", float(self._added_scale) if self._added_k else 1.0)
         settle("dtype", to_dtype(self.dtype).name)
         if self.layout not in LAYOUTS:
             raise InvalidInputError(
@@ -153,6 +179,8 @@ class GemmProblem:
             raise InvalidInputError(f"fast_accum and block_scales are for fp8, not {self.dtype}")
         if self.fast_accum and self.block_scales:
             raise InvalidInputError("block scales are applied as sums are promoted: no fast_accum")
+        if not math.isfinite(self._added_scale):
+            raise InvalidInputError(f"an added product cannot be scaled by {self._added_scale}")
         if taken := {x.name for x in self.extras} & {x.name for x in self.graph.inputs}:
             raise InvalidInputError(f"`{min(taken)}` cannot name an input of this epilogue")
 
@@ -167,6 +195,7 @@ class GemmProblem:
         found += [] if self.block_scales is None else [BlockScaled(self.block_scales)]
         found += [Grouped()] * self.grouped
         found += [Normed(self.graph.norm.gain, self.dtype)] if self.graph.norm else []
+        found += [Summed(len(self._added_k), self.dtype)] if self._added_k else []
         return tuple(found) or (Dense(),)
 
     @property
@@ -201,7 +230,7 @@ class GemmProblem:
 
     @cached_property
     def extras(self) -> tuple[Argument, ...]:
-        """What the product needs beside its operands: block scales, groups' offsets or a gain."""
+        """What it needs beside A and B: block scales, groups' offsets, a gain or further pairs."""
         return tuple(x for each in self.formats for x in each.extras)
 
     def _usual_types(self, floats: str) -> list[str]:
@@ -273,7 +302,23 @@ class GemmProblem:
 
     @property
     def is_concrete(self) -> bool:
-        return all(getattr(self, name).is_Integer for name in SIZE_NAMES)
+        return all(size.is_Integer for size in self._declared_sizes.values())
+
+    @property
+    def _declared_sizes(self) -> dict[str, Any]:
+        added = {f"k{i}": size for i, size in enumerate(self._added_k, 1)}
+        return {name: getattr(self, name) for name in SIZE_NAMES} | added
+
+    @property
+    def _added_sizes(self) -> dict[str, int]:
+        """As `sizes`, for "k1" and on."""
+        typical, added = _TYPICAL_SIZES["k"], enumerate(self._added_k, 1)
+        return {f"k{i}": int(size) if size.is_Integer else typical for i, size in added}
+
+    @property
+    def _depth_text(self) -> str:
+        text = depth_text(self.k, self._added_k, self._added_scale)
+        return f"({text})" if self._added_k else text
 
     def sizes(self) -> dict[str, int]:
         """Whole numbers for every size, with a typical value in place of a symbolic one."""
@@ -293,7 +338,10 @@ class GemmProblem:
         return replace(self, aligned=self.is_aligned, **sizes)
 
     def with_free_sizes(self, names: Sequence[str] = SIZE_NAMES) -> "GemmProblem":
-        return self.with_sizes({name: sympy.Symbol(name) for name in names})
+        sizes: dict[str, Any] = {name: sympy.Symbol(name) for name in names}
+        if "k" in names:
+            sizes["_added_k"] = [*map(sympy.Symbol, self._added_sizes)]
+        return self.with_sizes(sizes)
 
     def with_usual_types(self) -> "GemmProblem":
         """The types that were left open, as a model with 8-bit operands would have them.
@@ -312,10 +360,10 @@ class GemmProblem:
 
     def to_json(self) -> dict[str, Any]:
         """The canonical form, with defaults resolved. `GemmProblem(**...)` reads it back."""
-        sizes = {name: getattr(self, name) for name in SIZE_NAMES}
         rare = {name: getattr(self, name) for name in _RARE_FIELDS}
         return {
-            **{name: int(v) if v.is_Integer else str(v) for name, v in sizes.items()},
+            **{name: _size_to_json(getattr(self, name)) for name in SIZE_NAMES},
+            **({"_added_k": [*map(_size_to_json, self._added_k)]} if self._added_k else {}),
             "dtype": self.dtype,
             "layout": self.layout,
             "epilogue": unparse(self.graph),
@@ -345,4 +393,4 @@ class GemmProblem:
     def __str__(self) -> str:
         batch = "" if self.batch == 1 else f"{self.batch} x "
         epilogue = "" if self.graph.is_identity else f" -> {self.epilogue}"
-        return f"{batch}{self.m}x{self.n}x{self.k} {self.form}{epilogue}"
+        return f"{batch}{self.m}x{self.n}x{self._depth_text} {self.form}{epilogue}"

@@ -31,12 +31,12 @@ class Argument:
     field: str
     #: The name in a message, and the keyword of an epilogue input.
     name: str
-    role: Literal["operand", "input", "scale", "offsets", "gain", "output"]
+    role: Literal["operand", "input", "scale", "offsets", "gain", "addend", "output"]
     #: None for a Python number.
     dtype: DType | None
     #: The sizes that it spans, as (rows, columns). It is broadcast along a "". Scales span
     #: "k_blocks" and "n_blocks", runs of 8 rows are "m//8", and a head of 64 columns is "n%64".
-    #: The offsets have one value for each of the batch.
+    #: The offsets have one value for each of the batch. An added product sums over "k1", and so on.
     dims: tuple[str, str]
 
     @property

@@ -1,5 +1,6 @@
 """`Row`: one line of a workload file, and its fields as text."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -15,6 +16,7 @@ from cutlass_templates.spec.problem import (
     SIZE_NAMES,
     TMA_ALIGNMENT_BYTES,
     GemmProblem,
+    depth_text,
 )
 from cutlass_templates.spec.siblings import ALONE, MAX_SIBLINGS, SIZE_MULTIPLE, Siblings
 from cutlass_templates.workload import cells
@@ -24,6 +26,7 @@ from cutlass_templates.workload import cells
 FORMAT = 3
 OPS = ("mm", "bmm", "grouped", "sparse")
 _FAST = "fast"
+_SUM = re.compile(r"(\d+) ?\+ ?(?:(-?\d+(?:\.\d+)?(?:e[+-]?\d+)?) ?\* ?)?(\([\d +]+\)|[\d +]+)")
 #: A spreadsheet's cell and a JSON record hold this much beside the rest of the row.
 MAX_SUBGRAPH_CHARS = 24_000
 RACES = ("cublas", "inductor")
@@ -45,6 +48,9 @@ class Row:
     max_m: int | None = None
     n: int
     k: int
+    #: These two share the column of k, as in "2048+1024" or "1024+0.5*16".
+    added_k: tuple[int, ...] = ()
+    added_scale: float = 1.0
     batch: int = 1
     dtype: str = "bf16"
     #: These three share the column of the dtype, as in "e4m3 e5m2 fast" or "e4m3 128x128".
@@ -78,6 +84,8 @@ class Row:
         known = problem.to_json()
         kinds = [op for op in ("sparse", "grouped") if known.pop(op, False)]
         known["op"] = kinds[0] if kinds else "mm" if problem.batch == 1 else "bmm"
+        known["added_k"] = tuple(known.pop("_added_k", ()))
+        known["added_scale"] = known.pop("_added_scale", 1.0)
         known["epilogue"] = problem.epilogue
         known["out_dtype"] = tuple(known["out_dtype"])
         known["input_dtypes"] = tuple(known["input_dtypes"].items())
@@ -102,6 +110,8 @@ class Row:
             b_dtype=self.b_dtype,
             fast_accum=self.fast_accum,
             block_scales=self.block_scales,
+            _added_k=self.added_k,
+            _added_scale=self.added_scale,
         ).with_usual_types()
 
     def to_fields(self) -> dict[str, Any]:
@@ -111,6 +121,7 @@ class Row:
         values = {
             **{name: getattr(self, name) for name in COLUMNS},
             "m": self.m if self.max_m is None else f"{self.m}..{self.max_m}",
+            "k": depth_text(self.k, self.added_k, self.added_scale) if self.added_k else self.k,
             "layout": self.layout
             + f"@{self.operand_alignment}" * (self.operand_alignment < TMA_ALIGNMENT_BYTES)
             + ">c" * (self.out_layout == "c"),
@@ -130,6 +141,16 @@ class Row:
     def __str__(self) -> str:
         sizes = "x".join(str(self.to_fields()[name]) for name in SIZE_NAMES[self.batch == 1 :])
         return f"{self.name} ({sizes})" if self.name else sizes
+
+
+def _depths(cell: str) -> dict[str, Any]:
+    if not (found := _SUM.fullmatch(cell)):
+        return {"k": cells.size(cell)}
+    first, scale, listed = found.groups()
+    if scale and "+" in listed and not listed.startswith("("):
+        raise InvalidInputError("one scale is for all the added products, as in 1024+0.5*(16+16)")
+    added = tuple(cells.size(each.strip()) for each in listed.strip("()").split("+"))
+    return {"k": cells.size(first), "added_k": added, "added_scale": float(scale or 1)}
 
 
 def _dtype(cell: str) -> str:
@@ -197,7 +218,7 @@ COLUMNS: dict[str, Callable[[str], Any]] = {
     "op": lambda cell: cells.choice(cell, OPS),
     "m": cells.size_range,
     "n": cells.size,
-    "k": cells.size,
+    "k": _depths,
     "batch": cells.size,
     "dtype": _operands,
     "out_dtype": lambda cell: tuple(map(_dtype, cell.split())),
@@ -231,6 +252,7 @@ def from_fields(given: Mapping[str, Any]) -> Row:
         elif column in REQUIRED:
             raise InvalidInputError(f"{column} is missing")
     values["m"], values["max_m"] = values["m"]
+    values |= values.pop("k")
     values |= values.pop("dtype", {}) | values.pop("layout", {}) | values.pop("options", {})
     is_old = bool(version) and cells.size(version) == 1 and values.get("race") == "inductor"
     row = Row(**values, lacks_roundings=is_old)
@@ -257,6 +279,7 @@ def _check(row: Row) -> None:
         "only a dense product of floats with no groups is compared with cuBLAS": row.race
         == "cublas"
         and (row.op in ("grouped", "sparse") or row.dtype in (*FP8, "int8")),
+        "a sum of products needs race=inductor": row.added_k and row.race != "inductor",
         "siblings cannot be packed": sizes and row.packed,
         "siblings, stacked, packed and dynamic need race=inductor": row.race != "inductor"
         and (sizes or row.stacked or row.packed or row.dynamic),

@@ -96,6 +96,9 @@ class Call:
             sizes["n"] += -sizes["n"] % head
         if problem.graph.norm:
             sizes["k"] = max(8, sizes["k"] // 8 * 8)
+        for name in problem._added_sizes:
+            is_empty = not self.is_tidy and rng.random() < 0.1
+            sizes[name] = 0 if is_empty else self._size(64, self.largest // 8, 1)
         return sizes
 
     def _strides(self, shape, size_bytes, order):
@@ -183,8 +186,8 @@ class Call:
         return shape if rng.random() < 0.5 else tuple(sizes[dim] for dim in argument.dims if dim)
 
     def _order(self, argument):
-        if argument.role == "operand":
-            return self.problem.layout[argument.field != "a"]
+        if argument.role in ("operand", "addend"):
+            return self.problem.layout[argument.dims[1] == "n"]
         is_matrix = argument.dims[0] == "m" and (argument.dims[1] == "n" or argument.head)
         if is_matrix and (self.problem.aligned or self.shapes.random() < 0.2):
             return "r"
@@ -195,7 +198,7 @@ class Call:
             return self.values.choice([0.5, 2, -1, 0.25, 3.0])
         dtype, shape = getattr(torch, argument.dtype.torch_name), self._shape(argument, sizes)
         shape = earlier["gate"].shape if argument.name == "up" else shape
-        if argument.role == "operand":
+        if argument.role in ("operand", "addend"):
             values = self._operand(shape, dtype)
         elif argument.role == "scale":
             values = 2 ** self._whole_numbers(shape, -1, 1)

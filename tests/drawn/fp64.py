@@ -51,7 +51,8 @@ def _product(problem, values, b):
     if norm := re.match(r"a = rms_norm\(a, (.*?)(?:\[k\])?, (.*?)\)", problem.epilogue or ""):
         factor = (a.square().mean(-1, keepdim=True) + float(norm[2])).rsqrt()
         return (a * eval(norm[1], dict(values))) @ b * factor
-    return a @ b
+    added = (values[f"a{i}"] @ values[f"b{i}"] for i in range(1, len(problem._added_k) + 1))
+    return a @ b + problem._added_scale * sum(added)
 
 
 def _reduced(name, terms, axis):

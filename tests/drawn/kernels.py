@@ -45,6 +45,11 @@ _FORMS = {
     "grouped_gated": ({**_HALF, "grouped": (True,), "product": _GATED}, WHOLE_K),
     "grouped_narrow": ({"dtype": (*FP8, "int8", "tf32"), "grouped": (True,)}, WHOLE_K),
 }
+#: fp32 holds these scales' products exactly.
+_SUMS = {**_HALF, "_added_k": ((1,), (1,), (1, 1), (1,) * 5)}
+_FORMS["summed"] = (_SUMS, EVERY_SCHEDULE)
+_FORMS["summed_scaled"] = ({**_SUMS, "_added_scale": (0.5, -1, 3, 0.75)}, EVERY_SCHEDULE)
+_FORMS["summed_reduced"] = ({**_SUMS, "domains": ("both",), "_added_scale": (1, 2)}, ("multicast",))
 #: With inputs by runs of rows, and with reductions.
 DOMAIN_FORMS = {
     "runs": ({**_HALF, "domains": ("runs",)}, EVERY_SCHEDULE),

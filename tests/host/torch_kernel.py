@@ -40,7 +40,9 @@ def products_of(problem, inputs):
             gain = inputs[norm.gain].double() + norm.offset if norm.gain else 1
             results.append((a * gain) @ b * (a.square().mean(-1, True) + norm.eps).rsqrt())
         else:
-            results.append(a @ b)
+            pairs = range(1, len(problem._added_k) + 1)
+            added = sum(inputs[f"a{i}"].double() @ inputs[f"b{i}"].double() for i in pairs)
+            results.append(a @ b + problem._added_scale * added)
     return results
 
 

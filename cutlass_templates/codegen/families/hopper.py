@@ -1,6 +1,7 @@
 """`CuteGemmTemplate`: the persistent TMA + WGMMA kernel for Hopper."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -145,16 +146,12 @@ class CuteGemmTemplate(CUTLASSTemplate):
 
     def launch(self, config: GemmConfig) -> Launch:
         kernel = self._kernel(config)
-        args: list[KernelArg] = []
-        edge: list[KernelArg] = []
-        for name, side in (("lhs", kernel.lhs), ("rhs", kernel.rhs)):
-            for part, field in enumerate(side.tensors):
-                # K is the columns of A, and the rows of B.
-                transposed = (field == "a") == bool(side.panel)
-                args.append(TensorMapArg(f"{name}{part}", field, transposed, side.box))
-                if field == "a" and self._has_edge_map:
-                    edge = [EdgeMapArg(A_EDGE, field, transposed, side.box)]
-        args += edge
+        added = range(1, len(self.problem._added_k) + 1)
+        maps = self._operand_maps(kernel)
+        args: list[KernelArg] = [*maps]
+        args += (
+            replace(x, name=f"{x.name}_{i}", source=f"{x.source}{i}") for i in added for x in maps
+        )
         fused = [self._fused(kernel, each)[1] for each in self._epilogue_arguments]
         args += sorted(fused, key=lambda arg: not isinstance(arg, TensorMapArg))
         args += hopper_reductions.partials_args(self.problem, kernel)
@@ -168,9 +165,10 @@ class CuteGemmTemplate(CUTLASSTemplate):
             args += [TensorArg(f"{x.field}_rows", x.field) for x in self.problem.outputs]
 
         rows, cols = (N, M) if config.swap_ab else (M, N)
-        sizes = {"rows": rows, "cols": cols, "depth": K, "batches": BATCH}
+        depths = {"depth": K} | {f"depth_{i}": sympy.Symbol(f"k{i}") for i in added}
+        sizes = {"rows": rows, "cols": cols, **depths, "batches": BATCH}
         args += [SizeArg(name, "int", value) for name, value in sizes.items()]
-        args += [EARLY_B, *[APPEND] * self._appends(kernel)]
+        args += [EARLY_B] * (not added) + [APPEND] * self._appends(kernel)
         if kernel.workspace_bytes:
             args.append(WorkspaceArg("workspace", "uint64_t", kernel.workspace_bytes, kernel.team))
         down = sympy.ceiling(rows / (config.tile_m * config.cluster_m), evaluate=False)
@@ -214,8 +212,10 @@ class CuteGemmTemplate(CUTLASSTemplate):
             "heads": describe_heads(problem.graph),
             "cached_type": self._appends(kernel) and problem.matrices[-1][1].cutlass_type,
             "has_run_inputs": Feature.RUN_INPUTS in problem.features,
+            "added_scale": problem._added_scale,
             "summary": [
-                f"GEMM:     {problem.dtype}, layout {problem.layout}, {self.device.arch}",
+                f"GEMM:     {problem.dtype}, layout {problem.layout}, {self.device.arch}"
+                + f", a sum of {1 + len(problem._added_k)} products" * bool(problem._added_k),
                 f"Epilogue: {unparse(problem.graph)}",
                 f"Config:   {config}",
             ],
@@ -229,6 +229,8 @@ class CuteGemmTemplate(CUTLASSTemplate):
                 "kTileK": kernel.lhs.depth,
                 "kStages": kernel.stages,
                 "kProducts": products,
+                "kPairs": 1 + len(problem._added_k),
+                "kRescales": problem._added_scale != 1,
                 "kMembers": self._siblings.count,
                 "kSwapped": config.swap_ab,
                 "kJoinRows": (self._siblings.axis == "m") != config.swap_ab,
@@ -264,6 +266,17 @@ class CuteGemmTemplate(CUTLASSTemplate):
             "threads": kernel.threads,
             "ctas_per_sm": kernel.ctas_per_sm,
         }
+
+    def _operand_maps(self, kernel: sm90.Kernel) -> list[TensorMapArg]:
+        maps, edge = list[TensorMapArg](), list[TensorMapArg]()
+        for name, side in (("lhs", kernel.lhs), ("rhs", kernel.rhs)):
+            for part, field in enumerate(side.tensors):
+                # K is the columns of A, and the rows of B.
+                transposed = (field == "a") == bool(side.panel)
+                maps.append(TensorMapArg(f"{name}{part}", field, transposed, side.box))
+                if field == "a" and self._has_edge_map:
+                    edge = [EdgeMapArg(A_EDGE, field, transposed, side.box)]
+        return maps + edge
 
     def _sum_order(self, config: GemmConfig) -> object:
         """A `sum` in the epilogue has an order too. With the usual spans and no swap, it is 1."""

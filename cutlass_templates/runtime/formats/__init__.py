@@ -5,8 +5,17 @@ from cutlass_templates.runtime.formats.block_scaled import BlockScaledOperands
 from cutlass_templates.runtime.formats.dense import Operands
 from cutlass_templates.runtime.formats.grouped import GroupedOperands
 from cutlass_templates.runtime.formats.normed import NormedOperands
+from cutlass_templates.runtime.formats.summed import SummedOperands
 from cutlass_templates.runtime.formats.two_four import TwoFourOperands
-from cutlass_templates.spec.formats import BlockScaled, Dense, Format, Grouped, Normed, TwoFour
+from cutlass_templates.spec.formats import (
+    BlockScaled,
+    Dense,
+    Format,
+    Grouped,
+    Normed,
+    Summed,
+    TwoFour,
+)
 from cutlass_templates.spec.problem import GemmProblem
 
 __all__ = ["Operands", "operands_of"]
@@ -17,6 +26,7 @@ _CLASSES: dict[type[Format], type[Operands]] = {
     BlockScaled: BlockScaledOperands,
     Grouped: GroupedOperands,
     Normed: NormedOperands,
+    Summed: SummedOperands,
 }
 
 

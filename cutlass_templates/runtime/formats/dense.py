@@ -52,6 +52,10 @@ class Operands:
     def check_device(self, argument: Argument, value: Any, device: torch.device) -> None:
         tensors.require_on_gpu(argument.name, value, device)
 
+    def sizes(self, inputs: Sequence[Any]) -> dict[str, int]:
+        """Those of a call, by name."""
+        return tensors.product_sizes(*inputs[:2])
+
     def view(self, argument: Argument, value: Any, sizes: Mapping[str, int]) -> tensors.View:
         """Raises InvalidInputError for a shape that does not fit the sizes."""
         return tensors.view_of(argument, value, sizes)
@@ -63,7 +67,7 @@ class Operands:
         return self.problem.sizes()["batch"] > 1
 
     def shape(self, argument: Argument) -> tuple[int, ...]:
-        sizes = self.problem.sizes()
+        sizes = self.problem.sizes() | self.problem._added_sizes
         rows, cols = argument.extents(sizes)
         if all(argument.dims):
             return (sizes["batch"], rows, cols) if self.has_batch(argument) else (rows, cols)
@@ -78,6 +82,11 @@ class Operands:
         return None
 
     # The reference
+
+    @property
+    def sum_error(self) -> float:
+        """How far out a product of a check's inputs may be, even where it is near 0."""
+        return 0.0
 
     def blocks(self, sizes: Mapping[str, int], inputs: Sequence[Any], rows: int) -> Iterator[Block]:
         """The parts of the product that are computed, each with up to this many rows in all."""

@@ -101,8 +101,12 @@ def _stand_in(
 
 
 def _limit_s(problem: GemmProblem, bindings: Sequence[Binding]) -> float:
-    names = ("m", "n", "k") if problem.format.has_row_groups else ("batch", "m", "n", "k")
-    multiply_adds = sum(math.prod(each.sizes[name] for name in names) for each in bindings)
+    names = ("m", "n") if problem.format.has_row_groups else ("batch", "m", "n")
+    multiply_adds = sum(
+        math.prod(each.sizes[name] for name in (*names, depth))
+        for each in bindings
+        for depth in ("k", *problem._added_sizes)
+    )
     return settings.trial_seconds() + multiply_adds / SLOWEST_MULTIPLY_ADDS_PER_S
 
 

@@ -11,6 +11,7 @@
 #include "ct/producer.cuh"
 #include "ct/scales.cuh"
 #include "ct/split_k.cuh"
+#include "ct/sum_producer.cuh"
 
 namespace ct {
 
@@ -40,9 +41,14 @@ __device__ __forceinline__ void consume(const typename G::Params* members, Stora
     const bool is_followed = G::kPingPong && scheduler.seek(unit + step);
     // Taking turns also keeps a group from running a lap ahead in the ring.
     if (G::kPingPong && unit >= step) named_wait(kTurn + group, 2 * kGroupThreads);
-    mainloop.run(acc, k_blocks, tile.end - tile.row, [&] {
+    const auto pass_turn = [&] {
       if (is_followed) named_arrive(kTurn + (group ^ 1), 2 * kGroupThreads);
-    });
+    };
+    if constexpr (G::kRescales) {
+      mainloop.run_rescaling(acc, k_blocks - scheduler.k_blocks_of(0), scheduler.k_blocks_of(0), pass_turn);
+    } else {
+      mainloop.run(acc, k_blocks, tile.end - tile.row, pass_turn);
+    }
     if constexpr (G::kPingPong) mainloop.cursor.skip(k_blocks);
 
     if constexpr (G::kSplitK > 1) {
@@ -70,7 +76,7 @@ __device__ __forceinline__ void gemm(const typename G::Params* members) {
   // All that comes before the first load adds to the kernel's time, so the warps share it out.
   Tile first_tile = {};
   if (warp < kProducerWarp && cute::elect_one_sync()) {
-    if (warp == kProducerWarp - 1) prefetch_operand_maps<G>(members);
+    if (warp == kProducerWarp - 1) G::kPairs > 1 ? prefetch_sum_maps<G>(members) : prefetch_operand_maps<G>(members);
     smem.init_barriers(warp, Fusion::kStagedBytes > 0);
   } else if (warp == kProducerWarp && !G::kGrouped) {
     first_tile = Scheduler<G>{members}.tile(Scheduler<G>::first_unit());
@@ -84,7 +90,13 @@ __device__ __forceinline__ void gemm(const typename G::Params* members) {
 
   if (warp >= kProducerWarp) {
     if constexpr (G::kConsumerRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<G::kProducerRegisters>();
-    if (warp == kProducerWarp && cute::elect_one_sync()) produce<G>(members, smem, first_tile);
+    if (warp == kProducerWarp && cute::elect_one_sync()) {
+      if constexpr (G::kPairs > 1) {
+        produce_sum<G>(members, smem, first_tile);
+      } else {
+        produce<G>(members, smem, first_tile);
+      }
+    }
     if constexpr (G::kScaled) {
       if (warp == kProducerWarp + 1) produce_scales<G>(members, smem, lane);
     }

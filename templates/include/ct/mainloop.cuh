@@ -63,15 +63,29 @@ struct MainLoop {
     }
   }
 
+  // For a sum whose added products have a scale. They come first, and their sum is scaled in fp32.
+  template <class Callback>
+  __device__ __forceinline__ void run_rescaling(Accumulators<G>& acc, uint32_t added_blocks, uint32_t own_blocks,
+                                                Callback all_issued) {
+    pipeline<kBlocks>(acc, added_blocks, 0, [] {});
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+#pragma unroll
+      for (int i = 0; i < Accumulators<G>::kValues; ++i) acc.values[block][i] *= G::kAddedScale;
+      pin(acc.values[block]);
+    }
+    pipeline<kBlocks, /*Continues*/ true>(acc, own_blocks, 0, all_issued);
+  }
+
  private:
   // Multiplies the first `Live` blocks. Each group of a grouped GEMM ends in a tile of its own, which
   // on average is half empty, so there a shorter loop is worth its code.
-  template <int Live, class Callback>
+  template <int Live, bool Continues = false, class Callback>
   __device__ __forceinline__ void pipeline(Accumulators<G>& acc, uint32_t k_blocks, int rows, Callback all_issued) {
     if constexpr (G::kGrouped && !G::kSwapped && Live > 0) {
       if (rows <= (Live - 1) * 64) return pipeline<Live - 1>(acc, k_blocks, rows, all_issued);
     }
-    uint32_t previous = issue<Live>(acc, false);
+    uint32_t previous = issue<Live>(acc, Continues);
 #pragma unroll 1
     for (uint32_t block = 1; block < k_blocks; ++block) {
       const uint32_t current = issue<Live>(acc, true);

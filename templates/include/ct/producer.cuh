@@ -43,6 +43,17 @@ __device__ __forceinline__ void prefetch_operand_maps(const typename G::Params* 
   }
 }
 
+// The other CTA's consumers still arrive on our barriers, so ours must outlive them.
+template <class G>
+__device__ __forceinline__ void wait_for_sharers(Storage<G>& smem, RingCursor<G::kStages>& cursor) {
+  if constexpr (G::kSharers > 1) {
+#pragma unroll 1
+    for (int stage = 0; stage < G::kStages; ++stage, cursor.step()) {
+      smem.empty[cursor.stage].wait(cursor.phase ^ 1);
+    }
+  }
+}
+
 // `tile` is the CTA's first, unless that depends on the groups' sizes.
 template <class G>
 __device__ __forceinline__ void produce(const typename G::Params* members, Storage<G>& smem, Tile tile) {
@@ -104,14 +115,7 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
     if (!scheduler.seek(unit)) break;
     tile = scheduler.tile(unit);
   }
-
-  if constexpr (G::kSharers > 1) {
-    // The other CTA's consumers still arrive on our barriers, so ours must outlive them.
-#pragma unroll 1
-    for (int stage = 0; stage < G::kStages; ++stage, cursor.step()) {
-      smem.empty[cursor.stage].wait(cursor.phase ^ 1);
-    }
-  }
+  wait_for_sharers(smem, cursor);
 }
 
 }  // namespace ct

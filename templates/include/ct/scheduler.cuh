@@ -75,9 +75,17 @@ struct Scheduler {
   }
 
   // Every split runs the same count. Blocks past the end of K load as zeros.
-  __device__ uint32_t k_blocks() const {
+  // In a sum of products, the depths of the further pairs follow the first's.
+  __device__ uint32_t k_blocks_of(int pair) const {
     constexpr uint32_t kSpan = G::kTileK * G::kSplitK;
-    return (members->depth + kSpan - 1) / kSpan;
+    return ((&members->depth)[pair] + kSpan - 1) / kSpan;
+  }
+
+  __device__ uint32_t k_blocks() const {
+    uint32_t total = 0;
+#pragma unroll
+    for (int pair = 0; pair < G::kPairs; ++pair) total += k_blocks_of(pair);
+    return total;
   }
 
   __device__ int first_k() const { return G::kSplitK > 1 ? split() * k_blocks() * G::kTileK : 0; }
