@@ -153,6 +153,29 @@ def is_training(graph: Any) -> bool:
     return any(each.name.startswith(("primals_", "tangents_")) for each in inputs)
 
 
+def may_be_recomputed(node: Any) -> bool:
+    """Whether a checkpoint or a memory budget may have both passes compute a GEMM of forward."""
+    if getattr(node.meta.get("recompute"), "name", "").endswith("RECOMPUTE"):
+        return True
+    budgets = (
+        __getattr__("functorch_config").activation_memory_budget,
+        node.meta.get("memory_budget", 1),
+        (node.meta.get("custom") or {}).get("_region_activation_memory_budget", 1),
+    )
+    return bool(min(budgets) < 1 and node.meta.get("partitioner_tag") != "is_backward")
+
+
+def mm_plus_mm_alpha(node: Any) -> Any:
+    """For the node that Inductor's pattern makes of `add(mm, mm)`, that addition's `alpha`.
+
+    None for any other node.
+    """
+    is_lowering = hasattr(node.target, "_inductor_lowering_function")
+    if not is_lowering or node.target.__name__ != "mm_plus_mm":
+        return None
+    return node.target.args[0].output_node().kwargs.get("alpha", 1)
+
+
 def update_output_strides(graph: Any, revised: Callable[[Any, Any], Any]) -> None:
     """Inductor notes each output's strides before the post-grad passes, and later enforces them."""
     output = graph.output_node()

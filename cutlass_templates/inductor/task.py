@@ -121,6 +121,8 @@ class Task:
     def title(self) -> str:
         """The sizes, type and layout, as in "16x(2048+1024)x1024 bf16 rc"."""
         sizes = {name: str(size) for name, size in self.problem.sizes().items()}
+        if self.problem._added_k:
+            sizes["k"] = self.problem._depth_text
         if self.siblings.sizes:
             sizes[self.siblings.axis] = f"({'+'.join(map(str, self.siblings.sizes))})"
         if sizes["batch"] == "1":

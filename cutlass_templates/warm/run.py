@@ -56,7 +56,7 @@ class _Builds:
 
     def start(self, tuning: plan.Tuning) -> list[_Build]:
         template = tuning.template
-        form = template.problem.to_json() | dict.fromkeys(("batch", "m", "n", "k"))
+        form = template.problem.with_free_sizes().to_json()
         siblings = (template._siblings.axis, template._siblings.count)
         known = self._by_form.setdefault(digest(form, siblings), {})
         for config in (configs := tuning.configs):

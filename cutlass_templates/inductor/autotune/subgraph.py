@@ -76,8 +76,8 @@ class Subgraph:
             for name, argument in zip(names, itertools.cycle(task.problem.inputs)):
                 while name in statements and getattr(statements[name].target, "is_view", False):
                     name = statements[name].args[0]
-                if argument.dims == ("k", "n"):
-                    result[name] = int(task.problem.k)
+                if argument.role in ("operand", "addend") and argument.dims[1] == "n":
+                    result[name] = int(task.problem._declared_sizes[argument.dims[0]])
         return result
 
     def _needed(self, side: Side) -> dict[Name, Assignment]:
