@@ -1,4 +1,4 @@
-"""The arguments of torch's scaled, integer, grouped and sparse products, in one form."""
+"""The arguments of scaled, integer, grouped and sparse products, and sums, in one form."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from cutlass_templates.errors import CantImplementError, require
 from cutlass_templates.inductor.fallback import require_worth_building
-from cutlass_templates.inductor.graph import nodes, norms, semi_structured, shapes
+from cutlass_templates.inductor.graph import nodes, norms, semi_structured, shapes, sums
 from cutlass_templates.inductor.graph.schemas import arguments
 from cutlass_templates.runtime.cusparselt import has_whole_blocks
 from cutlass_templates.spec.dtypes import DTYPES
@@ -126,6 +126,11 @@ def product_of(gemm: Node) -> Product:
         return Product(sparse.bias, fields=(("sparse", True), ("out_layout", sparse.out_layout)))
     bias: Any = gemm.args[0] if len(gemm.args) == 3 else None
     alpha, beta, norm = gemm.kwargs.get("alpha", 1), gemm.kwargs.get("beta", 1), norms.left_to(gemm)
+    if total := sums.stood_for(gemm):
+        pairs = [nodes.operands(each) for each in total.added]
+        fields = {"_added_k": tuple(_shape(a)[-1] for a, _ in pairs), "_added_scale": total.scale}
+        extras = tuple(Extra(operand) for pair in pairs for operand in pair)
+        return Product(bias, alpha, beta, extras=extras, fields=tuple(fields.items()))
     gains = (Extra(norm.gain),) if isinstance(norm, norms.RowNorm) and norm.gain else ()
     return Product(bias, alpha, beta, extras=gains, norm=norm)
 

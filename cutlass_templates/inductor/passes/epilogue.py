@@ -14,7 +14,7 @@ from cutlass_templates.compat import config
 from cutlass_templates.errors import BuildError, CantImplementError
 from cutlass_templates.inductor.autotune import selection
 from cutlass_templates.inductor.fallback import runs_hoppers_kernels
-from cutlass_templates.inductor.graph import effects, nodes, products, reductions, shapes
+from cutlass_templates.inductor.graph import effects, nodes, products, reductions, shapes, sums
 from cutlass_templates.inductor.graph.nodes import aten
 from cutlass_templates.inductor.passes import matcher
 from cutlass_templates.inductor.passes.region import Region
@@ -106,6 +106,10 @@ def _inputs(region: Region) -> Iterator[Value]:
             yield extra.node
 
 
+def _users_gemms(gemm: Node) -> list[Node]:
+    return total.gemms if (total := sums.stood_for(gemm)) else [gemm]
+
+
 def rewrite_of(task: Task, regions: Sequence[Region], cat: Node | None = None) -> Rewrite:
     """One call for these regions. `cat` is the node that the task's packed outputs stand for."""
     readers = [
@@ -120,8 +124,8 @@ def rewrite_of(task: Task, regions: Sequence[Region], cat: Node | None = None) -
     call = Call(
         task,
         tuple(value for region in regions for value in _inputs(region)),
-        tuple(gemm for region in regions for gemm in region.gemms),
-        nodes.symbolic_sizes(regions[0].gemms[0]),
+        tuple(x for region in regions for gemm in region.gemms for x in _users_gemms(gemm)),
+        frozenset().union(*map(nodes.symbolic_sizes, _users_gemms(regions[0].gemms[0]))),
     )
     results = {
         node: _result(result, node, shape, regions)
@@ -181,6 +185,7 @@ def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:
         if has_kernels(larger.calls[0]):
             yield replace(larger, smaller=(rewrite,))
     is_plain = region.members == (gemm,) and nodes.op_name(gemm) in CHOICE_OPS
+    is_plain = is_plain and not sums.stood_for(gemm)
     is_fixed = "m" not in rewrite.calls[0].symbolic and nodes.WAS_A_SUM not in gemm.meta
     is_fixed = is_fixed and nodes.PADDING not in gemm.meta
     if not (is_plain and is_fixed and can_be_a_choice()):

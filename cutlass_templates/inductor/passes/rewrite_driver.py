@@ -23,6 +23,7 @@ from cutlass_templates.inductor.passes import (
     matcher,
     norm,
     splice,
+    sums,
 )
 from cutlass_templates.inductor.passes.covering import Pass
 from cutlass_templates.inductor.passes.rewrite import Call, Rewrite
@@ -31,6 +32,7 @@ from cutlass_templates.inductor.passes.rewrite import Call, Rewrite
 STAGES: Sequence[Sequence[Pass]] = (
     (norm.propose,),
     (heads.propose,),
+    (sums.propose,),
     (gated.propose,),
     (horizontal.propose, epilogue.propose),
 )
