@@ -30,6 +30,7 @@ from cutlass_templates.inductor.passes import (
     attention_masks,
     early_b,
     fusion,
+    mm_plus_mm,
     padding,
     recording,
     row_masks,
@@ -70,6 +71,7 @@ class CutlassPass(_INFERENCE_AWARE or CustomGraphPass):  # type: ignore[misc]
                 each(graph, is_inference=is_inference)
             else:
                 each(graph)
+        mm_plus_mm.keep_alphas(graph)
         checkpoint, failures = Checkpoint(graph), list[str]()
         with falling_back("the graph", failures), keeping_workers(), returning_memory():
             choices.install(_is_active)

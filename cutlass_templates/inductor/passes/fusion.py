@@ -27,6 +27,7 @@ from cutlass_templates.inductor.passes import (
     extraction,
     gemv,
     grouped_query,
+    mm_plus_mm,
     padding,
     residual,
     rewrite_driver,
@@ -170,6 +171,7 @@ def fuse(graph: Graph) -> None:
     shared_masks.share(graph)
     grouped_query.drop_repeats(graph)
     gemv.recompose(graph)
+    mm_plus_mm.split(graph)
     residual.mark(graph)
     _remove_padding(graph, policy)
     with falling_back("the graph", []):

@@ -6,15 +6,18 @@ from torch.fx import Graph, Node
 
 from cutlass_templates.inductor.autotune import benchmark
 from cutlass_templates.inductor.graph import nodes, shapes
+from cutlass_templates.inductor.graph.sums import partners
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.inductor.passes import (
     epilogue,
     extraction,
     gemv,
     grouped_query,
+    mm_plus_mm,
     padding,
     residual,
     rewrite_driver,
+    sums,
     unsupported,
 )
 from cutlass_templates.inductor.passes.rewrite import Call, Rewrite
@@ -69,15 +72,25 @@ def _prepared(original: Graph) -> Graph:
     graph = nodes.copy_of(original)
     grouped_query.assume_dropped(graph)
     gemv.recompose(graph)
+    mm_plus_mm.split(graph)
     padding.remove(graph)
     return graph
 
 
-def note_graph(original: Graph) -> None:
+def _note_forms(original: Graph) -> None:
     """A residual's type depends on which rewrites win, so the 16-bit forms are noted too."""
     graph = _prepared(original)
-    unsupported.record_all(graph, "left to the baseline, since it is being recorded")
     is_marked = residual.mark(graph)
     rewrite_driver.run(graph, _Recording())
     if is_marked:
         rewrite_driver.run(_prepared(original), _Recording())
+
+
+def note_graph(original: Graph) -> None:
+    """The GEMMs of a sum that loses may be fused in other ways, which are noted too."""
+    graph = _prepared(original)
+    unsupported.record_all(graph, "left to the baseline, since it is being recorded")
+    _note_forms(original)
+    if any(map(partners, nodes.gemms_in(graph))):
+        with sums.left_apart():
+            _note_forms(original)
