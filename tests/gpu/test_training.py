@@ -38,7 +38,7 @@ class StackedGeGlu(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("build", "launches"), [(Gelu, 6), (Checkpointed, 7), (SwiGlu, 7), (StackedGeGlu, 6)]
+    ("build", "launches"), [(Gelu, 6), (Checkpointed, 7), (SwiGlu, 6), (StackedGeGlu, 6)]
 )
 def test_a_step_under_autocast_is_as_close_to_fp32_as_eager(build, launches, setting):
     setting("FORCE", 1)

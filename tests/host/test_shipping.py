@@ -14,6 +14,7 @@ from tests.block_models import Blocks, block_inputs, error
 from tests.convolution_models import BIAS, FILTERS, IMAGE
 from tests.host.helpers import command, snapshot
 from tests.host.stand_in import StandIn, ints
+from tests.sum_models import LORA, ROWS, lora
 
 WEIGHTS = [ints(*shape) for shape in ((32, 16), (16, 16), (64, 32), (8, 32))]
 
@@ -61,6 +62,30 @@ def ship(gpu, tmp_path, capsys, setting):
         log.counters.clear()
 
     return do
+
+
+def run_sums():
+    """The LoRA layers' bases are siblings, should their sums lose."""
+
+    def function(x, w, v, a, b, *pairs):
+        return lora(x, w, a, b), lora(x, v, a, b), pairs[0] @ pairs[1] + pairs[2] @ pairs[3]
+
+    torch.compiler.reset()
+    dispatch.programs_of.cache_clear()
+    dispatch._runners.cache_clear()
+    inputs = [ints(*shape, seed=i) for i, shape in enumerate((*LORA[:2], *LORA[1:], *ROWS))]
+    with fresh_cache():
+        found = torch.compile(function, backend="cutlass")(*inputs)
+    torch.testing.assert_close(found, function(*inputs), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("wins", [True, False])
+def test_a_frozen_process_has_its_sums_and_what_stands_in_for_them(gpu, ship, wins):
+    gpu.ours_us = lambda task, against: (1.0 if wins else 11.0) if task.problem._added_k else 9.0
+    ship(run_sums)
+    run_sums()
+    assert sum(bool(each._added_k) for each in gpu.problems) == 3 * wins
+    assert not log.counters
 
 
 @pytest.mark.parametrize("loser", [None, "siblings", "stacked"])
