@@ -171,7 +171,7 @@ def fuse(graph: Graph) -> None:
     shared_masks.share(graph)
     grouped_query.drop_repeats(graph)
     gemv.recompose(graph)
-    mm_plus_mm.split(graph)
+    mm_plus_mm.split(graph, policy.require)
     residual.mark(graph)
     _remove_padding(graph, policy)
     with falling_back("the graph", []):

@@ -1,10 +1,13 @@
 """Takes Inductor's `mm_plus_mm` apart, so that the passes can see its two GEMMs."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
 from cutlass_templates import compat
+from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor.graph import nodes, shapes
 from cutlass_templates.inductor.graph.nodes import aten
 from cutlass_templates.inductor.passes import sums
@@ -56,8 +59,16 @@ def keep_alphas(graph: Graph) -> None:
         _split(node)
 
 
-def split(graph: Graph) -> None:
-    """Those that we have no sum for are put back, since Triton has a template for them."""
-    found = [*map(_split, [x for x in graph.nodes if compat.mm_plus_mm_alpha(x) == 1])]
+def split(graph: Graph, require: Callable[[Node], None]) -> list[Node]:
+    """Gives the new GEMMs. `require` is the policy's.
+
+    A node that we have no sum for stays whole, since Triton has a template for it.
+    """
+    found = []
+    for node in [x for x in graph.nodes if compat.mm_plus_mm_alpha(x) == 1]:
+        with contextlib.suppress(CantImplementError):
+            require(node)
+            found.append(_split(node))
     for parts in [each for each in found if not sums.is_in_a_sum(each.gemms[0])]:
         _join(parts)
+    return [gemm for parts in found for gemm in parts.gemms if not compat.is_erased(gemm)]

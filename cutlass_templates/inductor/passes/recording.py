@@ -13,6 +13,7 @@ from cutlass_templates.inductor.passes import (
     extraction,
     gemv,
     grouped_query,
+    matcher,
     mm_plus_mm,
     padding,
     residual,
@@ -72,7 +73,9 @@ def _prepared(original: Graph) -> Graph:
     graph = nodes.copy_of(original)
     grouped_query.assume_dropped(graph)
     gemv.recompose(graph)
-    mm_plus_mm.split(graph)
+    for gemm in mm_plus_mm.split(graph, _Recording().require):  # the lowering will not meet it
+        if "m" not in nodes.symbolic_sizes(gemm) and epilogue.can_be_a_choice():
+            note_plain(Task(matcher.alone(gemm, emulate_casts=False).problem))
     padding.remove(graph)
     return graph
 
