@@ -98,10 +98,9 @@ def test_a_residual_sum_stays_in_fp32(gpu):
 
 
 def test_a_seventh_product_is_an_input(gpu):
-    rewritten(
-        lambda w, *x: sum((a @ w for a in x[1:]), x[0] @ w), *inputs_of([ROWS[1], *[ROWS[0]] * 7])
-    )
-    assert [len(each._added_k) for each in summed(gpu)] == [5]
+    rewritten(lambda w, *x: sum(a @ w for a in x), *inputs_of([ROWS[1], *[ROWS[0]] * 7]))
+    assert depths() == ["+".join(["64"] * 6)]
+    assert "x0[m,n]" in summed(gpu)[0].epilogue
 
 
 def mutating(a, b, c, d):
@@ -178,7 +177,7 @@ def test_mm_plus_mm_keeps_the_alpha_that_inductor_drops(gpu):
 
 def test_every_size_may_be_symbolic(gpu):
     def function(x, w, h, v, y):
-        return F.linear(x, w) + y + F.linear(h, v), x.flatten(0, 1).T @ y.flatten(0, 1)
+        return F.linear(x, w) + y + F.linear(h, v) + x.shape[1]
 
     def weights_gradient(x, y, h, z):
         return x.T @ y + h.T @ z

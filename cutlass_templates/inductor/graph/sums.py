@@ -79,7 +79,9 @@ def _terms(node: Node) -> list[Term]:
         found = [(node.args[0], 1), (node.args[1], _SIGNS[node.target] * _factor(node, "alpha"))]
     elif _is_product(node) and len(node.args) == 3:
         found = [(node.args[0], _factor(node, "beta"))]
-    is_linear = all(isinstance(x, Node) and _is_number(scale) for x, scale in found)
+    found = [(x, scale) for x, scale in found if x != 0]  # Python's `sum` starts from 0
+    are_tensors = all(isinstance(x, Node) and nodes.value(x) is not None for x, _ in found)
+    is_linear = are_tensors and all(_is_number(scale) for _, scale in found)
     return [Term(*each) for each in found] if is_linear else []
 
 

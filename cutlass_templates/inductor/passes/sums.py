@@ -104,7 +104,7 @@ def _require_summable(gemm: Node) -> None:
 
 
 def _joined(group: Sequence[Node], other: Node) -> Sum:
-    """Raises CantImplementError unless `other` can join these GEMMs."""
+    """Raises CantImplementError unless `other` can join these earlier GEMMs."""
     _require_summable(other)
     own, its = (products.plain_problem(x) for x in (group[0], other))
     require(
@@ -112,8 +112,8 @@ def _joined(group: Sequence[Node], other: Node) -> Sum:
         and (own.dtype, own.layout) == (its.dtype, its.layout),
         "the products differ in shape, type or layout",
     )
-    *earlier, last = gemms = sorted([*group, other])
-    if (total := sums.sum_of(gemms)) is None or not 1 / _MAX_SCALE < abs(total.scale) < _MAX_SCALE:
+    total = sums.sum_of([*group, other])
+    if total is None or not 1 / _MAX_SCALE < abs(total.scale) < _MAX_SCALE:
         raise CantImplementError("one product must have no scale, and the others a common one")
     require(effects.are_together(total.members), "an effect lies between them")
     is_plain = all(shapes.is_contiguous(nodes.value(x)) for x in total.members)
@@ -122,7 +122,7 @@ def _joined(group: Sequence[Node], other: Node) -> Sum:
     require(not is_pinned, "it must round as eager does")
     is_fp16 = nodes.value(total.members[-1]).dtype == torch.float16
     require(not (is_fp16 and total.others), "fp16 could overflow in another order of its terms")
-    require(not sums.would_hold_memory(earlier, last), "its operands would have to stay in memory")
+    require(not sums.would_hold_memory(group, other), "its operands would have to stay in memory")
     return total
 
 
