@@ -82,9 +82,11 @@ struct Scheduler {
   }
 
   __device__ uint32_t k_blocks() const {
-    uint32_t total = 0;
+    uint32_t total = k_blocks_of(0);
+    if constexpr (G::kPairs > 1) {
 #pragma unroll
-    for (int pair = 0; pair < G::kPairs; ++pair) total += k_blocks_of(pair);
+      for (int pair = 1; pair < G::kPairs; ++pair) total += k_blocks_of(pair);
+    }
     return total;
   }
 
