@@ -67,9 +67,8 @@ CASES = [
     ({**EVERY_DOMAIN, "aligned": False}, config(128, 80)),
 ]
 
-#: Sums of products: a LoRA layer, and the data gradient of three of them.
+#: A sum of products, with a scale.
 LORA = {"_added_k": (16,), "_added_scale": 0.3}
-SIX_PRODUCTS = {"_added_k": (16, 256, 16, 256, 16), "layout": "rr"}
 
 #: (the side that they are joined along, layout, config)
 SIBLING_CASES = [

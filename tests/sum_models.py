@@ -97,11 +97,3 @@ class LoraMlp(nn.Module):
 
     def forward(self, x):
         return self.down(F.silu(self.gate(x)) * self.up(x))
-
-
-def step(run, model, x, under_autocast=True):
-    """The result, and the gradients of the input and of the factors."""
-    with torch.autocast(x.device.type, torch.bfloat16, under_autocast):
-        y = run(x)
-    leaves = [x, *(each for each in model.parameters() if each.requires_grad)]
-    return y, *torch.autograd.grad(y.double().square().sum(), leaves)

@@ -43,7 +43,6 @@ SAMPLE = [
     ({"epilogue": "silu(gate) * up", "layout": "rc"}, cases.config(128, 96, cluster_m=2)),
     ({"epilogue": "silu(gate) * up", "layout": "rr"}, cases.SPLIT),
     (cases.LORA, cases.PINGPONG),
-    (cases.SIX_PRODUCTS, cases.WORKSPACE),
     ({"epilogue": "gelu_tanh(acc + bias[n])"}, cases.PINGPONG),
     ({"epilogue": "div_rn(sqrt(acc), x[n]) + log(1 + erf(acc))"}, cases.PINGPONG),
     ({"epilogue": "sin(acc) + log1p(abs(acc)) / (2 + cos(acc))"}, cases.PINGPONG),

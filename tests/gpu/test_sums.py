@@ -35,13 +35,21 @@ def test_each_form_of_sum_is_exact():
     assert our_launches(lambda: compiled(inputs)) == sums_in_report() == len(names)
 
 
+def step(run, model, x, under_autocast=True):
+    """The result, and the gradients of the input and of the factors."""
+    with torch.autocast(x.device.type, torch.bfloat16, under_autocast):
+        y = run(x)
+    leaves = [x, *(each for each in model.parameters() if each.requires_grad)]
+    return y, *torch.autograd.grad(y.double().square().sum(), leaves)
+
+
 def test_a_lora_step_is_as_close_to_fp64_as_eager():
     model = sum_models.LoraMlp(256, 512).cuda()
     x = torch.randn(2, 100, 256, device="cuda").bfloat16().requires_grad_()
     exact = copy.deepcopy(model).double()
-    truth = sum_models.step(exact, exact, x.double(), under_autocast=False)
-    found = sum_models.step(torch.compile(model, backend="cutlass"), model, x)
-    for ours, eager, true in zip(found, sum_models.step(model, model, x), truth, strict=True):
+    truth = step(exact, exact, x.double(), under_autocast=False)
+    found = step(torch.compile(model, backend="cutlass"), model, x)
+    for ours, eager, true in zip(found, step(model, model, x), truth, strict=True):
         assert (ours - true).norm() <= 1.2 * (eager - true).norm()
     assert sum("+" in x.gemm.split()[0].rpartition("x")[2] for x in ct.report() if x.kernel) == 5
 

@@ -2,6 +2,8 @@
 // another, the first pair last, so the consumers see one long K. A split takes a slice of each.
 #pragma once
 
+#include <cstddef>
+
 #include "ct/producer.cuh"
 
 namespace ct {
@@ -19,6 +21,9 @@ __device__ __forceinline__ void prefetch_sum_maps(const typename G::Params* para
 template <class G>
 __device__ __forceinline__ void produce_sum(const typename G::Params* params, Storage<G>& smem, Tile tile) {
   static_assert(G::kMembers == 1 && G::kProducts == 1 && !G::kGrouped);
+  using Params = typename G::Params;
+  static_assert(offsetof(Params, lhs0_1) == offsetof(Params, lhs0) + kMapsPerPair<G> * sizeof(CUtensorMap));
+  static_assert(offsetof(Params, depth_1) == offsetof(Params, depth) + sizeof(int));
   Scheduler<G> scheduler{params};
   const int rank = scheduler.rank();
   uint32_t unit = scheduler.first_unit();
