@@ -67,6 +67,9 @@ CASES = [
     ({**EVERY_DOMAIN, "aligned": False}, config(128, 80)),
 ]
 
+#: A sum of products, with a scale.
+LORA = {"_added_k": (16,), "_added_scale": 0.3}
+
 #: (the side that they are joined along, layout, config)
 SIBLING_CASES = [
     *(("n", "rc", each) for each in (PINGPONG, COOPERATIVE, WORKSPACE, SWAPPED_SPLIT)),
