@@ -12,6 +12,8 @@ _INTERVAL = "cutlass_templates_interval"
 _KNOWN_NAMESPACES = ("aten", "prims", "cutlass_templates", "semi_structured")
 #: These take their seed as an argument.
 _SEEDED = ("prims::inductor_random", "prims::inductor_randint", "prims::inductor_lookup_seed")
+#: The one draw that gives a graph the seeds of all those. Inductor puts it before their first.
+_SEEDS = "prims::inductor_seeds"
 #: The keys of `meta["custom"]` that say where a node runs and allocates.
 _PLACEMENT = ("stream", "mempool", "mempool_device")
 
@@ -24,6 +26,12 @@ def has_effect(node: Node) -> bool:
     return isinstance(target, compat.HigherOrderOperator)
 
 
+def _is_barrier(node: Node) -> bool:
+    """The draw of the seeds reads no tensor, so no rewrite moves it, and pure work may pass it."""
+    is_seeds = isinstance(node.target, compat.OpOverload) and node.target.name() == _SEEDS
+    return has_effect(node) and not is_seeds
+
+
 def interval(node: Node) -> int:
     """How many effects there are up to this node. No rewrite changes that, so it is kept."""
     unknown = []
@@ -32,7 +40,7 @@ def interval(node: Node) -> int:
         node = node.prev
     count: int = node.meta.get(_INTERVAL, 0)
     for each in reversed(unknown):
-        each.meta[_INTERVAL] = count = count + has_effect(each)
+        each.meta[_INTERVAL] = count = count + _is_barrier(each)
     return count
 
 
