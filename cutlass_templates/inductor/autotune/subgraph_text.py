@@ -25,6 +25,7 @@ from cutlass_templates.inductor.task import Task
 _OTHER_FUSIBLE = (
     *("cat", "constant_pad_nd", "full", "iota", "rev"),
     *("select_scatter", "slice_scatter"),
+    *("inductor_lookup_seed", "inductor_random"),
 )
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
