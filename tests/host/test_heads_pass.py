@@ -122,14 +122,14 @@ def test_a_step_that_is_read_elsewhere_ends_the_epilogue(gpu):
 
 
 @pytest.mark.parametrize("qk_norm", [False, True])
-def test_training_fuses_a_rotation_but_no_norm_that_backward_reads(gpu, qk_norm):
+def test_training_stores_the_product_only_for_a_qk_norm(gpu, qk_norm):
     block, inputs = Block(qk_norm=qk_norm).bfloat16(), block_inputs(2, 5)
     weights, results = [each.weight for each in block.qkv], []
     for run in (block.project, torch.compile(block.project, backend="cutlass")):
         outputs = run(*inputs)
         results.append(torch.autograd.grad(outputs, weights, [ints(*x.shape) for x in outputs]))
     assert error(results[1], [each.double() for each in results[0]]) < 0.03
-    assert any(each.graph.has_heads for each in gpu.problems) != qk_norm
+    assert [len(x.outputs) for x in gpu.problems if x.graph.has_heads] == [1 + qk_norm]
 
 
 def test_it_is_passed_over_if_the_plain_launch_saves_more(gpu):

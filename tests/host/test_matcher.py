@@ -77,7 +77,7 @@ def test_the_cast_before_a_large_norm_stays_with_the_norm(gpu, monkeypatch):
 def test_a_tail_that_stores_more_is_left_to_the_reductions_that_read_it(gpu):
     def function(a, w, other, scale):
         y = a @ w + other
-        return (y * scale).view(16, 4, 4).sum(1), (y * a).sum(0)
+        return (y * scale).view(16, 4, 4).sum(1), (y * a).sum(1)
 
     rewritten(function, A, W, SQUARE, BIAS)
     assert [problem.epilogue for problem in gpu.problems] == ["bf16(acc) + x0[m,n]"]

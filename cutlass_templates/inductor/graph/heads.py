@@ -111,6 +111,11 @@ class HeadTrace:
                     queued.add(user)
                     heapq.heappush(heap, user)
 
+    def is_statistic(self, node: Node) -> bool:
+        """Whether it has one value for each head, as a norm's factor does."""
+        shape = self.steps[self.positions[node]].shape
+        return bool(shape) and math.prod(shape) == 1
+
     def _add(self, step: Step) -> Earlier:
         self.steps.append(step)
         return Earlier(len(self.steps) - 1)

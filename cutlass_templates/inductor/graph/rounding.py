@@ -90,6 +90,19 @@ def keep_stores(delayed: Node, call: Node) -> None:
             base.meta[STORE_AT_ONCE] = True
 
 
+def store_once(operand: Node) -> None:
+    """For A or B of one of our calls, such as a weight that autocast casts and backward reads too.
+
+    Inductor stores what its own GEMMs read. Our call would get a copy, beside the other readers'.
+    """
+    base, is_shared = operand, len(operand.users) > 1
+    while nodes.is_reshape(base) or base.target is nodes.aten.permute.default:
+        base = base.all_input_nodes[0]
+        is_shared = is_shared or len(base.users) > 1
+    if is_shared and (nodes.is_elementwise(base) or nodes.op_name(base) == "cat"):
+        operand.meta[STORE_AT_ONCE] = True
+
+
 def _magnifies(reader: Node) -> bool:
     """`1 + exp(x)`, as in SiLU and softplus, is no more sensitive than x itself."""
     if (name := nodes.op_name(reader)) != "exp":

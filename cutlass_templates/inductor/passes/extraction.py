@@ -25,6 +25,8 @@ from cutlass_templates.inductor.passes.rewrite import Op, Rewrite, fake_value
 _MAX_NEIGHBOURS = 64
 #: Bounds each search, so that extraction stays linear in the size of the graph.
 _MAX_VISITS = 1024
+#: From a draw to its mask: a cast, a comparison, and perhaps a scale and some views.
+_MAX_MASK_STEPS = 8
 #: A view is followed to its base unless the base has this many times its values.
 _MAX_BASE_RATIO = 4
 
@@ -38,10 +40,11 @@ class _Cut:
         views = nodes.reached(rewrite.subgraph, lambda x: x < last and nodes.is_view(x))
         self.inside = {*views, *rewrite.results}
         self._add_absorbed({*map(nodes.without_views, rewrite.sources)})
-        for source in filter(self._is_never_stored, rewrite.sources):
-            self._add_kernel_of(source)
+        for source in rewrite.sources:
+            if self._is_never_stored(source) or self._is_mask(source):
+                self._add_kernel_of(source)
         products = {x for x in rewrite.results if nodes.is_gemm(nodes.without_views(x))}
-        self.inside.update(self._readers(set(rewrite.results) - products))
+        self.inside.update(self._readers({*rewrite.results, *rewrite.recomputed} - products))
         # Both sides store a bare product. Only a Triton template's epilogue can avoid that.
         # But with no padding of N, its readers meet other strides.
         _, columns = self._gemm.meta.get(nodes.PADDING, (0, 0))
@@ -85,6 +88,16 @@ class _Cut:
             return False
         found, result = (shapes.hint(nodes.value(x).numel()) for x in (base, self._gemm))
         return found >= result
+
+    def _is_mask(self, source: Node) -> bool:
+        """Whether it is drawn at random. The baseline draws it in the kernel that applies it."""
+        waiting = [source]
+        for node in itertools.islice(waiting, _MAX_MASK_STEPS):
+            if self._can_fuse(node) and nodes.op_name(node) == "inductor_random":
+                return True
+            if self._can_fuse(node) and (nodes.is_elementwise(node) or nodes.is_view(node)):
+                waiting += node.all_input_nodes
+        return False
 
     def _add_kernel_of(self, source: Node) -> None:
         """Its producers and their other readers, one of whose kernels may store it for us."""
@@ -218,7 +231,7 @@ def extract(rewrite: Rewrite) -> Subgraph:
             fake_value(op)
         ),  # a graph computes it once, not once a layer
     )
-    replaced = {*rewrite.subgraph, *rewrite.results}
+    replaced = {*rewrite.subgraph, *rewrite.results} - rewrite.recomputed
     for node in ordered:
         if node not in replaced and any(x in after for x in node.all_input_nodes):
             after[node] = copy(node, after)

@@ -2,6 +2,9 @@
 
 The GEMMs that share an A run as siblings. Their one epilogue asks where its column lies, so Q and K
 are rotated, each with a gain of its own, and V is not.
+
+The backward pass of a QK-norm reads its input and each head's factor. The launch then stores that
+input too, and Inductor computes the factors from it.
 """
 
 import contextlib
@@ -25,6 +28,7 @@ from cutlass_templates.inductor.passes.translation import Absorb, Rules, Transla
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.spec.epilogue.expression import unparse
 from cutlass_templates.spec.epilogue.ir import Builder, Epilogue
+from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import MAX_SIBLINGS, Siblings
 
 _REFUSALS = (CantImplementError, InvalidInputError)
@@ -32,7 +36,7 @@ _REFUSALS = (CantImplementError, InvalidInputError)
 
 @dataclass(frozen=True)
 class _Member:
-    #: Its one output is the head view, which stands for `last`.
+    #: Its first output is the head view, which stands for `last`.
     region: Region
     #: The epilogue up to the head view.
     before: Epilogue
@@ -41,18 +45,32 @@ class _Member:
     order: tuple[int, ...] = ()
 
 
+def _recomputed(trace: HeadTrace, steps: Sequence[Node]) -> frozenset[Node]:
+    """The steps before the last that Inductor must compute too, for their other readers.
+
+    That pays only if it need not store them whole.
+    """
+    for step in filter(rounding.is_stored, steps[:-1]):
+        is_view = nodes.without_views(step) is nodes.without_views(trace.view)
+        require(is_view or trace.is_statistic(step), "one of its steps must be stored")
+    return matcher.still_read(steps[:-1], steps)
+
+
 def _member(
     gemm: Node, grown: Sequence[Node], trace: HeadTrace, last: Node, translated: Translated
 ) -> _Member:
     view, dtype = trace.view, shapes.dtype_name(nodes.value(last).dtype)
     before = matcher.leading_to(view, grown)
-    members = (*before, *matcher.leading_to(last, list(trace.positions))[1:])
-    require(outputs_of(members) == ((last,),), "its steps are read elsewhere, as in training")
+    steps = matcher.leading_to(last, list(trace.positions))
+    members, recomputed = (*before, *steps[1:]), _recomputed(trace, steps)
+    kept = [x for x in outputs_of(members, recomputed) if x != (last,)]
     require(not rounding.is_magnified(last) or rounding.is_stored(last), "its rounding would show")
     require(not nodes.has_strided_reader(last), "a reader depends on its strides")
-    translation = Translation([gemm], before, Absorb.CASTS, Rules(emulates_casts=False))
+    rules = Rules(emulates_casts=False, recomputed=recomputed)
+    translation = Translation([gemm], before, Absorb.CASTS, rules)
     builder, value = translation.builder, translation.member(view)
-    graph = builder.finish(builder.copy(translated.graph, value))
+    stored = [translation.output(own[0]) for own in kept]
+    graph = builder.finish([*builder.copy(translated.graph, value), *(x for x, _ in stored)])
     sources: dict[str, broadcast.Source | Op] = dict(translation.sources)
     tensors = {name: each.node for name, each in translation.sources.items()}
     outside = {position: each for each, position in trace.outside.items()}
@@ -63,11 +81,11 @@ def _member(
     problem = replace(
         products.plain_problem(gemm),
         epilogue=unparse(graph),
-        out_dtype=(dtype,),
+        out_dtype=(dtype, *(shapes.dtype_name(x) for _, x in stored)),
         input_dtypes={x: shapes.dtype_name(nodes.value(tensors[x]).dtype) for x in names},
     )
     shapes.check_types(problem)
-    region = Region(problem, (gemm,), members, tuple(sources[x] for x in names), ((view,),))
+    region = Region(problem, (gemm,), members, tuple(sources[x] for x in names), ((view,), *kept))
     plain = builder.finish([builder.without_rounding(value, dtype)])
     return _Member(region, plain, last, trace.orders[last])
 
@@ -103,15 +121,31 @@ def _beside(first: _Member, gemm: Node) -> _Member | None:
     return None
 
 
+def _types(problem: GemmProblem) -> list[str]:
+    return [each.dtype.name for each in problem.outputs if each.dtype]
+
+
+def _without_epilogue(region: Region) -> Region:
+    first = _types(region.problem)[:1]
+    problem = replace(region.problem, epilogue=None, input_dtypes={}, out_dtype=first)
+    return replace(region, problem=problem)
+
+
 def _joined(members: Sequence[_Member]) -> tuple[Task, list[Region]]:
-    """A member is given another's table or gain for each that it does not read."""
+    """A member is given another's table or gain for each that it does not read.
+
+    It also computes another's output for each that it lacks, and nothing reads that.
+    """
     regions = [each.region for each in members]
     if len(regions) == 1:
         return Task(regions[0].problem), regions
     sizes, builder = tuple(int(each.problem.n) for each in regions), Builder()
     builder.norm = regions[0].problem.graph.norm
-    values = [builder.copy(each.problem.graph)[0] for each in regions]
-    graph = builder.finish([by_runs(builder, [*zip(values, sizes, strict=True)])])
+    values = [builder.copy(each.problem.graph) for each in regions]
+    most = max(values, key=len)
+    outputs = zip(*([*own, *most[len(own) :]] for own in values), strict=True)
+    graph = builder.finish([by_runs(builder, [*zip(x, sizes, strict=True)]) for x in outputs])
+    fullest = regions[values.index(most)].problem
     own = [
         {x.name: source for x, source in zip(each.problem.graph.inputs, each.sources, strict=True)}
         for each in regions
@@ -119,15 +153,11 @@ def _joined(members: Sequence[_Member]) -> tuple[Task, list[Region]]:
     dtypes = {pair for each in regions for pair in dict(each.problem.input_dtypes).items()}
     spare = {name: source for sources in own for name, source in sources.items()}
     needed = [x for x in graph.inputs if x.kind and not x.domain.head]
-    forms = {
-        horizontal.form_of(
-            replace(x, problem=replace(x.problem, epilogue=None, input_dtypes={})), "n"
-        )
-        for x in regions
-    }
+    forms = {horizontal.form_of(_without_epilogue(x), "n") for x in regions}
     require(
         len(forms) == len({each.problem.graph.norm for each in regions}) == 1
         and None not in forms
+        and all(_types(x.problem) == _types(fullest)[: len(x.outputs)] for x in regions)
         and len(dict(dtypes)) == len(dtypes)
         and all(size % graph.head == 0 for size in sizes)
         and all(x.name in sources for x in needed for sources in own)
@@ -135,10 +165,14 @@ def _joined(members: Sequence[_Member]) -> tuple[Task, list[Region]]:
         and horizontal.are_independent(regions),
         "they differ too much",
     )
-    problem = replace(regions[0].problem, epilogue=unparse(graph), input_dtypes=dict(dtypes))
+    problem = replace(fullest, epilogue=unparse(graph), input_dtypes=dict(dtypes))
     task = Task(problem.with_sizes({"n": sum(sizes)}), Siblings("n", sizes))
     return task, [
-        replace(region, sources=tuple((spare | sources)[x.name] for x in graph.inputs))
+        replace(
+            region,
+            sources=tuple((spare | sources)[x.name] for x in graph.inputs),
+            outputs=(*region.outputs, *[()] * (len(most) - len(region.outputs))),
+        )
         for region, sources in zip(regions, own, strict=True)
     ]
 

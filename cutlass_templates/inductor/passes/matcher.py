@@ -8,7 +8,7 @@ out both `y + y.T` and any cycle.
 import contextlib
 import heapq
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from torch.fx import Node
@@ -16,7 +16,15 @@ from torch.fx import Node
 from cutlass_templates.codegen.torch_ops import TORCH_OPS
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.inductor.fallback import runs_hoppers_kernels
-from cutlass_templates.inductor.graph import broadcast, effects, nodes, products, reductions, shapes
+from cutlass_templates.inductor.graph import (
+    broadcast,
+    effects,
+    nodes,
+    products,
+    reductions,
+    rounding,
+    shapes,
+)
 from cutlass_templates.inductor.passes import residual
 from cutlass_templates.inductor.passes.region import Region, build_region
 from cutlass_templates.inductor.passes.translation import Absorb, Rules, outputs_of
@@ -89,22 +97,39 @@ def alone(gemm: Node, emulate_casts: bool) -> Region:
 def with_reductions(region: Region, emulate_casts: bool) -> Region | None:
     """The region with the sums and maxima of its values, if that saves a pass over them.
 
-    It saves none where Inductor must read those values anyway, as it does to apply a norm. Its
-    kernel then gets a row's reduction almost for free. But the maximum of all the values, as for a
-    tensor's fp8 scale, always takes a pass of its own.
+    Where Inductor must read those values anyway, as it does to apply a norm, its kernel gets a
+    row's reduction almost for free. But a column's sum, as for the gradient of that norm's gain,
+    takes a pass of its own, and so does the maximum of all the values, as for a tensor's fp8 scale.
     """
     gemms, result = region.gemms, nodes.value(region.gemms[0]).shape
     grown = grow(gemms, takes_runs=True)
     readers = (x for node in grown for x in node.users if effects.are_together([x, gemms[0]]))
     found = {x: reduced for x in readers if (reduced := reductions.classify(x, result))}
-    if not 0 < len(found) <= _MAX_REDUCTIONS or not set(grown).issuperset(region.members):
+    if not found or not set(grown).issuperset(region.members):
         return None
     members = {*found, *leading_to([*region.members, *found], grown)}
     readers = (x for node in members.difference(found) for x in node.users if x not in members)
     is_a_pass = any(each.is_whole for each in found.values())
+    rules = Rules(emulate_casts, takes_runs=True)
     if not is_a_pass and any(map(nodes.is_fusible_by_inductor, readers)):
+        found = {x: each for x, each in found.items() if (each.name, each.axis) == ("sum", "m")}
+        members = {*found, *leading_to([*region.members, *found], grown)}
+        steps = members.difference(found, region.members)
+        rules = replace(rules, recomputed=still_read(steps, members))
+    if not 0 < len(found) <= _MAX_REDUCTIONS:
         return None
-    return cheapest(gemms, sorted(members), Rules(emulate_casts, takes_runs=True))
+    for cast in filter(None, map(reductions.final_cast, found)):
+        members.update(() if rounding.is_magnified(cast[-1]) else cast)
+    return cheapest(gemms, sorted(members), rules)
+
+
+def still_read(steps: Iterable[Node], members: Collection[Node]) -> frozenset[Node]:
+    """Those of these members that a node outside reads, directly or through others of them."""
+    found: set[Node] = set()
+    for node in sorted(steps, reverse=True):
+        if any(user in found or user not in members for user in node.users):
+            found.add(node)
+    return frozenset(found)
 
 
 def cheapest(gemms: Sequence[Node], members: Sequence[Node], rules: Rules) -> Region | None:

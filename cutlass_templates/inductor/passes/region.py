@@ -87,7 +87,7 @@ def build_region(
 ) -> Region:
     translation = Translation(gemms, members, absorb, rules)
     stored: dict[tuple[Operand, torch.dtype, Node | None], tuple[Node, ...]] = {}
-    for own in _by_type(outputs_of(members), rules.wide):
+    for own in _by_type(outputs_of(members, rules.recomputed), rules.wide):
         # Equal values stay two tensors, since a reader may write to one. No GEMM does.
         may_share = all(_is_only_multiplied(node, members) for node in own)
         key = (*translation.output(own[0]), None if may_share else own[0])

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -76,6 +77,19 @@ class Rewrite:
     @property
     def gemms(self) -> list[Node]:
         return [gemm for call in self.calls for gemm in call.gemms]
+
+    @cached_property
+    def recomputed(self) -> set[Node]:
+        """The nodes of its subgraph that other readers still need.
+
+        They stay in the graph, and Inductor computes them again from the calls' results.
+        """
+        own = {*nodes.reached(self.subgraph, nodes.is_view), *self.results}
+        found: set[Node] = set()
+        for node in sorted(own.difference(self.results), reverse=True):
+            if any(user in found or user not in own for user in node.users):
+                found.add(node)
+        return found.intersection(self.subgraph)
 
     @property
     def sources(self) -> list[Node]:

@@ -1,5 +1,6 @@
 """Applies a rewrite to its graph."""
 
+import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -22,7 +23,7 @@ def _move_after(call: Node, last: Node, results: Collection[Node]) -> None:
 
 def apply(rewrite: Rewrite, specs: Mapping[Call, str]) -> None:
     gemm = rewrite.gemms[0]
-    graph, added = gemm.graph, list[Node]()
+    graph, added, operands = gemm.graph, list[Node](), list[Node]()
 
     def add_op(op: Op, args: tuple[Any, ...]) -> Node:
         node = nodes.add_node(graph, gemm, op.target, *args, **op.kwargs)
@@ -40,6 +41,8 @@ def apply(rewrite: Rewrite, specs: Mapping[Call, str]) -> None:
         added.append(node := nodes.add_node(graph, call.gemms[0], target, specs[call], inputs))
         fake_args = map_arg(node.args, lambda each: each.meta["val"])
         node.meta["eager_input_vals"] = (fake_args, {})  # the strides that it was tuned for
+        roles = itertools.cycle(each.role for each in call.task.problem.inputs)
+        operands.extend(x for x, role in zip(inputs, roles, strict=False) if role == "operand")
         return node
 
     following = max(rewrite.subgraph).next
@@ -51,3 +54,5 @@ def apply(rewrite: Rewrite, specs: Mapping[Call, str]) -> None:
         rounding.keep_stores(each, added[0])
     _move_after(added[0], following.prev, set(replacements.values()))
     nodes.erase_unused([*rewrite.subgraph, *replacements])
+    for operand in operands:
+        rounding.store_once(operand)

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,6 +50,8 @@ class Rules:
     takes_runs: bool = False
     #: The 16-bit members that are stored in fp32.
     wide: frozenset[Node] = frozenset()
+    #: The members that are not stored for their other readers, as Inductor computes them again.
+    recomputed: frozenset[Node] = frozenset()
 
 
 def _has_step(node: Node) -> bool:
@@ -87,10 +89,12 @@ class Translation:
         self._wide = rules.wide
         self._wide_sums = {nodes.without_reshapes(node) for node in rules.wide}
         self._result = nodes.value(gemms[0]).shape
-        #: A reduction must see each stored value as its other readers will, and so rounded.
+        #: A reduction, or a step that is computed again, must see each stored value as its other
+        #: readers will, and so rounded.
         self._stored: set[Node] = set()
-        if any(map(nodes.is_reduction, members)):
-            self._stored = {nodes.without_reshapes(each[0]) for each in outputs_of(members)}
+        if rules.recomputed or any(map(nodes.is_reduction, members)):
+            outputs = outputs_of(members, rules.recomputed)
+            self._stored = {nodes.without_reshapes(each[0]) for each in outputs}
         self._lowered: dict[Node, Operand] = {}
         self._absorbed: set[Node] = set()
         self._private: dict[Node, bool] = {}
@@ -114,7 +118,7 @@ class Translation:
 
     def _reduction(self, node: Node, reduced: reductions.Reduced) -> tuple[Operand, torch.dtype]:
         """A mean is stored as its sum, in fp32."""
-        (terms,) = node.all_input_nodes
+        terms = reduced.terms
         dtype = torch.float32 if reduced.count else nodes.value(node).dtype
         if reduced.name == "amax":
             self._require_reproducible(terms)
@@ -303,10 +307,12 @@ class Translation:
         return self._private.get(node, False)
 
 
-def outputs_of(members: Sequence[Node]) -> tuple[tuple[Node, ...], ...]:
-    """The members that are read from outside, each with its reshapes."""
-    inside, found = set(members), dict[Node, list[Node]]()
+def outputs_of(
+    members: Sequence[Node], recomputed: Collection[Node] = ()
+) -> tuple[tuple[Node, ...], ...]:
+    """The members that are read from outside or by a `recomputed` one, each with its reshapes."""
+    inside, found = set(members).difference(recomputed), dict[Node, list[Node]]()
     for node in members:
-        if not inside.issuperset(node.users):
+        if node in inside and not inside.issuperset(node.users):
             found.setdefault(nodes.without_reshapes(node), []).append(node)
     return tuple(map(tuple, found.values()))
