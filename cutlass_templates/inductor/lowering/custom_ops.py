@@ -24,6 +24,8 @@ def define(
 
     def lower(*args: Any, **kwargs: Any) -> Any:
         outputs = compat.FallbackKernel.create(op, *args, **kwargs)
+        if outputs is None:
+            return None
         if not config.cpp_wrapper:
             # torch's dispatcher would cost the host several times what the launch does.
             first = pytree.tree_leaves(outputs)[0]  # from torch 2.14 on, a lone one is the call

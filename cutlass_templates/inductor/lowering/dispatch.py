@@ -26,6 +26,7 @@ from cutlass_templates.runtime.program import Program
 from cutlass_templates.workload import recorder
 
 __all__ = [
+    "ACCUMULATING_OP",
     "APPENDING_OP",
     "FUSED_ONE_OP",
     "FUSED_OP",
@@ -144,6 +145,23 @@ def cutlass_appending(
     return _appended(spec, inputs, appends)[kept]
 
 
+def cutlass_accumulating(
+    spec: str, inputs: Sequence[torch.Tensor], totals: Sequence[torch.Tensor]
+) -> None:
+    """Stores each sibling's result in its total, which its epilogue also reads."""
+    if spec not in _abandoned:
+        try:
+            a, values = inputs[0], task_of(spec).operands.from_graph(inputs)
+            routes = programs_of(spec, a.device)
+            if program := next(x for max_m, x in routes if a.shape[-2] <= max_m):
+                program.plan(values, totals)(values, totals, are_fresh=True)
+                return
+        except Exception as error:
+            _abandon(spec, error)
+    for total, result in zip(totals, cutlass_fused(spec, inputs), strict=True):
+        total.copy_(result)
+
+
 def cutlass_gemm(*args: torch.Tensor, spec: str, out: torch.Tensor) -> None:
     """Takes the arguments of mm and bmm, or of addmm, whose bias comes first."""
     inputs, outs = (*args[-2:], *args[:-2]), (out,)
@@ -173,6 +191,9 @@ APPENDING_OP = custom_ops.define(
     cutlass_appending,
     lambda spec, inputs, *_, **__: task_of(spec).empty_results(inputs)[appends_of(spec).index(0)],
     ", Tensor(a!)[] caches, Tensor[] positions",
+)
+ACCUMULATING_OP = custom_ops.define(
+    "accumulating", "()", cutlass_accumulating, lambda *_, **__: None, ", Tensor(a!)[] totals"
 )
 
 
