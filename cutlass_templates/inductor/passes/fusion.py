@@ -19,6 +19,7 @@ from cutlass_templates.inductor.fallback import falling_back, require_usable
 from cutlass_templates.inductor.graph import nodes, products, rounding
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.inductor.passes import (
+    accumulation,
     attention_masks,
     cache_append,
     counters,
@@ -31,6 +32,7 @@ from cutlass_templates.inductor.passes import (
     residual,
     rewrite_driver,
     shared_masks,
+    tables,
     unsupported,
 )
 from cutlass_templates.inductor.passes.rewrite import Call, Rewrite
@@ -180,5 +182,7 @@ def fuse(graph: Graph) -> None:
     gemv.decompose(graph)
     early_b.allow(graph)
     cache_append.fuse(graph)
+    accumulation.fuse(graph)
     counters.join(graph)
+    tables.store(graph)
     rounding.keep_in_templates(graph)
