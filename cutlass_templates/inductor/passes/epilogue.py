@@ -16,7 +16,7 @@ from cutlass_templates.inductor.autotune import selection
 from cutlass_templates.inductor.fallback import runs_hoppers_kernels
 from cutlass_templates.inductor.graph import effects, nodes, products, reductions, shapes
 from cutlass_templates.inductor.graph.nodes import aten
-from cutlass_templates.inductor.passes import matcher
+from cutlass_templates.inductor.passes import accumulation, matcher
 from cutlass_templates.inductor.passes.region import Region
 from cutlass_templates.inductor.passes.rewrite import Call, Op, Rewrite, Value
 from cutlass_templates.inductor.task import Task
@@ -183,5 +183,6 @@ def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:
     is_plain = region.members == (gemm,) and nodes.op_name(gemm) in CHOICE_OPS
     is_fixed = "m" not in rewrite.calls[0].symbolic and nodes.WAS_A_SUM not in gemm.meta
     is_fixed = is_fixed and nodes.PADDING not in gemm.meta
+    is_plain = is_plain and not accumulation.total_of(gemm, gemm)  # a choice cannot add in place
     if not (is_plain and is_fixed and can_be_a_choice()):
         yield rewrite
