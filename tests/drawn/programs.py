@@ -77,10 +77,27 @@ STATISTICS = [
     *("$y.sum(-1)", "$y.to(W).sum((0, 1))", "$y.to(W).square().mean(-1, keepdim=True)"),
     *("$y.detach().abs().amax(-1)", "$y.detach().to(W).amax((0, 1))", "($y * $b).mean((0, 1))"),
 ]
+#: The mask is drawn for fp32 ones, so that it is the same in fp64.
+DROPOUT = "$y * F.dropout(torch.ones(x.shape, device=x.device), 0.2).to($y.dtype)"
 DRAWS = [
-    "$y * F.dropout(torch.ones(x.shape, device=x.device), 0.2).to($y.dtype)",
+    DROPOUT,
     "$y + torch.randint(-1, 2, x.shape, device=x.device)",
     "$y * (torch.rand(x.shape, device=x.device) > 0.3)",
+]
+#: A QK-norm and then a rotation, whose table may be computed from its angles.
+NORMED_HEADS = [
+    f"a = {norm}; (a * {cos} + torch.cat([-a[..., 16:], a[..., :16]], -1) * {sin}).flatten(2)"
+    for norm in (
+        "F.rms_norm(heads($y), [32], $head.to($y.dtype), 1e-6)",
+        "heads($y).to(W); a = (a * (a.square().mean(-1, True) + 1e-6).rsqrt()).to(N) * $head",
+    )
+    for cos, sin in (("$table", "$table"), ("$table.detach().cos()", "$table.detach().sin()"))
+]
+#: `$total` is a weight's gradient.
+ACCUMULATIONS = [
+    "a = $y.detach().to(N).flatten(0, 1) * 0.1; $total.add_(a.T @ a.tanh()); $y",
+    "a = $y.detach().to(N).flatten(0, 1) * 0.1; $total.addmm_(a.T, a.tanh()); $y",
+    "a = $y.detach().to(N).flatten(0, 1) * 0.1; $total.mul_(0.9).add_((a.T @ a).to(W)); $y",
 ]
 MUTATIONS = [
     "$state.add_($y.detach().to(N)); $y * 0.5",
@@ -96,6 +113,7 @@ HEADS = [
 ]
 BEFORE_THE_SOFTMAX = ["{}", "{}", "({} * 1.1)", "(30 * torch.tanh({} / 30))"]
 WORDS = 136
+BUFFERS = ("state", "total")
 
 
 @dataclass
@@ -118,12 +136,17 @@ class Program:
 
 
 def draw(seed):
-    """A fifth have gates for each image and reductions that no kernel applies, a fifth blocks."""
+    """A fifth have gates for each image and reductions that no kernel applies, a fifth blocks.
+
+    A tenth train a block with dropout, whose masks are Inductor's own.
+    """
     rng, has_statistics = random.Random(seed), seed % 5 == 4
     products = RESPELLED if seed % 5 == 3 else PRODUCTS
     sizes = rng.sample([(2, 24), (3, 43), (2, 100), (4, 3)], rng.choice([1, 1, 1, 2]))
     dtype = rng.choice([torch.bfloat16] * 4 + [torch.float16])
     program = Program(seed, dtype, rng.choice([64, 96]), sizes, rng.random() < 0.4)
+    is_step = seed % 10 == 6
+    program.is_training |= is_step
     if rng.random() < 0.06:  # Inductor then spells each product as a sum
         program.sizes, program.options["coordinate_descent_tuning"] = [(1, 1)], True
     if rng.random() < 0.1:
@@ -139,7 +162,7 @@ def draw(seed):
     def filled(step, y):
         if "$state" in step:
             step = step.replace("$state", new("state"))
-        for kind in ("ww", "bb", "row", "gate", "table", "head", "w", "b"):
+        for kind in ("ww", "bb", "row", "gate", "table", "total", "head", "w", "b"):
             while f"${kind}" in step:
                 step = step.replace(f"${kind}", new(kind), 1)
         return step.replace("$y", y).replace("$z", rng.choice(values)).split("; ")
@@ -168,7 +191,11 @@ def draw(seed):
     if is_block := seed % 5 == 2:
         add([rng.choice(PRODUCTS[:8]), rng.choice(["$y", "$y + $z", "$y.to(W) + $z"])], True)
         add([rng.choice(NORMS), rng.choice(PRODUCTS[:9]), rng.choice(["$y", *ON_HEADS])], True)
-    for _ in range(0 if has_statistics or is_block else rng.choice([1, 1, 2])):
+    if is_step:
+        add([rng.choice(PRODUCTS[:8]), DROPOUT, rng.choice(["$y", "$y + $z"])], False)
+        add([rng.choice(NORMS), rng.choice(PRODUCTS[:5]), rng.choice(NORMED_HEADS)], True)
+        add([rng.choice(ACCUMULATIONS)], False)
+    for _ in range(0 if has_statistics or is_block or is_step else rng.choice([1, 1, 2])):
         add([rng.choice(products), *rng.choices(POINTWISE, k=rng.randrange(3))], True)
         for _ in range(rng.randrange(4)):
             kind = rng.choice([POINTWISE, POINTWISE, VIEWS, REDUCTIONS, DRAWS, MUTATIONS])
@@ -209,6 +236,7 @@ def _inputs(program, batch, tokens):
         "gate": lambda: normal(batch, 1, width),
         "table": lambda: normal(batch, tokens, 1, 32).cos(),
         "head": lambda: normal(32),
+        "total": lambda: normal(width, width),
         "state": lambda: normal(batch, tokens, width),
     }
     meant = 20 * words[target] + 3 * normal(batch, tokens, width)
@@ -228,8 +256,8 @@ def _results(program, run, dtype, size, device):
     target, values = _inputs(program, *size)
     values = [each.to(program.dtype).to(device, dtype) for each in values]
     kinds = ["x", "meant", "words", *program.tensors]
-    states = [x for x, kind in zip(values, kinds, strict=True) if kind == "state"]
-    leaves = [x for x, kind in zip(values, kinds, strict=True) if kind not in ("state", "meant")]
+    states = [x for x, kind in zip(values, kinds, strict=True) if kind in BUFFERS]
+    leaves = [x for x, kind in zip(values, kinds, strict=True) if kind not in (*BUFFERS, "meant")]
     for leaf in leaves:
         leaf.requires_grad_(program.is_training)
     target = target.to(device)

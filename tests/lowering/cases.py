@@ -92,6 +92,13 @@ def training_step():
     return traced, [x, x, *weights]
 
 
+def cast_and_accumulated(x, weight, grad):
+    """Autocast's copy of a weight is saved, transposed twice. Two GEMMs read an activation."""
+    transposed, y = weight.bfloat16().T, x.tanh()
+    grad += (y.T @ x).float()
+    return (y @ transposed).relu(), transposed.T
+
+
 def only_gemms(x, _gain, first, second):
     return F.linear(F.linear(x, first[:512]).relu(), second)
 
@@ -136,6 +143,11 @@ CASES = {
     "rms norm layers": layers_case(block_models.llama_norm),
     "layer norm layers": layers_case(block_models.LAYER_NORMS["torch"]),
     "training": (*training_step(), SEARCH),
+    "accumulation": (
+        cast_and_accumulated,
+        [torch.empty(128, 256).bfloat16(), torch.empty(512, 256), torch.empty(256, 256)],
+        {},
+    ),
     "cpp_wrapper": (only_gemms, block_inputs(128)[:4], {"options": {"cpp_wrapper": True}}),
     "grouped query": (grouped_query, [torch.empty(2, n, 32, 64).half() for n in (8, 2, 2)], {}),
     "causal": masked_case("cudnn", mask_models.packed),

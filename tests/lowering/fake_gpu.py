@@ -110,7 +110,7 @@ class FakeGpu:
 
     def _rig_backend(self, patch):
         from cutlass_templates.bench.timer import Timing
-        from cutlass_templates.inductor.autotune import attention, benchmark, contenders
+        from cutlass_templates.inductor.autotune import attention, benchmark, contenders, in_place
         from cutlass_templates.runtime import driver
         from cutlass_templates.spec.device import named_device
         from cutlass_templates.tune import api, loop
@@ -135,5 +135,6 @@ class FakeGpu:
         patch.setattr(loop, "prebuild", lambda *_: None)
         patch.setattr(contenders, "subgraph_inputs", subgraph_inputs)
         patch.setattr(attention, "_require_agreement", lambda *_: None)
+        patch.setattr(in_place, "require_same_bits", lambda *_: None)
         patch.setattr(benchmark, "_measure", measure)
         patch.setattr(benchmark, "measure", times)

@@ -106,6 +106,14 @@ def test_a_training_step_keeps_no_gemm_of_the_baseline(compiled):
     assert [x.startswith("cutlass_") for x in library_calls(found["code"])] == [True] * 5
 
 
+def test_no_operand_is_stored_twice_and_no_gradient_is_copied(compiled):
+    code = compiled("accumulation")["code"]
+    assert code.count("cutlass_templates.accumulating.default(") == 1
+    allocated = re.findall(r"empty_strided_cuda\((\(.*?\))", code)
+    assert sorted(allocated) == ["(128, 256)", "(512, 256)"]
+    assert code.count(".run(") == 2
+
+
 def test_cpp_wrapper_calls_the_operator(compiled):
     found = compiled("cpp_wrapper")
     assert [bool(entry["kernel"]) for entry in found["report"]] == [True] * 2

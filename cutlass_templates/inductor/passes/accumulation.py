@@ -6,15 +6,18 @@ all rewrites are done, the call becomes a mutating operator in torch's functiona
 
 import itertools
 import operator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from cutlass_templates import compat
 from cutlass_templates.codegen.families.built_in import HOPPER
 from cutlass_templates.compat import config
+from cutlass_templates.inductor.autotune import in_place
+from cutlass_templates.inductor.fallback import falling_back
 from cutlass_templates.inductor.graph import effects, nodes, shapes
 from cutlass_templates.inductor.graph.nodes import aten
 from cutlass_templates.inductor.lowering import call_spec, dispatch
@@ -40,9 +43,9 @@ def _can_overwrite(call: Node) -> bool:
     spec = str(call.args[0])
     task = call_spec.task_of(spec)
     routes = call_spec.kernels_of(spec, nodes.value(call.all_input_nodes[0]).device)
-    families = {kernels.describe_config(each.config)["family"] for _, each in routes if each}
-    is_whole = not task.packed and not task.problem.format.has_row_groups
-    return is_whole and len(task.problem.outputs) == 1 and families == {HOPPER.name}
+    families = [each and kernels.describe_config(each.config)["family"] for _, each in routes]
+    is_dense = not task.problem.format.has_row_groups and not task.problem.format.packs_b
+    return is_dense and len(task.problem.outputs) == 1 and families == [HOPPER.name]
 
 
 def _totals(call: Node, results: list[Node]) -> list[Node] | None:
@@ -74,13 +77,24 @@ def _join(call: Node, results: list[Node], totals: list[Node]) -> None:
     nodes.erase_unused([call, *results])
 
 
+def _is_checked(spec: str, positions: tuple[int, ...], device: torch.device) -> bool:
+    failures: list[str] = []
+    with falling_back(call_spec.task_of(spec), failures):
+        in_place.require_same_bits(spec, positions, device)
+    return not failures
+
+
 def fuse(graph: Graph) -> None:
     if config.cpp_wrapper:
         return
+    is_checked = cache(_is_checked)  # once for all layers
     for target in (dispatch.FUSED_ONE_OP, dispatch.FUSED_OP):
         for call in graph.find_nodes(op="call_function", target=target):
             results = [call]
             if target is dispatch.FUSED_OP:
                 results = sorted(call.users, key=lambda each: str(each.args[1]))
             if totals := _totals(call, results):
-                _join(call, results, totals)
+                spec, inputs = call.args
+                positions = tuple(map(inputs.index, totals))
+                if is_checked(spec, positions, nodes.value(totals[0]).device):
+                    _join(call, results, totals)

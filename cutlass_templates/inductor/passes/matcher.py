@@ -112,7 +112,7 @@ def with_reductions(region: Region, emulate_casts: bool) -> Region | None:
     is_a_pass = any(each.is_whole for each in found.values())
     rules = Rules(emulate_casts, takes_runs=True)
     if not is_a_pass and any(map(nodes.is_fusible_by_inductor, readers)):
-        found = {x: each for x, each in found.items() if (each.name, each.axis) == ("sum", "m")}
+        found = {x: each for x, each in found.items() if _is_column_sum_of(region, each)}
         members = {*found, *leading_to([*region.members, *found], grown)}
         steps = members.difference(found, region.members)
         rules = replace(rules, recomputed=still_read(steps, members))
@@ -121,6 +121,13 @@ def with_reductions(region: Region, emulate_casts: bool) -> Region | None:
     for cast in filter(None, map(reductions.final_cast, found)):
         members.update(() if rounding.is_magnified(cast[-1]) else cast)
     return cheapest(gemms, sorted(members), rules)
+
+
+def _is_column_sum_of(region: Region, reduced: reductions.Reduced) -> bool:
+    """One that a later GEMM feeds too is left to that GEMM, so that it is tuned only once."""
+    others = set(feeding([reduced.terms])).difference(feeding(region.members))
+    is_last = not any(each > region.gemms[-1] for each in others)
+    return (reduced.name, reduced.axis) == ("sum", "m") and is_last
 
 
 def still_read(steps: Iterable[Node], members: Collection[Node]) -> frozenset[Node]:

@@ -79,11 +79,13 @@ class TemporaryEdit:
         """These rewrites as one. The edit has `replaced` some more of the user's nodes."""
         self._results = {}
         calls, members, results = list[Call](), list[Node](), dict[Node, Value]()
+        recomputed: set[Node] = set()
         for each in inner:
             calls += self.translate(each)
             members += each.subgraph
+            recomputed |= each.recomputed
             results |= {x: self.read(x) for x in each.results if x not in self.added}
-        inside = {*members, *self.added}
+        inside = {*members, *self.added} - recomputed
         results |= {
             x: self.read(new) for x, new in self.stand_ins.items() if new.users.keys() - inside
         }
