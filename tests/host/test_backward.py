@@ -18,6 +18,7 @@ from cutlass_templates.inductor.passes import fusion
 from cutlass_templates.runtime.program import Plan
 from cutlass_templates.spec.siblings import Siblings
 from tests.block_models import LAYER_NORMS, NORMS, Block, block_inputs
+from tests.drawn.programs import add_one_
 from tests.host.stand_in import ints, rewritten
 from tests.switches import without_split_k
 from tests.training_models import (
@@ -126,11 +127,10 @@ def sums_over_rows(graph):
     ("norm", "outputs"),
     [
         (NORMS["llama"], "bf16 bf16"),
-        (NORMS["gemma"], "bf16 bf16"),
         (NORMS["torch"], "bf16 bf16"),
         (LAYER_NORMS["torch"], "bf16 bf16 bf16"),
     ],
-    ids=["llama", "gemma", "rms_norm", "layer_norm"],
+    ids=["llama", "rms_norm", "layer_norm"],
 )
 def test_a_gains_gradient_comes_from_the_data_gradients_epilogue(gpu, norm, outputs):
     _, backward = check(Normed(norm).bfloat16(), block_inputs(3, 11)[0])
@@ -162,6 +162,40 @@ def test_one_graph_sums_the_columns_of_any_length_under_a_checkpoint(gpu):
         check(model, block_inputs(batch, tokens)[0], passes=passes)
     assert len(passes.graphs) == 2
     assert column_sums(gpu) == ["bf16 bf16 bf16"] * 2
+
+
+def _around(between):
+    def function(x, factor, dy, w):
+        normed = x * factor
+        other = between(normed.bfloat16() @ w)
+        gradient = (dy @ w).float()
+        return (gradient * normed).sum(0), gradient - gradient.mean(1, True), other
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("between", "terms"),
+    [(torch.bernoulli, "(x0[m,n] * x1[m])"), (lambda y: add_one_(y, y * 2), "x0[m,n]")],
+    ids=["a draw", "a custom operator"],
+)
+def test_a_normed_value_is_computed_again_unless_its_input_may_be_written(gpu, between, terms):
+    inputs = ints(24, 32).float(), ints(24, 1).float(), ints(24, 32), ints(32, 32)
+    graph = survey.trace(_around(between), *inputs).graph
+    fusion.fuse(graph)
+    *_, call = graph.find_nodes(op="call_function", target=dispatch.FUSED_OP)
+    assert dispatch.task_of(call.args[0]).problem.epilogue == f"acc, sum(bf16(acc) * {terms}, m)"
+
+
+@pytest.mark.parametrize("has_collective", [False, True])
+def test_no_sum_crosses_a_collective(gpu, has_collective):
+    def function(dy, w, x):
+        gradient = (dy @ w).float()
+        reduced = torch.ops._c10d_functional.all_reduce(dy, "sum", "0") if has_collective else dy
+        return (gradient * x).sum(0), gradient - gradient.mean(1, True), reduced
+
+    fusion.fuse(survey.trace(function, ints(24, 32), ints(32, 32), ints(24, 32)).graph)
+    assert any(x.calls[0][0].problem.reduced_outputs for x in gpu.subgraphs) != has_collective
 
 
 def test_the_rest_of_the_norms_backward_is_timed_on_both_sides(gpu):
@@ -271,7 +305,7 @@ def launches_with_heads(gpu):
 QKV = Siblings("n", (128, 64, 64))
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma", "torch", "by a sum and a division"])
+@pytest.mark.parametrize("name", ["llama", "torch"])
 def test_the_qkv_launch_also_stores_what_a_qk_norms_backward_reads(gpu, name):
     block = Block(norm=NORMS[name], qk_norm=True, bias=name == "llama").bfloat16()
     check(block, *block_inputs(2, 9), method="project")

@@ -1,6 +1,6 @@
 """The rule that effects stay put: a rewrite may join only nodes that have the same `place`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch.fx import Graph, Node
@@ -8,12 +8,15 @@ from torch.fx import Graph, Node
 from cutlass_templates import compat
 
 _INTERVAL = "cutlass_templates_interval"
+_WRITES = "cutlass_templates_writes"
 #: An operator of any other namespace may be a collective, a stream's event or a random draw.
 _KNOWN_NAMESPACES = ("aten", "prims", "cutlass_templates", "semi_structured")
 #: These take their seed as an argument.
 _SEEDED = ("prims::inductor_random", "prims::inductor_randint", "prims::inductor_lookup_seed")
 #: The one draw that gives a graph the seeds of all those. Inductor puts it before their first.
 _SEEDS = "prims::inductor_seeds"
+#: Under a checkpoint, these run the operator among their arguments with a saved generator's state.
+_REPLAYS = ("graphsafe_run_with_rng_state", "run_with_rng_state")
 #: The keys of `meta["custom"]` that say where a node runs and allocates.
 _PLACEMENT = ("stream", "mempool", "mempool_device")
 
@@ -32,16 +35,37 @@ def _is_barrier(node: Node) -> bool:
     return has_effect(node) and not is_seeds
 
 
-def interval(node: Node) -> int:
-    """How many effects there are up to this node. No rewrite changes that, so it is kept."""
+def _may_write(node: Node) -> bool:
+    """Any effect but a draw, which attention may be too."""
+    is_replayed = (
+        isinstance(node.target, compat.HigherOrderOperator) and node.target.name() in _REPLAYS
+    )
+    target = next((x for x in node.args if callable(x)), None) if is_replayed else node.target
+    is_draw = isinstance(target, compat.OpOverload) and target.namespace in ("aten", "prims")
+    return has_effect(node) and (not is_draw or compat.is_mutable(target))
+
+
+def _count(node: Node, key: str, counts: Callable[[Node], bool]) -> int:
+    """Of such effects up to this node. No rewrite changes that, so it is kept in its meta."""
     unknown = []
-    while node.op != "root" and _INTERVAL not in node.meta:
+    while node.op != "root" and key not in node.meta:
         unknown.append(node)
         node = node.prev
-    count: int = node.meta.get(_INTERVAL, 0)
+    count: int = node.meta.get(key, 0)
     for each in reversed(unknown):
-        each.meta[_INTERVAL] = count = count + _is_barrier(each)
+        each.meta[key] = count = count + counts(each)
     return count
+
+
+def interval(node: Node) -> int:
+    """How many effects that no rewrite may cross there are up to this node."""
+    return _count(node, _INTERVAL, _is_barrier)
+
+
+def can_repeat(earlier: Node, later: Node) -> bool:
+    """Whether a pure node would give the same if it were computed again beside the `later` one."""
+    writes = {_count(each, _WRITES, _may_write) for each in (earlier, later)}
+    return len(writes) == 1 and placement(earlier) == placement(later)
 
 
 def place(node: Node) -> tuple[object, ...]:

@@ -59,6 +59,9 @@ class _Cut:
         )
 
     def _can_fuse(self, node: Node) -> bool:
+        return self._can_time(node) and effects.are_together([node, self._gemm])
+
+    def _can_time(self, node: Node) -> bool:
         if node.op != "call_function" or not subgraph_text.is_neighbour_op(node.target):
             return False
         found = [pytree.tree_leaves(x.meta.get("val")) for x in (node, *node.all_input_nodes)]
@@ -66,7 +69,7 @@ class _Cut:
         return (
             all(getattr(result, "device", None) == device for result in found[0])
             and all(map(subgraph_text.is_known, itertools.chain(*found)))
-            and effects.are_together([node, self._gemm])
+            and effects.can_repeat(node, self._gemm)
         )
 
     def _add_absorbed(self, bases: Collection[Node]) -> None:
@@ -74,7 +77,7 @@ class _Cut:
         waiting = list(self.inside)
         for node in waiting:
             for source in node.all_input_nodes:
-                is_between = source.target is not operator.getitem and self._can_fuse(source)
+                is_between = source.target is not operator.getitem and self._can_time(source)
                 is_between = is_between or subgraph_text.is_sparse_gemm_op(source.target)
                 is_read = nodes.without_views(source) in bases
                 if is_between and not is_read and source not in self.inside:

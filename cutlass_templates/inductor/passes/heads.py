@@ -69,6 +69,8 @@ def _member(
     rules = Rules(emulates_casts=False, recomputed=recomputed)
     translation = Translation([gemm], before, Absorb.CASTS, rules)
     builder, value = translation.builder, translation.member(view)
+    reads_matrix = any(each.kind == "m,n" for each in translation.sources.values())
+    require(not reads_matrix, "another matrix meets the product first")
     stored = [translation.output(own[0]) for own in kept]
     graph = builder.finish([*builder.copy(translated.graph, value), *(x for x, _ in stored)])
     sources: dict[str, broadcast.Source | Op] = dict(translation.sources)

@@ -146,9 +146,13 @@ def cheapest(gemms: Sequence[Node], members: Sequence[Node], rules: Rules) -> Re
     for absorb in Absorb:
         with contextlib.suppress(CantImplementError, InvalidInputError):
             options.append(build_region(plain, gemms, members, absorb, rules))
-    best = min(options, key=lambda region: region.traffic_bytes, default=None)
     most_bytes = MAX_TRAFFIC_VALUES * {"fp32": 4, "fp64": 8}.get(plain.dtype, 2)
-    return best if best and best.traffic_bytes <= most_bytes else None
+    # Where Inductor computes steps again, an input that it need not store is written for us alone.
+    return min(
+        (each for each in options if each.traffic_bytes <= most_bytes),
+        key=lambda each: each.traffic_bytes + bool(rules.recomputed) * each.unstored_bytes,
+        default=None,
+    )
 
 
 def _is_step(node: Node) -> bool:

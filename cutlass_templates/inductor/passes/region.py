@@ -10,6 +10,7 @@ from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor.graph import (
     broadcast,
     nodes,
+    rounding,
     shapes,
 )
 from cutlass_templates.inductor.passes.rewrite import Op
@@ -39,6 +40,13 @@ class Region:
     @property
     def traffic_bytes(self) -> int:
         return sum(dtype.size_bytes for _, dtype in self.problem.matrices)
+
+    @property
+    def unstored_bytes(self) -> int:
+        """Of its matrix inputs, those that the baseline computes in their readers."""
+        found = (x for x in self.sources if isinstance(x, broadcast.Source) and x.kind == "m,n")
+        inlined = filter(nodes.is_elementwise, (nodes.without_views(x.node) for x in found))
+        return sum(nodes.value(x).dtype.itemsize for x in inlined if not rounding.is_stored(x))
 
     @property
     def stored_bytes(self) -> int:

@@ -86,7 +86,7 @@ class Translation:
         self._rounds = self._emulates or any(map(_has_step, members))
         #: The baseline's sum of one row stays in fp32 through the work that follows it.
         self._skips_casts = not self._rounds and all(map(rounding.may_skip, gemms))
-        self._wide = rules.wide
+        self._wide, self._repeats_steps = rules.wide, bool(rules.recomputed)
         self._wide_sums = {nodes.without_reshapes(node) for node in rules.wide}
         self._result = nodes.value(gemms[0]).shape
         #: A reduction, or a step that is computed again, must see each stored value as its other
@@ -251,7 +251,7 @@ class Translation:
         is_bool = nodes.value(node).dtype == torch.bool
         if (number := nodes.constant(node)) is not None:
             return self.builder.to_bool(number) if is_bool else number
-        if nodes.is_widening(node) and effects.are_together([node, self._gemms[0]]):
+        if nodes.is_widening(node) and self._is_at_hand(node):
             inner = node.all_input_nodes[0]
             if broadcast.classify(inner, seen, self._result, self._takes_runs):
                 return self.builder.op("fp32", self._operand(inner, seen, depth))
@@ -278,12 +278,18 @@ class Translation:
         self.sources[name] = source
         return self.builder.input(name, source.kind)
 
+    def _is_at_hand(self, node: Node) -> bool:
+        """Under a checkpoint, attention lies between a norm's steps and its gain's gradient."""
+        if self._repeats_steps:
+            return effects.can_repeat(node, self._gemms[0])
+        return effects.are_together([node, self._gemms[0]])
+
     def _absorbs(self, node: Node) -> bool:
         if rounding.ELIDED in nodes.without_reshapes(node).meta:
             return False
         if nodes.touches_fp64(nodes.without_reshapes(node)) and not self.builder.is_fp64:
             return False
-        if not effects.are_together([nodes.without_reshapes(node), self._gemms[0]]):
+        if not self._is_at_hand(nodes.without_reshapes(node)):
             return False
         if self._absorb is Absorb.CASTS or not self._is_computable(node) or _has_step(node):
             return False
