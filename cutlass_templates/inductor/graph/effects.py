@@ -37,10 +37,9 @@ def _is_barrier(node: Node) -> bool:
 
 def _may_write(node: Node) -> bool:
     """Any effect but a draw, which attention may be too."""
-    is_replayed = (
-        isinstance(node.target, compat.HigherOrderOperator) and node.target.name() in _REPLAYS
-    )
-    target = next((x for x in node.args if callable(x)), None) if is_replayed else node.target
+    target: object = node.target
+    if isinstance(target, compat.HigherOrderOperator) and target.name() in _REPLAYS:
+        target = next(filter(callable, node.args), None)
     is_draw = isinstance(target, compat.OpOverload) and target.namespace in ("aten", "prims")
     return has_effect(node) and (not is_draw or compat.is_mutable(target))
 
