@@ -74,8 +74,11 @@ def test_each_spelling_is_done_by_a_gemv(gpu, name):
 
 @pytest.mark.parametrize("name", OTHER_NORMS)
 def test_what_is_no_such_norm_is_left(gpu, name):
+    """A sum along the tokens is a column's, and Inductor still applies it."""
     run(chain(OTHER_NORMS[name]), *drawn())
-    assert not any(map(has_norm, gpu.problems))
+    assert not any(each.graph.norm for each in gpu.problems)
+    axes = [x.axis for each in gpu.problems for x in each.graph.reductions]
+    assert axes == ["m"] * (name == "along the tokens")
 
 
 @pytest.mark.parametrize(("scale", "outlier", "mean"), [(1, 1e3, 0), (1e15, 1, 0), (1e-9, 1, 50)])
