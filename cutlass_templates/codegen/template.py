@@ -287,11 +287,9 @@ class CUTLASSTemplate(ABC):
         knobs = self.get_runtime_arg_info()
         arguments = (*self.problem.inputs, *self.problem.outputs)
         for arg in launch.args:
-            if isinstance(arg, spec.SizeArg):
+            if isinstance(arg, spec.SizeArg | AppendArg):
                 continue
             is_number = isinstance(arg, ArgInfo)
-            if isinstance(arg, AppendArg):
-                continue
             wanted = arg.name if isinstance(arg, ArgInfo) else arg.source
             fields = [x.field for x in arguments if (x.dtype is None) == is_number]
             if wanted not in fields or (isinstance(arg, ArgInfo) and arg.ty != self._number_type):

@@ -147,6 +147,11 @@ class Kernel:
         return self.config.tile_n if self.config.tile_n % ROW_SPAN else ROW_SPAN
 
     @property
+    def can_append(self) -> bool:
+        """Only the tiles of a decode step have the registers to fill a KV cache."""
+        return self.consumers == 1
+
+    @property
     def registers(self) -> tuple[int, int]:
         usual = _REGISTERS[self.consumers][:2]
         return _SCALED_REGISTERS.get(self.consumers, usual) if self.is_scaled else usual

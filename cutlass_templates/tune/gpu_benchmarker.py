@@ -87,15 +87,18 @@ class GpuBenchmarker:
         if not is_same:
             return "it gives another result when it loads B early"
         if APPEND in program.launch.args and self._problem.batch == 1:
-            return self._append_mismatch(reference, program)
+            return self._append_mismatch(reference, program, outs)
         return None
 
-    def _append_mismatch(self, reference: Reference, program: Program) -> str | None:
+    def _append_mismatch(
+        self, reference: Reference, program: Program, outs: Sequence[torch.Tensor]
+    ) -> str | None:
         """Each row is a sequence of its own, which goes to the second of two positions."""
         problem, head = self._problem, self._problem.graph.head
         inputs = cut(problem.inputs, reference.inputs, self._siblings)
         second = torch.ones((), dtype=torch.int64, device=self._device)
-        heads = [each.view(len(each), -1, head) for each in program(inputs)]
+        results = cut(problem.outputs, outs, self._siblings)
+        heads = [each.unflatten(-1, (-1, head)) for each in results]
         caches = [each.new_zeros(*each.shape[:2], 2, head) for each in heads]
         program.plan(inputs, None).appending(inputs, [Append(x, second) for x in caches])
         for cache, own in zip(caches, heads, strict=True):

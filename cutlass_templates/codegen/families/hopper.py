@@ -66,7 +66,7 @@ def _ranked(problem: GemmProblem, siblings: Siblings, device: Device) -> list[Ge
     ranked = model.rank(cost.Work.of(problem, instructions, siblings))
     if problem.is_appendable and problem.sizes()["m"] <= sm90.WGMMA_ROWS:
         # The others could not fill a KV cache, which saves more than any of them gains.
-        appending = {each.config for each in model.kernels if each.consumers == 1}
+        appending = {each.config for each in model.kernels if each.can_append}
         return [each for each in ranked if each in appending] or ranked
     return ranked
 
@@ -315,8 +315,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
         return self.problem.layout[0] == "r" and not self.problem.grouped
 
     def _appends(self, kernel: sm90.Kernel) -> bool:
-        """Only the tiles of a decode step can, which have registers to spare."""
-        return self.problem.is_appendable and kernel.consumers == 1
+        return self.problem.is_appendable and kernel.can_append
 
     def _clips(self, kernel: sm90.Kernel) -> bool:
         """Whether plain stores must stand in for TMA at the end of a group."""

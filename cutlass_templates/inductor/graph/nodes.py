@@ -2,6 +2,7 @@
 
 import copy
 import operator
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from typing import Any
@@ -210,28 +211,29 @@ def is_fusible_by_inductor(node: Node) -> bool:
     return is_elementwise(node) or is_pointwise(node) or is_reduction(node)
 
 
-def erase_unused(replaced: Iterable[Node]) -> None:
-    """These nodes, and then the producers and views that only they read."""
-    known = set(replaced)
-    unused = sorted(known)
-    while unused:
-        node = unused.pop()
-        is_ours = node in known or is_pointwise(node) or is_view(node)
-        is_ours = is_ours or op_name(node) == "_cslt_sparse_mm"
-        if is_ours and not node.users and not compat.is_erased(node):
-            unused = [*node.all_input_nodes, *unused]
+def erase_from(last: Iterable[Node], may_go: Callable[[Node], bool]) -> None:
+    """Each of these that nothing reads, and then each node that only went into them."""
+    waiting = deque(sorted(last, reverse=True))
+    while waiting:
+        node = waiting.popleft()
+        if not node.users and not compat.is_erased(node) and may_go(node):
+            waiting += node.all_input_nodes
             node.graph.erase_node(node)
 
 
-def erase_dead(node: Node) -> None:
-    """The node if nothing reads it, and then each tensor that only went into it."""
-    waiting = [node]
-    while waiting:
-        each = waiting.pop()
-        is_pure = each.op == "call_function" and not effects.has_effect(each)
-        if is_pure and value(each) is not None and not each.users and not compat.is_erased(each):
-            waiting += each.all_input_nodes
-            each.graph.erase_node(each)
+def erase_unused(replaced: Iterable[Node]) -> None:
+    """These nodes, and then the producers and views that only they read."""
+    known = set(replaced)
+
+    def is_ours(node: Node) -> bool:
+        is_sparse = op_name(node) == "_cslt_sparse_mm"
+        return node in known or is_pointwise(node) or is_view(node) or is_sparse
+
+    erase_from(known, is_ours)
+
+
+def is_pure_tensor(node: Node) -> bool:
+    return node.op == "call_function" and not effects.has_effect(node) and value(node) is not None
 
 
 def operands(gemm: Node) -> tuple[Node, Node]:

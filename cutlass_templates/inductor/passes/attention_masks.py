@@ -119,7 +119,7 @@ def _drop(graph: Graph) -> list[tuple[Node, Decision]]:
         if decision.dropped:
             for call in calls:
                 call.args, call.kwargs = _unmasked(call, mask)
-            nodes.erase_dead(given[masks.BIAS])
+            nodes.erase_from([given[masks.BIAS]], nodes.is_pure_tensor)
     return decisions
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from cutlass_templates import compat
 from cutlass_templates.inductor.fallback import runs_hoppers_kernels
 from cutlass_templates.inductor.graph import effects, nodes, rounding, shapes
 from cutlass_templates.inductor.graph.nodes import CONVERT, add_node, aten
@@ -82,12 +81,8 @@ def _operands(total: Node) -> tuple[Node, Node] | None:
     return (a, b) if Task(problem).is_forced or not _needs_a_kernel(a) else None
 
 
-def _erase_unused(graph: Graph, last: Iterable[Node], kept: Iterable[Node]) -> None:
-    waiting = list(last)
-    for node in waiting:
-        if not node.users and not compat.is_erased(node) and node not in kept:
-            waiting += node.all_input_nodes
-            graph.erase_node(node)
+def _is_none_of(kept: Iterable[Node], node: Node) -> bool:
+    return node not in kept
 
 
 def recompose(graph: Graph) -> None:
@@ -109,7 +104,7 @@ def recompose(graph: Graph) -> None:
         for cast in casts:  # any other stays a tensor of its own
             cast.replace_all_uses_with(gemm)
         total.replace_all_uses_with(wide)
-        _erase_unused(graph, (*casts, total, wide), (*found, gemm))
+        nodes.erase_from((*casts, total, wide), partial(_is_none_of, (*found, gemm)))
 
 
 def decompose(graph: Graph) -> None:

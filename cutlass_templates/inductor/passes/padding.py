@@ -134,7 +134,7 @@ def _unpad(old: Node, side: int) -> Node:
     new.meta[nodes.PADDING] = (rows, zeros) if side else (zeros, 0)
     (cut,) = old.users
     _replace(cut, new)
-    nodes.erase_dead(cut)
+    nodes.erase_from([cut], nodes.is_pure_tensor)
     return new
 
 

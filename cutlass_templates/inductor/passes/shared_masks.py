@@ -58,6 +58,6 @@ def share(graph: Graph) -> None:
             continue
         if (first := firsts.setdefault(number(bias, _MAX_DEPTH), bias)) is not bias:
             node.args, node.kwargs = with_arguments(node, {masks.BIAS: first})
-            nodes.erase_dead(bias)
+            nodes.erase_from([bias], nodes.is_pure_tensor)
             if _is_pure(stored := nodes.without_views(first)):
                 stored.meta[rounding.STORE_AT_ONCE] = True

@@ -42,7 +42,9 @@ def apply(rewrite: Rewrite, specs: Mapping[Call, str]) -> None:
         fake_args = map_arg(node.args, lambda each: each.meta["val"])
         node.meta["eager_input_vals"] = (fake_args, {})  # the strides that it was tuned for
         roles = itertools.cycle(each.role for each in call.task.problem.inputs)
-        operands.extend(x for x, role in zip(inputs, roles, strict=False) if role == "operand")
+        operands.extend(
+            x for x, role in zip(inputs, roles, strict=False) if role in ("operand", "addend")
+        )
         return node
 
     following = max(rewrite.subgraph).next

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "ct/inputs.cuh"
+#include "ct/swap.cuh"
 
 namespace ct {
 
@@ -68,14 +69,7 @@ struct Heads {
   }
 
  private:
-  __device__ static constexpr int partner(int col) {
-    if constexpr (Distance == 0) {
-      return col;
-    } else {
-      const int step = col % Size / Distance % 2 ? -Distance : Distance;
-      return col % Size + step < Size ? col + step : col;
-    }
-  }
+  __device__ static constexpr int partner(int col) { return swap_partner<Size, Distance>(col); }
 };
 
 // A thread adds its own columns from left to right, and then the four threads of a row meet. So the

@@ -117,7 +117,7 @@ struct ByColumn {
   }
 };
 
-template <class G, class Fusion, class Norm = NoNorm, class Ending = ByColumn<G, Fusion>>
+template <class G, class Fusion, class Norm, class Ending>
 __device__ __forceinline__ void gemv(const typename Fusion::Params* members) {
   using Element = typename G::Element;
   using Packet = ct::Packet<Element>;

@@ -5,6 +5,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "ct/append.cuh"
+#include "ct/swap.cuh"
 #include "gemv/gemv.cuh"
 
 namespace ct {
@@ -102,15 +103,7 @@ struct ByHead {
   __device__ static bool is_first() { return blockIdx.x % kCluster == 0; }
   __device__ static bool is_inside(int i) { return kHead % kWarpThreads == 0 || i * kWarpThreads + threadIdx.x < kHead; }
   __device__ static int column(int i) { return is_inside(i) ? i * kWarpThreads + threadIdx.x : 0; }
-
-  __device__ static int partner(int col) {
-    if constexpr (Fusion::kDistance == 0) {
-      return col;
-    } else {
-      const int other = col / Fusion::kDistance % 2 ? col - Fusion::kDistance : col + Fusion::kDistance;
-      return other < kHead ? other : col;
-    }
-  }
+  __device__ static int partner(int col) { return swap_partner<kHead, Fusion::kDistance>(col); }
 };
 
 }  // namespace ct
