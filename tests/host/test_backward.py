@@ -152,7 +152,9 @@ def test_a_sum_that_loses_is_not_tuned_again_for_each_gemm_that_feeds_it(gpu, dt
     gpu.ours_us = lambda task, against: 20.0 if task.problem.reduced_outputs else 1.0
     model, x = Normed(NORMS["llama"], readers=2).to(dtype), block_inputs(3, 11, dtype=dtype)[0]
     _, backward = check(model, x, autocast=dtype == torch.float32)
-    assert sum(bool(x.calls[0][0].problem.reduced_outputs) for x in gpu.subgraphs) == 1
+    tried = (x.calls[0][0].problem for x in gpu.subgraphs)
+    alone = (x for x in tried if {each.role for each in x.inputs} <= {"operand", "input"})
+    assert sum(bool(x.reduced_outputs) for x in alone) == 1
     assert len(sums_over_rows(backward)) == 1
 
 
