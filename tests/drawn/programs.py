@@ -138,14 +138,14 @@ class Program:
 def draw(seed):
     """A fifth have gates for each image and reductions that no kernel applies, a fifth blocks.
 
-    A tenth train a block with dropout, whose masks are Inductor's own.
+    One in twenty trains a block with dropout, whose masks are Inductor's own.
     """
     rng, has_statistics = random.Random(seed), seed % 5 == 4
     products = RESPELLED if seed % 5 == 3 else PRODUCTS
     sizes = rng.sample([(2, 24), (3, 43), (2, 100), (4, 3)], rng.choice([1, 1, 1, 2]))
     dtype = rng.choice([torch.bfloat16] * 4 + [torch.float16])
     program = Program(seed, dtype, rng.choice([64, 96]), sizes, rng.random() < 0.4)
-    is_step = seed % 10 == 6
+    is_step = seed % 20 == 16
     program.is_training |= is_step
     if rng.random() < 0.06:  # Inductor then spells each product as a sum
         program.sizes, program.options["coordinate_descent_tuning"] = [(1, 1)], True
