@@ -12,6 +12,7 @@ from torch._inductor import config
 from torch.utils.checkpoint import checkpoint
 
 import cutlass_templates as ct
+from cutlass_templates.inductor.loss import rewrite as loss
 from cutlass_templates.inductor.passes import norm
 
 
@@ -310,7 +311,10 @@ def check(program, device):
         runs.append((run, program.dtype))
     budget = torch._functorch.config.patch(activation_memory_budget=program.memory_budget)
     any_size = mock.patch.multiple(norm, MIN_DEFERRED_VALUES=0, MIN_ROWS_PER_COLUMN=0)
-    with config.patch(program.options), budget, any_size:
+    # Every other seed fuses a head with its loss, and the rest leave the two to the other passes.
+    fuses_loss = mock.patch.object(loss, "MIN_LOGITS", program.seed % 2 * loss.MIN_LOGITS)
+    untimed = mock.patch.object(loss.selection, "compare", lambda *_: None)
+    with config.patch(program.options), budget, any_size, fuses_loss, untimed:
         for size in program.sizes:
             results = [_results(program, run, dtype, size, device) for run, dtype in runs]
             faults = list(_faults(program, *results))

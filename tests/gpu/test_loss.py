@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_templates as ct
-from cutlass_templates.inductor.loss import head
+from cutlass_templates.inductor.loss import head, rewrite
 from tests import loss_models
 from tests.gpu.helpers import our_launches
 from tests.loss_models import assert_as_precise, by_torch, directly, inputs, precise, step
@@ -18,6 +18,7 @@ def on_gpu(vocabulary=4000, shape=(4, 256), **options):
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 2**21)
+    monkeypatch.setattr(rewrite, "MIN_LOGITS", 0)
 
 
 @pytest.mark.parametrize("function", loss_models.FUSED)

@@ -22,6 +22,7 @@ def _small(gpu, monkeypatch, setting):
     """Chunks have 128 tokens."""
     setting("FORCE", 1)
     monkeypatch.setattr(head, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(rewrite, "MIN_LOGITS", 0)
 
 
 @pytest.fixture
@@ -297,11 +298,10 @@ def test_what_is_not_covered_is_left_alone(function):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "ours_us", "is_taken"), [(40, 9.0, True), (40, 11.0, False), (100, 11.0, True)]
+    ("tokens", "ours_us", "is_taken"), [(40, 9.0, True), (60, 11.0, False), (70, 11.0, True)]
 )
 def test_it_must_be_faster_or_save_memory(tokens, ours_us, is_taken, monkeypatch, setting, traced):
     setting("FORCE", 0)
-    monkeypatch.setattr(rewrite, "MIN_LOGITS", 0)
     monkeypatch.setattr(selection, "compare", lambda *_: benchmark.Outcome(ours_us, 10.0))
     ours(loss_models.torchtitan)(*inputs(shape=(3, tokens)))
     assert bool(entry().kernel) == is_taken == ("head_loss" in traced[0])

@@ -27,8 +27,7 @@ def _require_wanted(found: Match) -> None:
     require(not config.emulate_precision_casts, "eager's roundings are emulated")
     require(not config.cpp_wrapper, "its loop over the chunks runs in Python")
     require(sum_order_for(torch.bfloat16) == "any", "the order of sums is fixed")
-    is_large = found.tokens * found.head.vocabulary >= MIN_LOGITS
-    require(is_large or settings.force(), "it has too few logits to gain")
+    require(found.tokens * found.head.vocabulary >= MIN_LOGITS, "it has too few logits to gain")
 
 
 def _memory_note(found: Match) -> str:
@@ -42,6 +41,13 @@ def _memory_note(found: Match) -> str:
     return f"the logits are never stored, and a chunk has up to {head.chunk_tokens} tokens"
 
 
+def _saves_memory(found: Match) -> bool:
+    """Its fp32 gradient lies beside a chunk, and then beside its own cast."""
+    head = found.head
+    needed_rows = head.trained_columns + max(head.chunk_tokens, head.trained_columns)
+    return found.tokens > needed_rows and not found.readers and head.method != "kept"
+
+
 def _select(found: Match, title: str) -> tuple[Decision, str | None]:
     """Also gives the kernel's spec, if the rewrite is taken."""
     head, device = found.head, value(found.x).device
@@ -49,8 +55,7 @@ def _select(found: Match, title: str) -> tuple[Decision, str | None]:
     # More tokens only add to the gain, and the baseline may not fit in memory.
     tokens = min(found.tokens, head.chunk_tokens)
     outcome = None if settings.force() else selection.compare(head, kernel, tokens, device)
-    saves_memory = found.tokens > tokens and not found.readers and head.method != "kept"
-    if outcome and not outcome.is_won and not saves_memory:
+    if outcome and not outcome.is_won and not _saves_memory(found):
         return Decision(gemm=title, notes=(f"it is no faster as one operator: {outcome}",)), None
     notes += ["its gradients' GEMMs are cuBLAS's"] * any(head.trains)
     decision = Decision(

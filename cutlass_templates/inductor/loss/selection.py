@@ -31,8 +31,8 @@ from cutlass_templates.workload.row import Row
 Tensors = Sequence[torch.Tensor]
 #: Both sides round their gradients to bf16, and a logit now and then rounds the other way.
 _MAX_DISTANCE = 0.02
-#: One token's x is this much larger in the second check, so that the GEMM must run again.
-_FAR = 64.0
+#: In the second check, one label's logit is this much lower, so that the GEMM must run again.
+_FAR = 150.0
 #: Triton's search would take minutes at these sizes, where cuBLAS runs at the power limit.
 _UNTUNED: dict[str, Any] = baseline.UNTUNED
 
@@ -116,9 +116,11 @@ def _baseline(head: Head, inputs: Tensors) -> baseline.Baseline:
     return step
 
 
-def _require_agreement(ours: baseline.Baseline, theirs: baseline.Baseline, inputs: Tensors) -> None:
-    far = inputs[0].clone()
-    far[0] *= _FAR
+def _require_agreement(
+    head: Head, ours: baseline.Baseline, theirs: baseline.Baseline, inputs: Tensors
+) -> None:
+    far, weight, labels = inputs[0].clone(), inputs[1], inputs[3]
+    far[0] -= weight[labels[0]] * (_FAR * head.gain)
     for x in (inputs[0], far):
         for found, expected in zip(ours(x, *inputs[1:]), theirs(x, *inputs[1:]), strict=True):
             distance, size = (
@@ -131,7 +133,7 @@ def _require_agreement(ours: baseline.Baseline, theirs: baseline.Baseline, input
 def _measure(head: Head, spec: str, tokens: int, device: torch.device) -> Outcome:
     inputs = _inputs(head, tokens, device)
     ours, theirs = partial(_ours, head, spec), _baseline(head, inputs)
-    _require_agreement(ours, theirs, inputs)
+    _require_agreement(head, ours, theirs, inputs)
     count = set_count(tensor_bytes(inputs), driver.describe(device.index).l2_bytes)
     sets: list[Tensors] = [inputs, *(_inputs(head, tokens, device, i) for i in range(1, count))]
     return benchmark.outcome_of(Contenders(ours, lambda: theirs, sets), theirs, is_inductors=False)
