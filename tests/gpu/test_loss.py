@@ -46,14 +46,15 @@ def test_a_direct_call_with_logits_of_any_size(options, vocabulary):
 
 def test_one_cuda_graph_serves_losses_small_and_large(setting):
     setting("FORCE", 1)
-    function = loss_models.hugging_face
+    function, counters = loss_models.hugging_face, torch._dynamo.utils.counters["inductor"]
+    skips = counters["cudagraph_skips"]
     compiled = torch.compile(function, backend="cutlass", mode="reduce-overhead")
     for size in (1, 1, 1, 40, 1):
         x, *others = on_gpu()
         values = [(x * size).detach().requires_grad_(), *others]
         found = [each.clone() for each in step(compiled, *values)]
         assert_as_precise(found, step(function, *values), precise(function, *values))
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    assert counters["cudagraph_skips"] == skips
 
 
 def test_it_is_checked_and_timed_where_nothing_forces_it(monkeypatch):

@@ -97,6 +97,17 @@ def test_another_vocabulary_or_fewer_labels_compile_again(traced):
     assert ["head_loss" in text for text in traced[::2]] == [True, True, False]
 
 
+def test_a_contrastive_loss_is_not_compiled_for_each_batch(traced):
+    def contrastive(x):
+        return F.cross_entropy((x @ x.tanh().T).float(), torch.arange(len(x)))
+
+    compiled = ours(contrastive, dynamic=True)
+    for batch in (24, 40):
+        x = inputs(shape=(batch,))[0].detach()
+        torch.testing.assert_close(compiled(x), contrastive(x))
+    assert len(traced) == 1 and "classes may change" in entry().notes[0]
+
+
 @pytest.mark.parametrize("trains", [(0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1)])
 def test_only_what_is_trained_gets_a_gradient(trains, traced, gpu):
     *floats, labels = inputs()

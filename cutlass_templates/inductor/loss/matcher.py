@@ -191,6 +191,12 @@ def _operands(product: Node) -> tuple[Node, Node, Node | None]:
     is_matrix = values[1].dim() >= 2 and values[2].dim() == 2
     has_vector = bias is None or shapes.same_shape(values[3].shape, values[0].shape[-1:])
     require(is_matrix and has_vector, "its head is not a matrix and a vector")
+    # A symbolic size gets a guard. One that is a batch, as in a contrastive loss, must stay free.
+    inputs = map(value, product.graph.find_nodes(op="placeholder"))
+    strided = (x for x in inputs if type(x) is compat.FakeTensor and x.layout == torch.strided)
+    is_input = _storage(values[2]) in map(_storage, strided)
+    is_fixed = all(isinstance(size, int) for size in values[2].shape)
+    require(is_input or is_fixed, "its number of classes may change")
     return x, weight, bias
 
 
