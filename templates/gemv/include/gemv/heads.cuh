@@ -37,6 +37,9 @@ struct ByHead {
   }
 
   __device__ __forceinline__ void load() {
+    // For the first CTA's barrier. Any later, and the others may have exited before the first waits.
+    __syncwarp();
+    cute::cluster_wait();
     if (!is_first()) return;
     const uint32_t first = Fusion::kJoinsColumns ? at.columns_before : 0;
     int64_t position = 0;
@@ -52,7 +55,6 @@ struct ByHead {
 
   // After a barrier of the CTA, whose first G::kCols threads hold `products`.
   __device__ __forceinline__ void finish(const float* products) {
-    cute::cluster_wait();  // the first CTA's barrier is ready
     if (threadIdx.x < G::kCols) {
 #pragma unroll
       for (int i = 0; i < kProducts; ++i) {
