@@ -56,6 +56,11 @@ def _fill_8_bit(
         draft.normal_(generator=generator)
 
 
+def is_flag(argument: Argument) -> bool:
+    """One bool for the whole tensor, whose value may hide a branch of the epilogue."""
+    return argument.dtype == DTYPES["bool"] and not any(argument.dims)
+
+
 def make_inputs(
     problem: GemmProblem, device: torch.device, *, exact: bool = False, seed: int = 0
 ) -> list[Any]:
@@ -82,8 +87,8 @@ def make_inputs(
         draft = torch.empty(shape, dtype=torch.float16, device=device)
         if is_8_bit := is_operand and problem.dtype in (*FP8, "int8"):
             _fill_8_bit(problem, draft, generator, exact)
-        elif dtype == torch.bool and not any(argument.dims):
-            draft.fill_(1)  # a flag that is off may hide the rest of the epilogue
+        elif is_flag(argument):
+            draft.fill_(1)  # the checker tries 0 too
         elif not dtype.is_floating_point:
             draft.random_(0, 2 if dtype == torch.bool else 4, generator=generator)
         elif exact:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from cutlass_templates.bench.inputs import cut, make_inputs, timing_sets
+from cutlass_templates.bench.inputs import cut, is_flag, make_inputs, timing_sets
 from cutlass_templates.bench.neighbours import beside_captures, others_may_use_gpu
 from cutlass_templates.bench.reference import SLACK, WIDE_SLACK, Reference
 from cutlass_templates.bench.timer import Timing, gpu_lock, measure
@@ -21,6 +21,7 @@ from cutlass_templates.spec.launch import APPEND
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
 
+_Draw = Callable[[GemmProblem, torch.device], list[Any]]
 #: Added to 1, each gives a number that TF32 or fp32 would round.
 _BEYOND_NARROWER_TYPE = {"fp32": 2.0**-12, "fp64": 2.0**-30}
 
@@ -28,6 +29,19 @@ _BEYOND_NARROWER_TYPE = {"fp32": 2.0**-12, "fp64": 2.0**-30}
 def contender(caller: CUTLASSTemplateCaller) -> Callable[..., Any]:
     """The caller as a function of the problem's inputs, in the problem's order."""
     return lambda *inputs: caller.request._program(inputs)
+
+
+def _precise_inputs(problem: GemmProblem, device: torch.device) -> list[Any]:
+    """Values that the next narrower type cannot hold. One column of A keeps the sums exact."""
+    a, *others = make_inputs(problem, device, exact=True)
+    a[..., 1:] = 0
+    scale = 2.0 ** (int(problem.k).bit_length() // 2)  # the products stay near 1
+    return [a.mul_(scale * (1 + _BEYOND_NARROWER_TYPE[problem.dtype])), *others]
+
+
+def _with_flags_off(problem: GemmProblem, device: torch.device) -> list[Any]:
+    pairs = zip(problem.inputs, make_inputs(problem, device, exact=True), strict=True)
+    return [value.zero_() if is_flag(argument) else value for argument, value in pairs]
 
 
 class GpuBenchmarker:
@@ -39,25 +53,18 @@ class GpuBenchmarker:
         self._problem = problem
         self._siblings = siblings
         self._device = device
-        self._references: dict[tuple[float, bool], Reference] = {}
+        self._references: dict[tuple[float, _Draw | None], Reference] = {}
 
-    def _reference(self, caller: CUTLASSTemplateCaller, is_precise: bool = False) -> Reference:
+    def _reference(self, caller: CUTLASSTemplateCaller, draw: _Draw | None = None) -> Reference:
         """The printed epilogue is in fp32, whatever the problem, except in a collective kernel."""
-        is_wide = is_precise or isinstance(caller.request._job, LibraryJob)
-        key = (WIDE_SLACK if is_wide and self._problem.graph.is_wide else SLACK, is_precise)
+        is_wide = draw is _precise_inputs or isinstance(caller.request._job, LibraryJob)
+        key = (WIDE_SLACK if is_wide and self._problem.graph.is_wide else SLACK, draw)
         if key not in self._references:
             if driver.is_capturing(self._device.index):
                 raise InvalidInputError("nothing can be tuned while a CUDA graph is being captured")
-            inputs = self._precise_inputs() if is_precise else None
+            inputs = draw(self._problem, self._device) if draw else None
             self._references[key] = Reference(self._problem, self._device, inputs, key[0])
         return self._references[key]
-
-    def _precise_inputs(self) -> list[Any]:
-        """Values that the next narrower type cannot hold. One column of A keeps the sums exact."""
-        a, *others = make_inputs(self._problem, self._device, exact=True)
-        a[..., 1:] = 0
-        scale = 2.0 ** (int(self._problem.k).bit_length() // 2)  # the products stay near 1
-        return [a.mul_(scale * (1 + _BEYOND_NARROWER_TYPE[self._problem.dtype])), *others]
 
     @cached_property
     def _sets(self) -> list[Sequence[Any]]:
@@ -70,9 +77,11 @@ class GpuBenchmarker:
     def _mismatch(self, caller: CUTLASSTemplateCaller) -> str | None:
         """The usual inputs are exact in bf16, so a user's kernel must also show its precision."""
         reason = self._mismatch_with(self._reference(caller), caller)
+        if not reason and any(map(is_flag, self._problem.inputs)):
+            reason = self._mismatch_with(self._reference(caller, _with_flags_off), caller)
         is_users = caller.request._require_sizes is not None
         if not reason and is_users and self._problem.dtype in _BEYOND_NARROWER_TYPE:
-            reason = self._mismatch_with(self._reference(caller, is_precise=True), caller)
+            reason = self._mismatch_with(self._reference(caller, _precise_inputs), caller)
             return reason and f"less precise than {self._problem.dtype}: {reason}"
         return reason
 

@@ -6,6 +6,7 @@ import torch
 import cutlass_templates as ct
 from cutlass_templates import log
 from cutlass_templates.bench.timer import measure
+from cutlass_templates.tune.gpu_benchmarker import GpuBenchmarker
 from examples.custom_template import SimpleConfig, SimpleGemmTemplate
 from tests.gpu.helpers import assert_exact, exact, ints
 
@@ -53,6 +54,18 @@ def test_a_fast_wrong_kernel_cannot_win(setting, cache_dir):
     assert "1024 threads" in reasons[64]
     a, b, bias = (ints(*x, dtype=torch.float32) for x in ((500, 193), (193, 300), (300,)))
     assert_exact(result.winner(a, b, bias), torch.relu(exact(a, b) + bias))
+
+
+def test_a_kernel_is_checked_with_its_flag_on_and_off():
+    right, wrong = (
+        ct.GemmProblem(
+            128, 128, 64, epilogue=f"where(flag, acc, {x})", input_dtypes={"flag": "bool"}
+        )
+        for x in ("-acc", "2 * acc")
+    )
+    check = GpuBenchmarker(right, torch.device("cuda", 0)).check
+    assert check(ct.CuteGemmTemplate(right).generate()) is None
+    assert "wrong result" in check(ct.CuteGemmTemplate(wrong).generate())
 
 
 def test_the_benchmarker_captures_the_host_out_of_the_timing():
