@@ -7,11 +7,15 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import cutlass_templates as ct
+from cutlass_templates.inductor.loss import gradients, softmax
+from cutlass_templates.inductor.loss.head import Head
+from cutlass_templates.inductor.lowering import dispatch
 from tests import attention_models, block_models, convolution_models, mask_models, narrow_models
 from tests.lowering.fake_gpu import FakeGpu
 
@@ -178,11 +182,29 @@ def compile_case(gpu, function, examples, options):
     return {"report": report, "code": "\n".join(gpu.code), "nested": list(gpu.nested_code)}
 
 
+def compile_loss_steps(gpu):
+    """The work between the GEMMs of a head that has every option."""
+    head = Head(vocabulary=1003, width=64, has_bias=True, cap=30.0, trains=(True,) * 3)
+    x, weight = (gpu.empty((rows, 64), (64, 1), torch.bfloat16) for rows in (300, 1003))
+    bias, labels = gpu.empty((1003,), (1,), torch.bfloat16), gpu.empty((300,), (1,), torch.int64)
+    gpu.nested_code.clear()
+    with gpu.mode, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dispatch, "run_into", lambda *_: None)
+        patch.setattr(dispatch, "task_of", lambda _: head.task)
+        patch.setattr(gradients, "multiply", lambda *_, **__: None)
+        operands = softmax.Operands(weight, bias, x, labels)
+        _, slopes = softmax.losses_and_slopes(head, "", operands)
+        gradients.Accumulator(head, operands).add(slice(0, 300), slopes, slopes.factor.clone())
+    return {"nested": list(gpu.nested_code)}
+
+
 def main(path, *names):
     gpu, results = FakeGpu(), {}
-    for name in names or CASES:
+    runs = {name: partial(compile_case, gpu, *case) for name, case in CASES.items()}
+    runs["loss steps"] = partial(compile_loss_steps, gpu)
+    for name in names or runs:
         try:
-            results[name] = compile_case(gpu, *CASES[name])
+            results[name] = runs[name]()
         except Exception:
             results[name] = {"error": traceback.format_exc()}
     Path(path).write_text(json.dumps(results))

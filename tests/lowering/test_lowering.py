@@ -166,3 +166,9 @@ def test_a_padded_q_is_in_the_launch_of_k_and_v(compiled):
 @pytest.mark.parametrize("name", ["as tokens", "bottleneck"])
 def test_a_convolution_is_a_launch_of_ours(compiled, name):
     assert library_calls(compiled(name)["code"]) == ["cutlass_fused_one"]
+
+
+def test_the_work_between_a_heads_gemms_is_a_few_kernels_for_any_number_of_tokens(compiled):
+    graphs = compiled("loss steps")["nested"]
+    assert len(graphs) == 4 and sum(code.count(".run(") for code in graphs) <= 10
+    assert all(re.search(r"assert_size_stride\w*\(.*\(s\d+, ", code) for code in graphs)

@@ -1,7 +1,7 @@
 """A task as the baseline would run it: to time ours against, and to run where it wins."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any, NoReturn
 
@@ -61,7 +61,9 @@ def real_tensors(device: torch.device) -> Iterator[None]:
 
 
 def nested_compile(function: Baseline, inputs: Sequence[Any], **options: Any) -> Baseline:
-    graph = make_fx(function, tracing_mode="fake")(*inputs)
+    sizes = (size for each in inputs for size in getattr(each, "shape", ()))
+    is_symbolic = any(isinstance(size, torch.SymInt) for size in sizes)  # else some ops fix them
+    graph = make_fx(function, tracing_mode="symbolic" if is_symbolic else "fake")(*inputs)
     for node in graph.graph.nodes:
         node.meta.pop("val", None)  # these belong to a fake mode that Inductor may not share
     with compat.functorch_config.patch(bundled_autograd_cache=False):  # it takes the bundler too
@@ -135,18 +137,25 @@ def _shape(argument: Argument, m: Any, n: int) -> tuple[Any, ...]:
     return (m, n if cols else 1) if rows else (n,) if cols else ()
 
 
-def _pointwise(task: Task, stages: LibraryCalls, n: int, device: torch.device) -> Baseline:
-    """Compiles the epilogue for contiguous tensors of any number of rows."""
+def with_symbolic_rows(
+    kinds: Iterable[tuple[torch.dtype, Sequence[int | None]]], device: torch.device
+) -> list[torch.Tensor]:
+    """Contiguous fake tensors of these types and shapes, with one symbol for each None."""
     shape_env = ShapeEnv()
     symbol = shape_env.create_symbol(_TYPICAL_M, ConstantSource("m"), DimDynamic.DYNAMIC)
     m = shape_env.create_symintnode(symbol, hint=_TYPICAL_M)
-    count = len(task.problem.graph.products)
     with FakeTensorMode(shape_env=shape_env):
-        examples = [
-            torch.empty(_shape(x, m, n), dtype=torch_dtype(x.dtype), device=device)
-            for x in task.problem.inputs[1:]
-            if x.dtype
+        return [
+            torch.empty([m if x is None else x for x in shape], dtype=dtype, device=device)
+            for dtype, shape in kinds
         ]
+
+
+def _pointwise(task: Task, stages: LibraryCalls, n: int, device: torch.device) -> Baseline:
+    """Compiles the epilogue for contiguous tensors of any number of rows."""
+    count = len(task.problem.graph.products)
+    kinds = [(torch_dtype(x.dtype), _shape(x, None, n)) for x in task.problem.inputs[1:] if x.dtype]
+    examples = with_symbolic_rows(kinds, device)
 
     def finish(*values: torch.Tensor) -> list[torch.Tensor]:
         return task.results_of(stages.finish(values[:count], values[count:]))

@@ -7,8 +7,9 @@ both, and is added in fp32: it is most of the gradient, and would otherwise be r
 import torch
 import torch.nn.functional as F
 
+from cutlass_templates.inductor.loss.by_token import by_token
 from cutlass_templates.inductor.loss.head import ALIGNMENT, Head
-from cutlass_templates.inductor.loss.softmax import Operands, Slopes, label_rows
+from cutlass_templates.inductor.loss.softmax import Operands, Slopes, label_rows, rounded
 
 
 def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, adds: bool = False) -> None:
@@ -35,6 +36,33 @@ def split(head: Head, gradients: list[torch.Tensor]) -> list[torch.Tensor | None
     ]
 
 
+@by_token
+def _around_gemms(
+    head: Head, *by_row: torch.Tensor, weight: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """Makes the product in `of_x` x's gradient. Gives what the parameters' gradient needs.
+
+    That is the scaled x, and the labels' rows with their terms.
+    """
+    x, labels, of_x, factor, at_label, *upstream = by_row
+    for each in upstream:
+        counted = each.masked_fill(labels == head.ignore_index, 0)
+        factor, at_label = factor * counted, at_label * counted
+    factor, at_label, rows = factor[:, None], at_label[:, None], label_rows(head, labels)
+    if head.trains[0]:
+        of_x.copy_(of_x * factor + weight.index_select(0, rows) * at_label)
+    if not head.trained_columns:
+        return ()
+    x = x[:, : head.width * head.trains[1]]
+    scaled, terms = x * factor, x * at_label
+    if head.trains[2]:
+        # A bias is the weight of an input of 1. A spare column takes what the rounding loses.
+        zeros = factor.new_zeros(x.shape[0], ALIGNMENT - 2)
+        scaled = torch.cat([scaled, zeros, factor - rounded(factor), factor], 1)
+        terms = torch.cat([terms, F.pad(at_label, (ALIGNMENT - 1, 0))], 1)
+    return scaled.bfloat16(), rows, terms
+
+
 class Accumulator:
     """Takes the chunks in order."""
 
@@ -47,22 +75,12 @@ class Accumulator:
     def add(self, tokens: slice, slopes: Slopes, upstream: torch.Tensor | None = None) -> None:
         """`upstream` has the gradient of each token's loss. The default is 1."""
         head, (*_, x, labels) = self._head, self._operands.of_tokens(tokens)
-        exponentials, factor, at_label = slopes
-        if upstream is not None:
-            counted = upstream[tokens].masked_fill(labels == head.ignore_index, 0)
-            factor, at_label = factor * counted, at_label * counted
-        factor, at_label, rows = factor[:, None], at_label[:, None], label_rows(head, labels)
-
+        (exponentials, *by_row), of_x = slopes, self.gradients[0][tokens]
+        by_row += [] if upstream is None else [upstream[tokens]]
         if head.trains[0]:
-            multiply(exponentials, self._weight, of_x := self.gradients[0][tokens])
-            of_x.mul_(factor).addcmul_(self._weight.index_select(0, rows), at_label)
-        if head.trains[2]:  # a bias is the weight of an input that is always 1
-            x = F.pad(x[:, : head.width * head.trains[1]], (0, ALIGNMENT))
-            x[:, -1] = 1
-        if head.trained_columns:
-            scaled = torch.mul(x, factor, out=x.new_empty(x.shape))
-            if head.trains[2]:  # a spare column takes what the rounding lost
-                scaled[:, -2] = factor[:, 0] - scaled[:, -1]
+            multiply(exponentials, self._weight, of_x)
+        if found := _around_gemms(head, x, labels, of_x, *by_row, weight=self._weight):
+            scaled, rows, terms = found
             multiply(exponentials.T, scaled, self.gradients[1], adds=tokens.start > 0)
             # It sorts the rows, and so adds in a fixed order.
-            self.gradients[1].index_put_((rows,), x * at_label, accumulate=True)
+            self.gradients[1].index_put_((rows,), terms, accumulate=True)
