@@ -1,5 +1,7 @@
 """A head and its loss: as near to fp64 as plain torch.compile, and as good for training."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,14 +25,16 @@ def _small_chunks(monkeypatch):
 
 @pytest.mark.parametrize("function", loss_models.FUSED)
 def test_each_spelling(function, setting):
+    """A loss is one number, whose error may be near 0 by chance, so many draws are pooled."""
     setting("FORCE", 1)
     compiled, baseline = torch.compile(function, backend="cutlass"), torch.compile(function)
     for top in (0.0, 10.0, 25.0):
-        values = on_gpu(top=top)
-        found = step(compiled, *values)
-        assert_as_precise(found, step(baseline, *values), precise(function, *values))
+        draws = [on_gpu(top=top, seed=seed) for seed in range(24)]
+        runs = (partial(step, compiled), partial(step, baseline), partial(precise, function))
+        pooled = ([*map(torch.stack, zip(*(run(*x) for x in draws), strict=True))] for run in runs)
+        assert_as_precise(*pooled)
     assert [bool(x.kernel) for x in ct.report()] == [True]
-    assert all(map(torch.equal, found, step(compiled, *values)))
+    assert all(map(torch.equal, step(compiled, *draws[0]), step(compiled, *draws[0])))
 
 
 @pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"softcap": 30.0}], ids=str)
