@@ -1,7 +1,9 @@
 """Times our kernel beside what the baseline would run in its place, and stores the outcome."""
 
 import enum
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +49,15 @@ def stored(path: Path, wanted: dict[str, Any]) -> Outcome | None:
     return Outcome(ours_us, stock_us, spread_us if winners.is_time(spread_us) else 0.0)  # type: ignore[arg-type]
 
 
+def measured_once(path: Path, key: dict[str, Any], timing: Callable[[], Outcome]) -> Outcome:
+    """Of the processes that share a cache, one times and stores it, and the others wait."""
+    with files.locked(files.digest(path.parent.name, path.name)):
+        if (outcome := stored(path, key)) is None:
+            outcome = timing()
+            winners.write(path, key | asdict(outcome))
+    return outcome
+
+
 def run(
     task: Task,
     ours: CUTLASSTemplateCaller,
@@ -81,14 +92,13 @@ def run(
             "the cache has no comparison with the baseline, "
             f"and {settings.PREFIX}FROZEN forbids timing"
         )
-    with files.locked(files.digest(folder.name, path.name)):
-        if (outcome := stored(path, matched)) is None:
-            with precision_of(task.problem):
-                outcome = _measure(task, ours, against, device, subgraph)
-            winners.write(path, exact | asdict(outcome))
-            # The recording took each rewrite to win, so a later graph's neighbours may differ.
-            if is_warming and not stored(general_path, matched):
-                winners.write(general_path, general | asdict(outcome))
+    with precision_of(task.problem):
+        outcome = measured_once(
+            path, exact, partial(_measure, task, ours, against, device, subgraph)
+        )
+    # The recording took each rewrite to win, so a later graph's neighbours may differ.
+    if is_warming and not stored(general_path, matched):
+        winners.write(general_path, general | asdict(outcome))
     return outcome
 
 

@@ -53,7 +53,7 @@ class Head:
     def require_kernel(self) -> None:
         require(self.width and self.width % ALIGNMENT == 0, "its width is no multiple of 8")
         require(1 < self.vocabulary <= _MAX_VOCABULARY, "its vocabulary is not from 2 to 2^24")
-        require(math.isfinite(self.scale * (self.cap or 1)), "its logits' scale is not finite")
+        require(math.isfinite(self.gain), "its logits' scale is not finite")
 
     @property
     def method(self) -> Method:

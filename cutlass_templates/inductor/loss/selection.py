@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -154,6 +154,5 @@ def compare(
     if (outcome := benchmark.stored(path, key)) or settings.frozen():
         return outcome
     with baseline.real_tensors(device):
-        outcome = _measure(head, spec_of(head, kernel), tokens, device)
-    winners.write(path, key | asdict(outcome))
-    return outcome
+        measure = partial(_measure, head, spec_of(head, kernel), tokens, device)
+        return benchmark.measured_once(path, key, measure)

@@ -64,9 +64,7 @@ def _runner(task: Task, program: Program | None, device: torch.device) -> Runner
 
     def packing(inputs: Sequence[Any]) -> list[torch.Tensor]:
         results = task.empty_results(inputs)
-        outs = task.outputs_in(results)
-        inputs = task.operands.from_graph(inputs)
-        program.plan(inputs, outs)(inputs, outs, are_fresh=True)
+        _into(program, task.operands.from_graph(inputs), task.outputs_in(results))
         return results
 
     task.operands.require_graph_format(device)
@@ -115,18 +113,30 @@ def cutlass_fused_one(spec: str, inputs: Sequence[torch.Tensor]) -> torch.Tensor
     return cutlass_fused(spec, inputs)[0]
 
 
+def _launched(
+    spec: str, a: torch.Tensor, launch: Callable[[Program], Sequence[torch.Tensor]]
+) -> Sequence[torch.Tensor] | None:
+    """The results of our kernel for this A, or None if it has none that runs."""
+    if spec not in _abandoned:
+        try:
+            program = next(x for max_m, x in programs_of(spec, a.device) if a.shape[-2] <= max_m)
+            return launch(program) if program else None
+        except Exception as error:
+            _abandon(spec, error)
+    return None
+
+
+def _into(program: Program, inputs: Sequence[Any], outs: Sequence[torch.Tensor]) -> Any:
+    program.plan(inputs, outs)(inputs, outs, are_fresh=True)
+    return outs
+
+
 def _appended(
     spec: str, inputs: Sequence[torch.Tensor], appends: Sequence[Append | None]
 ) -> Sequence[torch.Tensor]:
-    if spec not in _abandoned:
-        try:
-            a = inputs[0]
-            program = next(x for max_m, x in programs_of(spec, a.device) if len(a) <= max_m)
-            assert program  # an epilogue with heads has no route to the baseline
-            return program.plan(inputs, None).appending(inputs, appends)
-        except Exception as error:
-            _abandon(spec, error)
-    append_by_torch(appends, results := cutlass_fused(spec, inputs))
+    results = _launched(spec, inputs[0], lambda x: x.plan(inputs, None).appending(inputs, appends))
+    if results is None:
+        append_by_torch(appends, results := cutlass_fused(spec, inputs))
     return results
 
 
@@ -150,17 +160,10 @@ def cutlass_accumulating(
     spec: str, inputs: Sequence[torch.Tensor], totals: Sequence[torch.Tensor]
 ) -> None:
     """Stores each sibling's result in its total, which its epilogue also reads."""
-    if spec not in _abandoned:
-        try:
-            a, values = inputs[0], task_of(spec).operands.from_graph(inputs)
-            routes = programs_of(spec, a.device)
-            if program := next(x for max_m, x in routes if a.shape[-2] <= max_m):
-                program.plan(values, totals)(values, totals, are_fresh=True)
-                return
-        except Exception as error:
-            _abandon(spec, error)
-    for total, result in zip(totals, cutlass_fused(spec, inputs), strict=True):
-        total.copy_(result)
+    from_graph = task_of(spec).operands.from_graph
+    if not _launched(spec, inputs[0], lambda x: _into(x, from_graph(inputs), totals)):
+        for total, result in zip(totals, cutlass_fused(spec, inputs), strict=True):
+            total.copy_(result)
 
 
 def cutlass_gemm(*args: torch.Tensor, spec: str, out: torch.Tensor) -> None:
@@ -172,16 +175,10 @@ def run_into(
     spec: str, inputs: Sequence[Any], outs: Sequence[torch.Tensor], is_conditional: bool = False
 ) -> None:
     """For a spec of one kernel, and `outs` that overlap nothing. See `Program.conditional`."""
-    if spec not in _abandoned:
-        try:
-            ((_, program),) = programs_of(spec, outs[0].device)
-            assert program
-            program = program.conditional if is_conditional else program
-            program.plan(inputs, outs)(inputs, outs, are_fresh=True)
-            return
-        except Exception as error:
-            _abandon(spec, error)
-    eager.compute(task_of(spec), inputs, outs)
+    if not _launched(
+        spec, inputs[0], lambda x: _into(x.conditional if is_conditional else x, inputs, outs)
+    ):
+        eager.compute(task_of(spec), inputs, outs)
 
 
 #: A plain GEMM, as one of Inductor's autotune choices.
