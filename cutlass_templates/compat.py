@@ -59,6 +59,7 @@ NAMES = {
     "get_algorithm_selector_cache": f"{_SELECT}:get_algorithm_selector_cache",
     "is_storage_and_layout": f"{_INDUCTOR}.ir:is_storage_and_layout",
     "register_lowering": f"{_INDUCTOR}.lowering:register_lowering",
+    "CacheArtifactManager": "torch.compiler._cache:CacheArtifactManager",
     # Nested compilations.
     "CompileContext": "torch._guards:CompileContext",
     "ConstantSource": "torch._dynamo.source:ConstantSource",
@@ -101,6 +102,7 @@ OPTIONS = (
     *("distributed_max_autotune_gemm", "pipeline_max_autotune_gemm", "cpp_wrapper", "freezing"),
     *("deterministic", "eager_numerics.division_rounding", "emulate_precision_casts"),
     *("fx_graph_cache", "fx_graph_remote_cache", "joint_custom_post_pass", "pattern_matcher"),
+    *("autotune_num_choices_displayed", "max_autotune_report_choices_stats"),
     *("triton.autotune_at_compile_time", "triton.cudagraphs", "triton.store_cubin"),
 )
 

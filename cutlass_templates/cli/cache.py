@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 from cutlass_templates import settings
+from cutlass_templates.build import bundle
 from cutlass_templates.errors import InvalidInputError
-from cutlass_templates.warm import bundle, upkeep
+from cutlass_templates.warm import upkeep
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _BYTES = {"b": 1} | {

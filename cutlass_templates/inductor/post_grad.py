@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -10,7 +11,7 @@ from cutlass_templates import compat, settings
 from cutlass_templates.bench.neighbours import returning_memory
 from cutlass_templates.build.files import digest
 from cutlass_templates.build.package import source_hash
-from cutlass_templates.codegen.families import registry
+from cutlass_templates.codegen.families import registered, registry
 from cutlass_templates.compat import (
     CustomGraphPass,
     InductorError,
@@ -18,6 +19,7 @@ from cutlass_templates.compat import (
     compile_fx_inner,
     config,
 )
+from cutlass_templates.inductor import cache_artifacts
 from cutlass_templates.inductor import fresh_cache as _  # noqa: F401  (joins fresh_cache)
 from cutlass_templates.inductor.autotune import choices, ptxas
 from cutlass_templates.inductor.fallback import (
@@ -46,6 +48,8 @@ _PASS = "post_grad_custom_post_pass"
 _JOINT_PASS = "joint_custom_post_pass"
 #: torch tells a pass of this class whether the graph is for inference. 2.11 has no such class.
 _INFERENCE_AWARE: Any = compat.CustomInferenceAwareGraphPass
+#: The graphs on which another pass manager has run our pass.
+_hosted: WeakSet[torch.fx.Graph] = WeakSet()
 
 
 def _passes(setting: Any) -> tuple[Any, ...]:
@@ -76,7 +80,10 @@ class CutlassPass(_INFERENCE_AWARE or CustomGraphPass):  # type: ignore[misc]
         mm_plus_mm.keep_alphas(graph)
         checkpoint, failures = Checkpoint(graph), list[str]()
         with falling_back("the graph", failures), keeping_workers(), returning_memory():
-            choices.install(_is_active)
+            cache_artifacts.merge_loaded()
+            if not _is_active():
+                _hosted.add(graph)
+            choices.install(lambda: _is_active() or compat.V.graph.graph in _hosted)
             (recording.note_graph if recorder.targets() else fusion.fuse)(graph)
         if failures:
             checkpoint.restore(failures[0])
@@ -93,17 +100,11 @@ class CutlassPass(_INFERENCE_AWARE or CustomGraphPass):  # type: ignore[misc]
 
     @staticmethod
     def _identity() -> tuple[object, ...]:
-        caches = [*map(str, settings.cache_dirs())]
-        chosen = (
-            settings.effort(),
-            settings.force(),
-            settings.frozen(),
-            settings.strict(),
-            settings.families(),
-            caches,
-            _sum_orders(),
-        )
-        return source_hash(), chosen, registry.fingerprint(), retry_token()
+        chosen = (settings.effort(), settings.force(), settings.strict(), settings.families())
+        # Another cache or compiler, or a cache that is no longer frozen, may give other decisions.
+        own = digest([*map(str, settings.cache_dirs())], settings.frozen(), registry.fingerprint())
+        machine = cache_artifacts.graph_key(own, retry_token())
+        return source_hash(), chosen, _sum_orders(), registered.fingerprints(), machine
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ class JointPass(CustomGraphPass):  # type: ignore[misc]
 def options_beside(present: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """What we add to the options that are `present`: those of a mode, and those `given`."""
     ptxas.share_with_workers()
+    cache_artifacts.merge_loaded()
     added: dict[str, Any] = {}
     if "unsplit" in _sum_orders():
         # These change the graph with M: they pad a GEMM, and turn one row's into a sum.
@@ -136,6 +138,7 @@ def options_beside(present: Mapping[str, Any], given: Mapping[str, Any]) -> dict
     )
     if not searches:
         added |= {"max_autotune_gemm_backends": "ATEN", "max_autotune_conv_backends": "ATEN"}
+        added |= {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stats": False}
     added = {name: value for name, value in added.items() if name not in given}
     if not searches:
         # Inductor takes choices only when it autotunes. Its own stay those of this mode.

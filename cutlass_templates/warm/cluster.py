@@ -15,7 +15,7 @@ from typing import Any
 import ray
 
 from cutlass_templates import log, settings
-from cutlass_templates.build import pool
+from cutlass_templates.build import bundle, inventory, pool
 from cutlass_templates.build.binaries import Binary, find_binary, get_binary
 from cutlass_templates.build.nvcc import CompileJob, InterruptedBuildError
 from cutlass_templates.build.toolchain import find_toolchain
@@ -23,7 +23,7 @@ from cutlass_templates.codegen.families import registered, registry
 from cutlass_templates.errors import BuildError, CutlassTemplatesError, DeviceError
 from cutlass_templates.spec.device import is_model, named_device
 from cutlass_templates.tune import winners
-from cutlass_templates.warm import bundle, inventory, plan, remote
+from cutlass_templates.warm import plan, remote
 from cutlass_templates.warm.workers import DEFAULT_GPU
 from cutlass_templates.workload.row import Row
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cutlass_templates import settings
+from cutlass_templates.build import bundle, inventory
 from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.build.package import source_hash
 from cutlass_templates.build.toolchain import Toolchain, find_toolchain
 from cutlass_templates.errors import BuildError, CutlassTemplatesError
 from cutlass_templates.spec.device import Device
-from cutlass_templates.warm import bundle, inventory
 from cutlass_templates.workload.row import Row
 
 

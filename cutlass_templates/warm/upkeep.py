@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from cutlass_templates import settings
-from cutlass_templates.build import files
+from cutlass_templates.build import files, inventory
+from cutlass_templates.build.inventory import BinaryEntry, Entry
 from cutlass_templates.errors import CutlassTemplatesError
 from cutlass_templates.spec.problem import GemmProblem
-from cutlass_templates.warm import inventory
-from cutlass_templates.warm.inventory import BinaryEntry, Entry
 
 #: A draft this old belongs to a process that died.
 _STALE_DRAFT_S = 3600

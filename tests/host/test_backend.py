@@ -18,7 +18,7 @@ from cutlass_templates import compat
 from cutlass_templates.inductor import post_grad
 from cutlass_templates.inductor.autotune import baseline, benchmark
 from cutlass_templates.tune import api
-from tests.host.stand_in import ints
+from tests.host.stand_in import ints, rewritten
 
 A, B = ints(24, 16), ints(16, 32)
 
@@ -240,3 +240,29 @@ def test_a_nested_compilation_leaves_the_enclosing_ones_bundler_alone(gpu, monke
     torch._dynamo.mark_dynamic(a, 0)
     torch.compile(lambda a, b: (a @ b).relu(), backend="cutlass")(a, B)
     assert (baseline.for_any_m.cache_info().misses, len(gpu.launches)) == (1, 1)
+
+
+def test_our_pass_works_inside_another_pass_manager(gpu, setting):
+    setting("FORCE", 1)
+    options = ct.inductor_options(None)
+    ours = options["post_grad_custom_post_pass"]
+    options["post_grad_custom_post_pass"] = lambda graph: ours(graph)
+    x, up, down = ints(24, 16), ints(16, 32), ints(32, 8)
+    found = torch.compile(lambda x: (x @ up).relu() @ down, options=options)(x)
+    assert torch.equal(found, (x @ up).relu() @ down)
+    assert [bool(x.kernel) for x in ct.report()] == [True, True]
+    launches = len(gpu.launches)
+    torch.compile(lambda x: x @ up, options=options | {"post_grad_custom_post_pass": None})(x)
+    assert len(gpu.launches) == launches
+
+
+def test_with_no_mode_a_compilation_prints_nothing(gpu, capfd):
+    torch.compile(lambda x, w: x @ w, backend="cutlass")(ints(24, 16), ints(16, 32))
+    assert gpu.launches and capfd.readouterr() == ("", "")
+
+
+def test_a_terminal_has_one_line_for_a_graph(gpu, monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    rewritten(lambda x, w: ((x @ w).relu() @ w).relu(), ints(24, 16), ints(16, 16))
+    shown = capsys.readouterr().err
+    assert "tuning a graph's GEMMs" in shown and "2/2" in shown

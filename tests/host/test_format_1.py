@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import cutlass_templates as ct
+from cutlass_templates.build import inventory
 from cutlass_templates.build.binaries import get_binary
 from cutlass_templates.build.dsl import DSLJob
 from cutlass_templates.build.library import LibraryJob
@@ -18,7 +19,6 @@ from cutlass_templates.inductor.autotune import benchmark
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime import driver
 from cutlass_templates.tune import loop
-from cutlass_templates.warm import inventory
 from tests.host.helpers import command
 from tests.host.stores import H100
 

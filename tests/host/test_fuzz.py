@@ -23,12 +23,13 @@ import torch
 from hypothesis import strategies as st
 
 import cutlass_templates as ct
+from cutlass_templates.build import bundle
 from cutlass_templates.codegen.families.registry import FAMILIES
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.spec.epilogue.expression import parse, unparse
 from cutlass_templates.spec.epilogue.functions import FUNCTIONS
 from cutlass_templates.spec.siblings import ALONE
-from cutlass_templates.warm import bundle, plan, upkeep
+from cutlass_templates.warm import plan, upkeep
 from cutlass_templates.workload.reader import parse_workload
 from cutlass_templates.workload.row import COLUMNS, FORMAT_COLUMN, from_fields
 from tests.host.helpers import snapshot

@@ -15,9 +15,10 @@ from cutlass.cute.runtime import from_dlpack
 
 import cutlass_templates as ct
 from cutlass_templates import log, testing
+from cutlass_templates.build import bundle
 from cutlass_templates.runtime import driver
 from cutlass_templates.testing import JitArguments, stored
-from cutlass_templates.warm import bundle, upkeep
+from cutlass_templates.warm import upkeep
 from tests.host.stores import stand_in_for_the_gpu
 
 

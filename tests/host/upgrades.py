@@ -11,6 +11,7 @@ from cutlass_templates.codegen import sources, template
 from cutlass_templates.codegen.families import dsl
 from cutlass_templates.codegen.families.gemv import GemvTemplate
 from cutlass_templates.direct import call
+from cutlass_templates.inductor import cache_artifacts
 from cutlass_templates.inductor.lowering import dispatch
 from tests.host.helpers import command
 from tests.host.stand_in import Benchmarker, StandIn
@@ -23,6 +24,7 @@ def forget():
     torch.compiler.reset()
     for table in (call._plans, call._programs, dispatch._abandoned, log.counters, log._warned):
         table.clear()
+    cache_artifacts._merged.clear()
     dispatch.programs_of.cache_clear()
     dispatch._runners.cache_clear()
 

@@ -27,7 +27,7 @@ from cutlass_templates.inductor.fallback import (
     require_worth_building,
 )
 from cutlass_templates.inductor.graph import nodes, shapes
-from cutlass_templates.inductor.lowering import dispatch
+from cutlass_templates.inductor.lowering import custom_ops, dispatch
 from cutlass_templates.inductor.passes import recording
 from cutlass_templates.inductor.passes.epilogue import CHOICE_OPS, can_be_a_choice
 from cutlass_templates.inductor.report import Decision
@@ -116,7 +116,9 @@ class _Choice(ExternKernelCaller):  # type: ignore[misc]
 
     def output_node(self) -> Any:
         self._on_win()
-        return super().output_node()
+        output = super().output_node()
+        custom_ops.with_import(output.data.data)
+        return output
 
 
 class Choices:

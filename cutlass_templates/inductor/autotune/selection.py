@@ -16,13 +16,14 @@ from cutlass_templates.bench.library_calls import LibraryCalls
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.compat import config, list_mode_options
 from cutlass_templates.errors import CantImplementError
+from cutlass_templates.inductor import cache_artifacts
 from cutlass_templates.inductor.autotune import baseline, benchmark, ptxas
 from cutlass_templates.inductor.autotune.benchmark import Against
 from cutlass_templates.inductor.autotune.outcome import Outcome, Route
 from cutlass_templates.inductor.autotune.subgraph import Subgraph
 from cutlass_templates.inductor.fallback import runs_hoppers_kernels
 from cutlass_templates.inductor.task import Task
-from cutlass_templates.tune import api, loop
+from cutlass_templates.tune import api, loop, winners
 
 #: The largest M of each bucket, and the M that it is tuned at.
 BUCKETS = {16: 16, 64: 64, 256: 192, 1024: 768, math.inf: 4096}
@@ -95,10 +96,11 @@ def compare(
             nearby = _at_bucket(task, _bucket_of(task))
             if not loop.stored(task.template(device)) and loop.stored(nearby.template(device)):
                 task, against, subgraph = nearby, Against.ANY_M if against else None, None
-        ours = api.tuned(task.template(device), device, effort)
-        if against is None or task.is_forced:
-            return Tuned(task, ours, None)
-        return Tuned(task, ours, benchmark.run(task, ours, against, device, subgraph))
+        ours, outcome = api.tuned(template := task.template(device), device, effort), None
+        if against and not task.is_forced:
+            outcome = benchmark.run(task, ours, against, device, subgraph)
+    cache_artifacts.record(ours, winners.folder(template))
+    return Tuned(task, ours, outcome)
 
 
 def prepare(tasks: Sequence[tuple[Task, torch.device, Subgraph | None]]) -> None:

@@ -10,13 +10,14 @@ from torch.fx.proxy import GraphAppendingTracer
 from cutlass_templates import log, settings
 from cutlass_templates.compat import config
 from cutlass_templates.errors import require
-from cutlass_templates.inductor import report
+from cutlass_templates.inductor import cache_artifacts, report
 from cutlass_templates.inductor.fallback import falling_back
 from cutlass_templates.inductor.loss import matcher, ops, selection
 from cutlass_templates.inductor.loss.matcher import Match, name_of, value
 from cutlass_templates.inductor.loss.returned_logits import Returned
 from cutlass_templates.inductor.report import Decision
 from cutlass_templates.inductor.task import sum_order_for
+from cutlass_templates.tune import winners
 from cutlass_templates.workload import recorder
 
 #: With fewer, the passes that are saved take less time than the operator's small kernels.
@@ -55,6 +56,7 @@ def _select(found: Match, title: str) -> tuple[Decision, str | None]:
     # More tokens only add to the gain, and the baseline may not fit in memory.
     tokens = min(found.tokens, head.chunk_tokens)
     outcome = None if settings.force() else selection.compare(head, kernel, tokens, device)
+    cache_artifacts.record(kernel, winners.folder(head.task.template(device)))
     if outcome and not outcome.is_won and not _saves_memory(found):
         return Decision(gemm=title, notes=(f"it is no faster as one operator: {outcome}",)), None
     notes += ["its gradients' GEMMs are cuBLAS's"] * any(head.trains)

@@ -11,6 +11,17 @@ from cutlass_templates.compat import config, extern_kernels, pytree, register_lo
 _library = torch.library.Library("cutlass_templates", "DEF")
 
 
+def with_import(call: Any) -> None:
+    """Makes the code that holds this call import us, since a new process may run it unprepared."""
+    generate = call.codegen
+
+    def codegen(wrapper: Any) -> None:
+        wrapper.add_import_once("import cutlass_templates; cutlass_templates.register_ops()")
+        generate(wrapper)
+
+    call.codegen = codegen
+
+
 def define(
     name: str, returns: str, run: Callable[..., Any], fake: Callable[..., Any], more: str = ""
 ) -> Any:
@@ -31,6 +42,7 @@ def define(
             first = pytree.tree_leaves(outputs)[0]  # from torch 2.14 on, a lone one is the call
             call = first if isinstance(first, compat.FallbackKernel) else first.inputs[0]
             call.set_python_kernel_name(f"extern_kernels.{run.__name__}")
+            with_import(call)
         return pytree.tree_map(compat.TensorBox.create, outputs)
 
     register_lowering(op, type_promotion_kind=None)(lower)

@@ -10,6 +10,7 @@ from cutlass_templates import compat, log, settings
 from cutlass_templates.build import pool
 from cutlass_templates.compat import ExternKernelChoice
 from cutlass_templates.errors import CapturingError, OtherSizesError, TooFewSMsError
+from cutlass_templates.inductor import cache_artifacts
 from cutlass_templates.inductor.autotune import baseline
 from cutlass_templates.inductor.fallback import report_failure
 from cutlass_templates.inductor.lowering import custom_ops, eager
@@ -49,6 +50,8 @@ def programs_of(spec: str, device: torch.device) -> list[tuple[float, Program | 
         result = [(max_m, x and x.loading_b_early) for max_m, x in result]
     for build in [pool.submit(program.job) for _, program in result if program]:
         build.result()
+    for kernel in (each for _, each in found if each):
+        cache_artifacts.record(kernel)  # no pass has, if the graph is from Inductor's cache
     return result
 
 
@@ -207,4 +210,4 @@ def register_ops() -> None:
 
     Call it before such a package is loaded. A process that has compiled with us need not.
     """
-    # Importing this module has done the work.
+    cache_artifacts.merge_loaded()  # importing this module has defined the operators

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
@@ -16,7 +16,7 @@ from cutlass_templates.inductor.autotune.outcome import Route
 from cutlass_templates.inductor.autotune.selection import Selection
 from cutlass_templates.inductor.autotune.subgraph import Subgraph
 from cutlass_templates.inductor.fallback import falling_back, require_usable
-from cutlass_templates.inductor.graph import nodes, products, rounding
+from cutlass_templates.inductor.graph import convolutions, nodes, products, rounding
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.inductor.passes import (
     accumulation,
@@ -40,6 +40,7 @@ from cutlass_templates.inductor.passes.rewrite import Call, Rewrite
 from cutlass_templates.inductor.report import Decision
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.tune import loop
+from cutlass_templates.tune.result import progress
 
 
 def _route_note(route: Route) -> str:
@@ -91,6 +92,8 @@ def _saving_us(found: list[Selection] | str) -> float:
 
 class _Compiling:
     def __init__(self) -> None:
+        #: Hears of each GEMM that is settled.
+        self.advance: Callable[[], None] = lambda: None
         #: A loss or a failure is met once, not once a layer.
         self._known: dict[object, list[Selection] | str] = {}
 
@@ -128,10 +131,13 @@ class _Compiling:
         for call, found in chosen.items():
             decision = report.record(call.gemms, _decision(call.task, found, notes))
             log.logger().info("%s: %s", call.task, "; ".join([decision.summary, *decision.notes]))
+        for _ in rewrite.gemms:
+            self.advance()
         return specs
 
     def leave(self, gemm: Node, notes: list[str]) -> None:
         report.record([gemm], Decision(gemm=nodes.title(gemm), notes=tuple(notes)))
+        self.advance()
 
 
 def _prebuild(graph: Graph, policy: _Compiling) -> None:
@@ -176,9 +182,11 @@ def fuse(graph: Graph) -> None:
     mm_plus_mm.split(graph, policy.require)
     residual.mark(graph)
     _remove_padding(graph, policy)
-    with falling_back("the graph", []):
-        _prebuild(graph, policy)
-    rewrite_driver.run(graph, policy)
+    with progress("tuning a graph's GEMMs", len([*convolutions.products_in(graph)])) as advance:
+        policy.advance = advance
+        with falling_back("the graph", []):
+            _prebuild(graph, policy)
+        rewrite_driver.run(graph, policy)
     unsupported.record(graph)
     padding.restore(nodes.gemms_in(graph))
     gemv.decompose(graph)

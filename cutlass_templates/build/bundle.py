@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import IO
 
 from cutlass_templates import log, settings
-from cutlass_templates.build import binaries, files, records
+from cutlass_templates.build import binaries, files, inventory, records
+from cutlass_templates.build.inventory import BinaryEntry, Entry
 from cutlass_templates.errors import CutlassTemplatesError, InvalidInputError
-from cutlass_templates.warm import inventory
-from cutlass_templates.warm.inventory import BinaryEntry, Entry
 
 MANIFEST = "manifest.json"
 MAX_FILE_BYTES = 256 * 2**20
