@@ -40,6 +40,7 @@ NAMES = {
     "FLASH_ATTENTION": "torch:ops.aten._scaled_dot_product_flash_attention.default",
     "FOREACH_ADD": "torch:ops.aten._foreach_add.Scalar",
     "GROUPED_MM": "torch:ops.aten._grouped_mm.default",
+    "INT4_MM": "torch:ops.aten._weight_int4pack_mm.default",
     "INT_MM": "torch:ops.aten._int_mm.default",
     "SCALED_MM": "torch:ops.aten._scaled_mm.default",
     "SCALED_MM_V2": "torch:ops.aten._scaled_mm_v2.default",

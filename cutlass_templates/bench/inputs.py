@@ -15,6 +15,7 @@ from cutlass_templates.spec.dtypes import DTYPES, FP8
 from cutlass_templates.spec.launch import round_up
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, Argument, GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
+from cutlass_templates.spec.signature import PAIRED_COLUMNS
 
 NUMBER = 0.75
 _STEPS = 8
@@ -92,7 +93,7 @@ def make_inputs(
             draft.normal_(generator=generator)
         if is_operand and position > 0 and not is_8_bit:
             draft.mul_(weight_scale)
-        if is_operand and (packed := operands.pack(argument, draft, generator)):
+        if is_operand and (packed := operands.pack(argument, draft, generator)) is not None:
             values.append(packed)
         elif is_operand:
             values.append(_empty_operand(problem, position, device).copy_(draft))
@@ -115,7 +116,7 @@ def _copy(value: Any) -> Any:
 
 def cold_sets(problem: GemmProblem, inputs: Sequence[Any]) -> list[Sequence[Any]]:
     """These inputs, and enough copies that a call never finds its own in L2."""
-    sizes = tensors.product_sizes(*inputs[:2])
+    sizes = operands_of(problem).product_sizes(*inputs[:2])
     value_bytes = sum(dtype.size_bytes for x, dtype in problem.matrices if x.role == "output")
     rows = sizes["m"] * (1 if problem.format.has_row_groups else sizes["batch"])
     stored = [x._packed if isinstance(x, PackedWeight) else x for x in inputs]
@@ -128,6 +129,8 @@ def cut(arguments: Sequence[Argument], values: Sequence[Any], siblings: Siblings
     """Each member's views of the whole problem's values, one member after another."""
 
     def parts(argument: Argument, value: Any) -> Sequence[Any]:
+        if siblings.sizes and siblings.axis == "n" and PAIRED_COLUMNS in argument.dims:
+            return value.split([2 * size for size in siblings.sizes], -1)  # type: ignore[no-any-return]
         if not siblings.sizes or siblings.axis not in argument.dims:
             return [value] * siblings.count
         return value.split(siblings.sizes, argument.dims.index(siblings.axis) - 2)  # type: ignore[no-any-return]

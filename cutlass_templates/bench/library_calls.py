@@ -114,10 +114,11 @@ class LibraryCalls:
         named = dict(zip(self._names, rest[self._count :], strict=True))
         extras = [named[each.name] for each in self._problem.extras]
         products = []
-        for b, taken in zip(rest, self._taken, strict=False):
+        for index, (b, taken) in enumerate(zip(rest, self._taken, strict=False)):
             a_scale, b_scale, bias = (named[name] if name else None for name in taken)
             folded = Folded(a_scale, b_scale, bias, self._product_dtype)
-            products.append(self._operands.baseline(a, b, extras, folded))
+            own = self._operands.extras_of(index, extras)
+            products.append(self._operands.baseline(a, b, own, folded))
         return products
 
     def finish(

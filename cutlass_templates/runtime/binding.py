@@ -26,7 +26,7 @@ def _check_declared_sizes(problem: GemmProblem, sizes: dict[str, int]) -> None:
 
 
 def product_shape(problem: GemmProblem, a: Any, b: Any) -> tuple[int, ...]:
-    sizes = tensors.product_sizes(a, b)
+    sizes = operands_of(problem).product_sizes(a, b)
     has_batch = 3 in (a.dim(), b.dim()) and not problem.format.has_row_groups
     return (*[sizes["batch"]] * has_batch, sizes["m"], sizes["n"])
 

@@ -13,4 +13,5 @@ class Feature(enum.Enum):
     RUN_INPUTS = "take an input by runs of rows"
     HEADS = "work on heads"
     NORM = "normalise A"
+    QUANTIZED = "multiply a quantised B"
     SUMS = "add several products"

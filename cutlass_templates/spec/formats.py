@@ -3,6 +3,7 @@
 Each has a class in runtime/formats/ for all that needs torch.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -27,6 +28,14 @@ class Format:
     def extras(self) -> tuple[Argument, ...]:
         """The arguments that follow the epilogue's inputs."""
         return ()
+
+    def weight(self, plain: Argument) -> Argument:
+        """B, or one of a gated pair, as it is stored."""
+        return plain
+
+    def size_fault(self, sizes: Mapping[str, int]) -> str | None:
+        """Why no operands can have these sizes, if none can. Some may be missing."""
+        return None
 
 
 @dataclass(frozen=True)

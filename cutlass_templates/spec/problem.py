@@ -24,6 +24,7 @@ from cutlass_templates.spec.formats import (
     Summed,
     TwoFour,
 )
+from cutlass_templates.spec.quantization import Quantization, Quantized
 from cutlass_templates.spec.signature import Argument as Argument  # pickles name it here
 
 LAYOUTS = ("rc", "rr", "cr", "cc")
@@ -36,7 +37,7 @@ BLOCK_SCALES = ("1x128", "128x128")
 #: Stored winners are found by a problem's JSON, which has these fields only where they are set.
 _RARE_FIELDS = (
     *("operand_alignment", "sparse", "out_layout"),
-    *("b_dtype", "fast_accum", "block_scales", "grouped", "_added_scale"),
+    *("b_dtype", "fast_accum", "block_scales", "grouped", "_added_scale", "_quantized"),
 )
 MAX_SIZE = 2**31 - 2**12  # TMA's coordinates are 32-bit, and a tile may overhang the edge
 #: What a symbolic size counts as when configs are ranked.
@@ -119,6 +120,8 @@ class GemmProblem:
     #: For the backend's sums: the K of each further product, and their scale. See `Summed`.
     _added_k: Sequence[Any] = field(default=(), repr=False)
     _added_scale: float = field(default=1.0, repr=False)
+    #: For a quantised B, the text of its `Quantization`.
+    _quantized: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         # Defaults stay unresolved, so that `replace(problem, dtype=...)` resolves them afresh.
@@ -141,7 +144,9 @@ class GemmProblem:
         if self.b_dtype is not None:
             name = to_dtype(self.b_dtype).name
             settle("b_dtype", None if name == self.dtype else name)
-        if self.sparse:
+        if self._quantized is not None:
+            settle("_quantized", str(Quantization.parse(self._quantized)))
+        if self.sparse or self._quantized:
             settle("layout", self.layout[0] + "c")  # packing leaves B one layout
         if not isinstance(self.epilogue, str | None):
             raise InvalidInputError(f"the epilogue must be a string, not {self.epilogue!r}")
@@ -193,6 +198,8 @@ class GemmProblem:
         """The formats that its fields ask for. No kernel takes more than one."""
         found: list[Format] = [TwoFour()] * self.sparse
         found += [] if self.block_scales is None else [BlockScaled(self.block_scales)]
+        if self._quantized:
+            found += [Quantized(Quantization.parse(self._quantized), self._weights, self.dtype)]
         found += [Grouped()] * self.grouped
         found += [Normed(self.graph.norm.gain, self.dtype)] if self.graph.norm else []
         found += [Summed(len(self._added_k), self.dtype)] if self._added_k else []
@@ -211,13 +218,17 @@ class GemmProblem:
         found += [Feature.HEADS] * self.graph.has_heads
         return tuple(found)
 
+    @property
+    def _weights(self) -> tuple[str, ...]:
+        return GATED if self.graph.products == GATED else ("b",)
+
     @cached_property
     def inputs(self) -> tuple[Argument, ...]:
         """A, then B (or the gate and up weights), then the epilogue's inputs, then `extras`."""
         dtype, b_dtype = DTYPES[self.dtype], DTYPES[self.b_dtype or self.dtype]
-        weights = GATED if self.graph.products == GATED else ("b",)
         result = [Argument("a", "a", "operand", dtype, ("m", "k"))]
-        result += [Argument(name, name, "operand", b_dtype, ("k", "n")) for name in weights]
+        weights = (Argument(name, name, "operand", b_dtype, ("k", "n")) for name in self._weights)
+        result += map(self.format.weight, weights)
         given = dict(self.input_dtypes)
         for each in self.graph.inputs:
             own = (
@@ -326,12 +337,12 @@ class GemmProblem:
         return {k: int(v) if v.is_Integer else _TYPICAL_SIZES[k] for k, v in values.items()}
 
     def size_fault(self, sizes: Mapping[str, int]) -> str | None:
-        """Why the epilogue cannot be computed at these sizes, if it cannot."""
+        """Why it cannot be computed at these sizes, if it cannot."""
         if (head := self.graph.head) and sizes.get("n", 0) % head:
             return f"n is {sizes['n']}, which is no whole number of heads of {head}"
         if self.graph.norm and (sizes.get("k") == 0 or sizes.get("k", 0) % NORM_MULTIPLE):
             return f"rms_norm() needs a k that is a multiple of {NORM_MULTIPLE}, not {sizes['k']}"
-        return None
+        return self.format.size_fault(sizes)
 
     def with_sizes(self, sizes: Mapping[str, Any]) -> "GemmProblem":
         """The same kernels' problem at other sizes."""
@@ -383,6 +394,7 @@ class GemmProblem:
             f"{self.dtype}x{self.b_dtype}" if self.b_dtype else self.dtype,
             f"{self.layout}@{self.operand_alignment}" if is_unaligned else self.layout,
             self.sparse and "sparse",
+            self._quantized,
             self.out_layout == "c" and "to-columns",
             self.grouped and "grouped",
             self.fast_accum and "fast-accum",

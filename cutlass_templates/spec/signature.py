@@ -9,12 +9,16 @@ from cutlass_templates.spec.launch import ceil_div
 
 #: The values along K, or along N, that share a block scale.
 SCALE_BLOCK = 128
+#: The dimension of a tensor that has two neighbouring values for each column.
+PAIRED_COLUMNS = "2n"
 
 
 def extent(dim: str, sizes: Mapping[str, int]) -> int:
     """The length of one of an argument's `dims`."""
     if head := dim.partition("%")[2]:
         return int(head)
+    if dim == PAIRED_COLUMNS:
+        return 2 * sizes["n"]
     name, _, run = dim.replace("_blocks", f"//{SCALE_BLOCK}").partition("//")
     return ceil_div(sizes[name], int(run or 1)) if dim else 1
 
@@ -37,12 +41,13 @@ class Argument:
     #: The sizes that it spans, as (rows, columns). It is broadcast along a "". Scales span
     #: "k_blocks" and "n_blocks", runs of 8 rows are "m//8", and a head of 64 columns is "n%64".
     #: The offsets have one value for each of the batch. An added product sums over "k1", and so on.
+    #: Codes that are packed 8 to a value span "k//8", and the scales of groups of 64 "k//64".
     dims: tuple[str, str]
 
     @property
     def run(self) -> int:
         """How many rows of the result share one of its rows, if it is indexed by runs. Else 0."""
-        return int(self.dims[0].partition("//")[2] or 0)
+        return int(self.dims[0].partition("m//")[2] or 0)
 
     @property
     def head(self) -> int:

@@ -2,16 +2,18 @@
 
 from cutlass_templates.build.dsl import find_dsl
 from cutlass_templates.build.toolchain import find_toolchain
-from cutlass_templates.codegen.families import collective, dsl, gemv, hopper
+from cutlass_templates.codegen.families import collective, dsl, gemv, hopper, quantized
 from cutlass_templates.codegen.families.family import Family
 from cutlass_templates.space import collective as collective_space
 from cutlass_templates.space import gemv as gemv_space
+from cutlass_templates.space import quantized as quantized_space
 from cutlass_templates.space import sm90
 from cutlass_templates.spec.collective import CollectiveConfig
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import CAPABILITIES
 from cutlass_templates.spec.dsl_config import CuteDSLGemmConfig
 from cutlass_templates.spec.gemv_config import GemvConfig
+from cutlass_templates.spec.quantized_config import QuantizedConfig
 
 HOPPER = Family(
     name="cute",
@@ -54,5 +56,15 @@ _GEMV = Family(
     quotas=gemv.quotas,
     goes_first=True,
 )
+QUANTIZED = Family(
+    name="quantized",
+    template=quantized.QuantizedTemplate,
+    config_type=QuantizedConfig,
+    find_compiler=find_toolchain,
+    capabilities=(90,),
+    dtypes=quantized_space.DTYPES,
+    features=quantized.QuantizedTemplate._features,
+    check_types=quantized_space.check_types,
+)
 #: Ours, in order of preference. The first that supports a problem names its folder of winners.
-FAMILIES = {family.name: family for family in (HOPPER, _COLLECTIVE, _DSL, _GEMV)}
+FAMILIES = {family.name: family for family in (HOPPER, _COLLECTIVE, _DSL, _GEMV, QUANTIZED)}

@@ -93,7 +93,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
     """
 
     template_file = TEMPLATES / "cute" / "gemm.cu.jinja"
-    _features = frozenset(Feature) - {Feature.SPARSE, Feature.NORM}
+    _features = frozenset(Feature) - {Feature.SPARSE, Feature.NORM, Feature.QUANTIZED}
 
     def __init__(
         self,

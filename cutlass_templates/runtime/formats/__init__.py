@@ -5,6 +5,7 @@ from cutlass_templates.runtime.formats.block_scaled import BlockScaledOperands
 from cutlass_templates.runtime.formats.dense import Operands
 from cutlass_templates.runtime.formats.grouped import GroupedOperands
 from cutlass_templates.runtime.formats.normed import NormedOperands
+from cutlass_templates.runtime.formats.quantized import QuantizedOperands
 from cutlass_templates.runtime.formats.summed import SummedOperands
 from cutlass_templates.runtime.formats.two_four import TwoFourOperands
 from cutlass_templates.spec.formats import (
@@ -17,6 +18,7 @@ from cutlass_templates.spec.formats import (
     TwoFour,
 )
 from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.quantization import Quantized
 
 __all__ = ["Operands", "operands_of"]
 
@@ -26,6 +28,7 @@ _CLASSES: dict[type[Format], type[Operands]] = {
     BlockScaled: BlockScaledOperands,
     Grouped: GroupedOperands,
     Normed: NormedOperands,
+    Quantized: QuantizedOperands,
     Summed: SummedOperands,
 }
 

@@ -54,7 +54,11 @@ class Operands:
 
     def sizes(self, inputs: Sequence[Any]) -> dict[str, int]:
         """Those of a call, by name."""
-        return tensors.product_sizes(*inputs[:2])
+        return self.product_sizes(*inputs[:2])
+
+    def product_sizes(self, a: Any, b: Any) -> dict[str, int]:
+        """Those that A and B show."""
+        return tensors.product_sizes(a, b)
 
     def view(self, argument: Argument, value: Any, sizes: Mapping[str, int]) -> tensors.View:
         """Raises InvalidInputError for a shape that does not fit the sizes."""
@@ -121,6 +125,10 @@ class Operands:
         return compat.scaled_mm(
             a, b, *scales, folded.bias, None, folded.out_dtype, self.problem.fast_accum
         )
+
+    def extras_of(self, product: int, extras: Sequence[Any]) -> Sequence[Any]:
+        """Those that `baseline` needs for one product of a gated pair."""
+        return extras
 
     def columns(self, b: torch.Tensor) -> Any:
         """N, from B as a graph holds it."""

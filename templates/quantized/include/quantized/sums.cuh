@@ -1,0 +1,61 @@
+// A tile's sums in shared memory. Under split-K, those of the cluster are added in a fixed order.
+#pragma once
+
+#include <cute/arch/cluster_sm90.hpp>
+
+#include "quantized/storage.cuh"
+
+namespace ct {
+
+template <class G>
+struct TileSums {
+  const QuantizedStorage<G>& smem;
+
+  // Under split-K, every thread of the cluster calls both.
+  __device__ static void wait_for_stores() {
+    if constexpr (G::kSplitK == 1) {
+      named_wait(kConsumers, G::kConsumers * kGroupThreads);
+    } else {
+      // A fence for all memory would wait for a round trip to L2.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+      asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#else
+      asm volatile("fence.acq_rel.cluster;" ::: "memory");
+#endif
+      cluster_barrier();
+    }
+  }
+
+  // Each value that a thread loaded has been used by now.
+  __device__ static void wait_for_loads() {
+    if constexpr (G::kSplitK > 1) cluster_barrier();
+  }
+
+  // Four neighbouring columns of one product.
+  __device__ __forceinline__ void read(int row, int product, int col, float (&totals)[4]) const {
+    const float* own = &smem.sums[row][product * G::kTileN + col];
+    float4 total = G::kSplitK > 1 ? remote(own, 0) : *reinterpret_cast<const float4*>(own);
+#pragma unroll
+    for (int split = 1; split < G::kSplitK; ++split) {
+      const float4 part = remote(own, split);
+      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    }
+    totals[0] = total.x, totals[1] = total.y, totals[2] = total.z, totals[3] = total.w;
+  }
+
+ private:
+  __device__ static float4 remote(const float* own, int split) {
+    float4 x;
+    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
+                 : "r"(cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), split)));
+    return x;
+  }
+
+  __device__ static void cluster_barrier() {
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;" ::: "memory");
+  }
+};
+
+}  // namespace ct
