@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from cutlass_templates.inductor.lowering.dispatch import register_ops
     from cutlass_templates.inductor.report import report
     from cutlass_templates.runtime.hardware import HardwareInfo
+    from cutlass_templates.runtime.quantized_weight import QuantizedWeight
     from cutlass_templates.runtime.sparse import SparseWeight
     from cutlass_templates.spec.collective import CollectiveConfig
     from cutlass_templates.spec.config import GemmConfig
@@ -61,6 +62,7 @@ __all__ = [
     "HardwareInfo",
     "InvalidInputError",
     "Launch",
+    "QuantizedWeight",
     "SizeArg",
     "SparseWeight",
     "TensorArg",
@@ -97,6 +99,7 @@ _HOMES = {
         "CuteGemmTemplate",
     ],
     "runtime.hardware": ["HardwareInfo"],
+    "runtime.quantized_weight": ["QuantizedWeight"],
     "runtime.sparse": ["SparseWeight"],
     "spec.collective": ["CollectiveConfig"],
     "spec.config": ["GemmConfig"],

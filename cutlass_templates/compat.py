@@ -179,6 +179,12 @@ def mm_plus_mm_alpha(node: Any) -> Any:
     return node.target.args[0].output_node().kwargs.get("alpha", 1)
 
 
+def is_woq_int8(node: Any) -> bool:
+    """Whether Inductor's pattern has made it of `mm(x, convert(weight).T) * scales`."""
+    is_lowering = hasattr(node.target, "_inductor_lowering_function")
+    return is_lowering and node.target.__name__ == "woq_int8" and "weight" in node.kwargs
+
+
 def update_output_strides(graph: Any, revised: Callable[[Any, Any], Any]) -> None:
     """Inductor notes each output's strides before the post-grad passes, and later enforces them."""
     output = graph.output_node()

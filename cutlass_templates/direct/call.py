@@ -17,6 +17,7 @@ from cutlass_templates.runtime import driver, tensors
 from cutlass_templates.runtime.binding import bind
 from cutlass_templates.runtime.cusparselt import from_semi_structured
 from cutlass_templates.runtime.program import Outputs, Plan, Program, remember
+from cutlass_templates.runtime.quantized_weight import QuantizedWeight, unwrapped
 from cutlass_templates.runtime.switches import sum_order
 from cutlass_templates.spec.config import Order
 from cutlass_templates.spec.epilogue.ir import GATED, PLAIN
@@ -54,6 +55,7 @@ def gemm(
             may be too, and so is the result.
         b: (..., k, n), or a pair of weights whose products the epilogue calls `gate` and `up`.
             A `SparseWeight`, or one of torch's semi-structured tensors, takes the 2:4 kernel.
+            A `QuantizedWeight` is decoded by the kernel.
         epilogue: An expression such as "gelu(acc + bias[n])", or a function of the product and
             the named inputs that uses torch's pointwise operations. A result may also be a
             reduction, as in "sum(acc * acc, n)" or `acc.amax(-2)`.
@@ -97,6 +99,11 @@ def run_call(
     if a.dtype is _FP32 and tensors.allows_tf32():
         variant += problem_inference.TF32
     weights = b if isinstance(b, _SEQUENCES) else (b,)
+    if weights and isinstance(weights[0], QuantizedWeight):
+        if extras:
+            raise CantImplementError("a quantised b can have neither groups nor block scales")
+        weights, extras, form = unwrapped(a, weights)
+        variant += ((problem_inference.QUANTIZED, form),)
     if callable(epilogue):
         products = PLAIN if len(weights) == 1 else GATED
         epilogue, inputs = tracing.trace(
@@ -108,6 +115,8 @@ def run_call(
         out_dtype = tuple(out_dtype)
 
     if extras:
+        if not inputs.keys().isdisjoint(extras):
+            raise InvalidInputError(f"`{min(inputs.keys() & extras)}` cannot name an input here")
         inputs = {**inputs, **extras}
     results = _run(a, weights, epilogue, inputs, as_outputs(out), out_dtype, variant, extras)
     if out is None and torch.is_grad_enabled():
@@ -151,9 +160,10 @@ def _run(
         rest = (outs, out_dtype, variant, extras)
         if len(weights) == 1 and isinstance(weights[0], SparseSemiStructuredTensor):
             return _run(a, [from_semi_structured(weights[0])], epilogue, inputs, *rest)
-        problem_inference.check_operands(a, weights, epilogue)
-        if not extras and folding.needs_folding(a, weights[0]):
-            return _run_folded(a, weights, epilogue, inputs, outs, out_dtype, variant)
+        is_quantized = problem_inference.QUANTIZED in dict(variant)
+        problem_inference.check_operands(a, weights, epilogue, is_quantized)
+        if (is_quantized or not extras) and folding.needs_folding(a, weights[0]):
+            return _run_folded(a, weights, epilogue, inputs, *rest)
         problem = problem_inference.describe(a, weights, epilogue, inputs, *rest)
         names = tuple(each.name for each in problem.inputs[1 + len(weights) :])
         ordered = (a, *weights, *[inputs[name] for name in names])
@@ -177,20 +187,21 @@ def _run_folded(
     outs: Outputs,
     out_dtype: Any,
     variant: Variant,
+    extras: Collection[str],
 ) -> Sequence[torch.Tensor]:
     graph = problem_inference.graph_of(epilogue)
     a, weights, inputs, product_shape = folding.fold(a, weights, graph, inputs)
     dims = [graph.stored_domain(i).dims for i in range(len(graph.outputs))]
     shapes = [result_shape(each, product_shape) for each in dims]
     if outs is None:
-        results = _run(a, weights, epilogue, inputs, None, out_dtype, variant)
+        results = _run(a, weights, epilogue, inputs, None, out_dtype, variant, extras)
         return [result.view(shape) for result, shape in zip(results, shapes, strict=True)]
     problem_inference.check_output_count(outs, graph)
     flat = []
     for out, own, shape in zip(outs, dims, shapes, strict=True):
         tensors.check_output("out", tensors.require_tensor("out", out), shape)
         flat.append(out.detach().reshape(result_shape(own, (*a.shape[:-1], product_shape[-1]))))
-    results = _run(a, weights, epilogue, inputs, flat, out_dtype, variant)
+    results = _run(a, weights, epilogue, inputs, flat, out_dtype, variant, extras)
     for out, result in zip(outs, results, strict=True):
         if out.data_ptr() != result.data_ptr():  # its strides allowed no view
             out.detach().copy_(result.view(out.shape))

@@ -8,28 +8,36 @@ from torch.sparse import SparseSemiStructuredTensor
 
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.runtime import driver, tensors
+from cutlass_templates.runtime.formats import quantized
 from cutlass_templates.runtime.program import Outputs
+from cutlass_templates.runtime.quantized_weight import QuantizedWeight
 from cutlass_templates.runtime.sparse import SparseWeight
 from cutlass_templates.spec.dtypes import FP8
 from cutlass_templates.spec.epilogue.expression import parse
 from cutlass_templates.spec.epilogue.ir import Epilogue
 from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.quantization import Quantization
 
 #: Fields of the problem that no tensor shows.
 Variant = tuple[tuple[str, Any], ...]
 TF32: Variant = (("dtype", "tf32"),)
+QUANTIZED = "_quantized"
 
 
 def graph_of(epilogue: str | None) -> Epilogue:
     return parse((epilogue or "").strip() or "acc")
 
 
-def check_operands(a: torch.Tensor, weights: Sequence[Any], epilogue: str | None) -> None:
+def check_operands(
+    a: torch.Tensor, weights: Sequence[Any], epilogue: str | None, is_quantized: bool
+) -> None:
     if len(weights) != len(graph_of(epilogue).products):
         raise InvalidInputError(
             "b must be one tensor for an epilogue of `acc`, and a pair for one of `gate` and `up`"
         )
-    for weight in weights:
+    for weight in () if is_quantized else weights:
+        if isinstance(weight, QuantizedWeight):
+            raise InvalidInputError("both weights of a gated pair must have one quantised format")
         if not isinstance(weight, SparseWeight | SparseSemiStructuredTensor):
             tensors.require_tensor("b", weight)
         elif len(weights) > 1:
@@ -82,13 +90,16 @@ def describe(
     if outs is not None and out_dtype is None:
         check_output_count(outs, graph_of(epilogue))
         out_dtype = [tensors.dtype_of("out", tensors.require_tensor("out", x)).name for x in outs]
-    sizes = tensors.product_sizes(a, weights[0])
+    if form := dict(variant).get(QUANTIZED):
+        sizes = quantized.product_sizes(Quantization.parse(form), a, weights[0])
+    else:
+        sizes = tensors.product_sizes(a, weights[0])
     fields: dict[str, Any] = {"dtype": tensors.dtype_of("a", a).name, **dict(variant)}
     if fields["dtype"] == "tf32":
         tensors.require_on_gpu("a", a, a.device)
         if driver.describe(a.device.index).capability != 90:
             fields["dtype"] = "fp32"  # TF32 is allowed, not asked for
-    fields |= sizes | _operand_form(a, weights[0], fields["dtype"])
+    fields |= sizes | ({} if form else _operand_form(a, weights[0], fields["dtype"]))
     if "b_blocks" in extras:
         fields["block_scales"] = _block_scales(inputs["b_blocks"], sizes["n"])
     input_dtypes = {

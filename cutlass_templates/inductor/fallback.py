@@ -13,7 +13,7 @@ import torch
 from cutlass_templates import log, settings
 from cutlass_templates.build import files
 from cutlass_templates.build.nvcc import InterruptedBuildError
-from cutlass_templates.codegen.families.built_in import HOPPER
+from cutlass_templates.codegen.families.built_in import HOPPER, QUANTIZED
 from cutlass_templates.codegen.families.registry import has_kernels_for, has_registered_template
 from cutlass_templates.compat import inductor_cache_dir
 from cutlass_templates.errors import CantImplementError, CutlassTemplatesError, FrozenMissError
@@ -43,7 +43,7 @@ def runs_hoppers_kernels(problem: GemmProblem, device: torch.device) -> bool:
     """A graph that is surveyed with no GPU counts as one for Hopper."""
     is_known = device.type == "cuda" and driver.has_gpu()
     is_hopper = not is_known or driver.describe(device.index).capability in HOPPER.capabilities
-    return is_hopper and HOPPER.multiplies(problem)
+    return is_hopper and (HOPPER.multiplies(problem) or QUANTIZED.multiplies(problem))
 
 
 def require_worth_building(problem: GemmProblem, device: torch.device) -> None:

@@ -1,7 +1,4 @@
-"""Quantised weights in torch: packing their codes, and the dense weight that they stand for.
-
-Every tensor here has a row for each column of B, as `F.linear` holds its weight.
-"""
+"""Quantised weights in torch: packing their codes, and the dense weight that they stand for."""
 
 from collections.abc import Sequence
 
@@ -9,6 +6,7 @@ import torch
 
 from cutlass_templates.spec.quantization import NUMBERS, TILE_COLUMNS, TILE_DEPTH, Quantization
 
+E8M0_BIAS = 127
 #: Nibble 4 p + i of word j of lane 4 r + c holds row r of its tile, at k = 32 j + 8 i + 2 c + p.
 #: This takes the axes (tile, block, r, c, j, p, i) to (tile, r, block, j, i, c, p).
 _UNTILED = (0, 2, 1, 4, 6, 3, 5)
@@ -26,11 +24,11 @@ def _join_bytes(nibbles: torch.Tensor) -> torch.Tensor:
 
 
 def _swap_pairs(nibbles: torch.Tensor) -> torch.Tensor:
-    return nibbles.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)  # type: ignore[no-any-return]
+    return nibbles.reshape(-1, 2).flip(-1).view(nibbles.shape)
 
 
 def pack(own: Quantization, nibbles: torch.Tensor) -> torch.Tensor:
-    """From n x k codes of 4 bits, each in a uint8."""
+    """From n x k codes of 4 bits, each in a uint8, to a tensor of n rows."""
     n, k = nibbles.shape
     if own.is_tiled:
         axes = (n // TILE_COLUMNS, TILE_COLUMNS, k // TILE_DEPTH, 4, 4, 4, 2)
@@ -65,19 +63,20 @@ def powers_of_two(e8m0: torch.Tensor) -> torch.Tensor:
 
 
 def dequantize(
-    own: Quantization, packed: torch.Tensor, factors: Sequence[torch.Tensor], dtype: torch.dtype
+    own: Quantization, b: torch.Tensor, factors: Sequence[torch.Tensor], dtype: torch.dtype
 ) -> torch.Tensor:
-    """The n x k weight, with the roundings that the kernel makes. `factors` are n x groups."""
-    values = _numbers(own, packed)
+    """The k x n weight, rounded as the kernel does it. The tensors are as a problem has them."""
+    values = _numbers(own, b.T)
     if not factors:
-        return values.to(dtype)
+        return values.to(dtype).T
+    factors = [each.reshape(-1, each.shape[-1]).T for each in factors]
     if own.is_tiled:
         factors = factors[0].unflatten(0, (-1, 2)).unbind(1)
     scales, *zeros = (each[..., None] for each in factors)
     scales = powers_of_two(scales) if own.scale_type == "e8m0" else scales.float()
-    values = values.unflatten(1, (scales.shape[1], -1))
+    values = values.reshape(len(values), scales.shape[1], -1)
     if own.zeros == "offsets":
         values = values * scales + zeros[0].float()
     else:
         values = ((values - zeros[0].float()).to(dtype).float() if zeros else values) * scales
-    return values.flatten(1).to(dtype)
+    return values.flatten(1).to(dtype).T

@@ -47,8 +47,8 @@ def _reads_like_us(own: Quantization, device: torch.device) -> bool:
     pairs = torch.empty(_PROBED_K // own.group, 2 * _PROBED_N, dtype=torch.bfloat16, device=device)
     pairs.random_(1, 16, generator=generator)
     identity = torch.eye(_PROBED_K, dtype=pairs.dtype, device=device)
-    ours = codes.dequantize(own, packed, [pairs.T], pairs.dtype)
-    return torch.equal(multiply(own, identity, packed.T, pairs), ours.T)
+    ours = codes.dequantize(own, packed.T, [pairs], pairs.dtype)
+    return torch.equal(multiply(own, identity, packed.T, pairs), ours)
 
 
 def require_our_order(own: Quantization, device: torch.device) -> None:

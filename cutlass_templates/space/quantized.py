@@ -17,6 +17,8 @@ DTYPES = ("bf16", "fp16")
 BOX_DEPTH = 64
 _LINE_BLOCK = 64
 _MAX_SPLITS = 8
+#: In the epilogue a thread has so many columns, and a head is the columns of a part of a warp.
+_QUAD, _HEADS = 4, (32, 64, 128)
 #: A box has up to 256 values along a side, and a scale is two with its zero.
 _MAX_SCALE_LINES = 128
 _MAX_STAGES = 16
@@ -28,6 +30,8 @@ _REGISTERS = 512
 _MAX_REGISTERS, _PRODUCER_REGISTERS = 240, 24
 #: Cursors, addresses and temporaries of the main loop.
 _OTHER_REGISTERS = 20
+#: ptxas wants room for one WGMMA's sums, and this many more, before setmaxnreg.
+_LAUNCH_REGISTERS = 32
 #: From this many rows on, a stage of A is one box, so that the ring has enough of them.
 _TALL_TILE = 96
 
@@ -63,11 +67,25 @@ class Kernel:
     smem_bytes: int
     #: Those of a consumer and of a producer, where setmaxnreg must move them. Else 0.
     registers: tuple[int, int]
+    #: Those that the main loop leaves a consumer.
+    spare_registers: int
+
+    @property
+    def can_append(self) -> bool:
+        """To a KV cache. That may fail an assertion, and a call defeats setmaxnreg."""
+        return not self.registers[0]
 
     @property
     def threads(self) -> int:
         """Two warps produce, but only a whole warpgroup can give its registers away."""
         return 128 * self.config.warpgroups + (128 if self.registers[0] else 64)
+
+    @property
+    def own_rows(self) -> int:
+        """The rows of the tile in which each thread has a part of the epilogue."""
+        config = self.config
+        values = 128 * config.warpgroups * _QUAD * config.split_k
+        return ceil_div(config.tile_m * config.tile_n, values)
 
 
 def quantization_of(problem: GemmProblem) -> Quantization:
@@ -82,8 +100,12 @@ def check_types(problem: GemmProblem) -> None:
         problem.dtype in DTYPES and problem.layout == "rc",
         f"a quantised B needs a row-major A of {' or '.join(DTYPES)}",
     )
-    require(problem.sizes()["batch"] == 1, "a quantised B has no batch")
+    require(problem.batch == 1 or not problem.batch.is_Integer, "a quantised B has no batch")
     sm90.check_types(problem)
+    if (graph := problem.graph).has_heads:
+        require(graph.head in _HEADS, "with a quantised B, a head has 32, 64 or 128 columns")
+        is_by_quads = graph.swap_distance % _QUAD == 0 or _QUAD % graph.swap_distance == 0
+        require(is_by_quads, "with a quantised B, swap() goes 1, 2 or a multiple of 4 columns")
 
 
 def check_problem(problem: GemmProblem, device: Device) -> None:
@@ -94,13 +116,19 @@ def check_problem(problem: GemmProblem, device: Device) -> None:
         raise CantImplementError(fault)
 
 
-def _registers(config: QuantizedConfig, needed: int) -> tuple[int, int]:
+def _plain_registers(config: QuantizedConfig) -> int:
+    """Those of each thread, with no setmaxnreg."""
     warps = ceil_div(config.ctas_per_sm * (4 * config.warpgroups + 2), 4)
-    if needed <= min(_MAX_REGISTERS, _REGISTERS // warps // 8 * 8):
+    return min(_MAX_REGISTERS, _REGISTERS // warps // 8 * 8)
+
+
+def _registers(config: QuantizedConfig, needed: int) -> tuple[int, int]:
+    if needed <= _plain_registers(config):
         return 0, 0
     groups = config.warpgroups + 1
     pool = _REGISTERS // (config.ctas_per_sm * groups) // 8 * 8 * groups
     most = min(_MAX_REGISTERS, (pool - _PRODUCER_REGISTERS) // config.warpgroups // 8 * 8)
+    require(pool // groups >= config.tile_m // 2 + _LAUNCH_REGISTERS, "it has too many threads")
     require(needed <= most, f"a thread would need {needed} registers, and can have {most}")
     return most, _PRODUCER_REGISTERS
 
@@ -136,12 +164,14 @@ def derive(problem: GemmProblem, config: QuantizedConfig, device: Device) -> Ker
     require(config.split_k <= _MAX_SPLITS, f"split_k must be {_MAX_SPLITS} or less")
     blocks, rest = divmod(lines, _LINE_BLOCK * config.warpgroups)
     require(blocks in (1, 2) and not rest, "each warpgroup must have 64 or 128 weight rows")
+    require(config.tile_n % (problem.graph.head or 1) == 0, "a tile must hold whole heads")
     require(config.warpgroups <= 4, "it can have up to 4 warpgroups")
 
     groups = max(1, config.tile_k // own.group) if own.group else 1
     batch_depth = 64 if config.tile_m <= 32 and blocks == 1 else 32
     each_block = config.tile_m // 2 + batch_depth // 2 + 2 * _line_registers(own, groups)
-    registers = _registers(config, blocks * each_block + _OTHER_REGISTERS)
+    needed = blocks * each_block + _OTHER_REGISTERS
+    registers = _registers(config, needed)
 
     token_depth = BOX_DEPTH if config.tile_m >= _TALL_TILE else config.tile_k
     weight_bytes = lines * (config.tile_k * own.bits // 8 + 4 * groups * own.is_tiled)
@@ -165,6 +195,7 @@ def derive(problem: GemmProblem, config: QuantizedConfig, device: Device) -> Ker
         token_stages=stages[1],
         smem_bytes=round_up(max(rings_bytes, sums_bytes) + _BARRIER_BYTES, 16),
         registers=registers,
+        spare_registers=(registers[0] or _plain_registers(config)) - needed,
     )
 
 

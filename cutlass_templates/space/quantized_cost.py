@@ -1,6 +1,5 @@
 """The order in which to try the configs of the kernel for quantised weights."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from cutlass_templates.space.quantized import Kernel, quantization_of
@@ -24,7 +23,9 @@ def time_us(kernel: Kernel, problem: GemmProblem, siblings: Siblings, device: De
     depth = ceil_div(ceil_div(k, config.tile_k), config.split_k) * config.tile_k
     steps = load * products * config.tile_n // 64 * depth // 16
     step = max(config.tile_m / 2, 22) + 30 / (together * config.warpgroups)
-    ends = waves * (1500 + 600 * (config.split_k > 1) + config.tile_m * config.tile_n / 12 / together)
+    ends = waves * (
+        1500 + 600 * (config.split_k > 1) + config.tile_m * config.tile_n / 12 / together
+    )
     dram_us = products * n * k * own.bits / 8 / device.dram_gb_per_s / 900
     return max(steps * step / _CYCLES_PER_US, dram_us) + ends / _CYCLES_PER_US
 

@@ -56,7 +56,7 @@ class Quantization:
 
     number: str
     #: By default each column's codes lie along K, the low nibble first. "swapped" has the high one
-    #: first. "tiled" is tinygemm's order, where each scale lies beside its zero, and a point is whole.
+    #: first. "tiled" is tinygemm's: each scale lies beside its zero, and a point must be whole.
     order: str = ""
     #: The values along K that share a scale, written "g64". 0 is all of them, written "channel".
     #: With None there are no scales.
@@ -89,7 +89,9 @@ class Quantization:
     @cache
     def parse(text: str) -> "Quantization":
         number, *words = str(text).strip().lower().split("-")
-        groups = {"channel": 0} | {x: int(x[1:]) for x in words if x[:1] == "g" and x[1:].isdecimal()}
+        groups = {"channel": 0} | {
+            x: int(x[1:]) for x in words if x[:1] == "g" and x[1:].isdecimal()
+        }
 
         def take(choices: object) -> str:
             return words.pop(0) if words and words[0] in choices else ""  # type: ignore[operator]

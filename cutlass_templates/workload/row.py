@@ -18,6 +18,7 @@ from cutlass_templates.spec.problem import (
     GemmProblem,
     depth_text,
 )
+from cutlass_templates.spec.quantization import NUMBERS, Quantization
 from cutlass_templates.spec.siblings import ALONE, MAX_SIBLINGS, SIZE_MULTIPLE, Siblings
 from cutlass_templates.workload import cells
 
@@ -57,6 +58,8 @@ class Row:
     b_dtype: str | None = None
     fast_accum: bool = False
     block_scales: str | None = None
+    #: It shares that column too, as in "bf16 int8-channel".
+    quantized: str | None = None
     out_dtype: tuple[str, ...] = ()
     layout: str = "rc"
     #: These two share the column of the layout, as in "rc@2" or "rc>c".
@@ -86,6 +89,7 @@ class Row:
         known["op"] = kinds[0] if kinds else "mm" if problem.batch == 1 else "bmm"
         known["added_k"] = tuple(known.pop("_added_k", ()))
         known["added_scale"] = known.pop("_added_scale", 1.0)
+        known["quantized"] = known.pop("_quantized", None)
         known["epilogue"] = problem.epilogue
         known["out_dtype"] = tuple(known["out_dtype"])
         known["input_dtypes"] = tuple(known["input_dtypes"].items())
@@ -112,12 +116,14 @@ class Row:
             block_scales=self.block_scales,
             _added_k=self.added_k,
             _added_scale=self.added_scale,
+            _quantized=self.quantized,
         ).with_usual_types()
 
     def to_fields(self) -> dict[str, Any]:
         """Numbers, flags and text that `from_fields` reads back. What is not set is None."""
         sizes = "+".join(map(str, self.siblings.sizes))
         order = {} if self.sum_order == "any" else {"sum_order": self.sum_order}
+        operands = self.b_dtype, _FAST * self.fast_accum, self.block_scales, self.quantized
         values = {
             **{name: getattr(self, name) for name in COLUMNS},
             "m": self.m if self.max_m is None else f"{self.m}..{self.max_m}",
@@ -125,9 +131,7 @@ class Row:
             "layout": self.layout
             + f"@{self.operand_alignment}" * (self.operand_alignment < TMA_ALIGNMENT_BYTES)
             + ">c" * (self.out_layout == "c"),
-            "dtype": " ".join(
-                filter(None, (self.dtype, self.b_dtype, _FAST * self.fast_accum, self.block_scales))
-            ),
+            "dtype": " ".join(filter(None, (self.dtype, *operands))),
             "out_dtype": " ".join(self.out_dtype),
             "input_dtypes": cells.text(dict(self.input_dtypes)),
             "options": cells.text(dict(self.options) | order),
@@ -160,6 +164,9 @@ def _dtype(cell: str) -> str:
 def _operands(cell: str) -> dict[str, Any]:
     first, *words = cell.lower().split()
     result: dict[str, Any] = {"dtype": _dtype(first)}
+    if result["dtype"] in ("bf16", "fp16") and words and words[0].partition("-")[0] in NUMBERS:
+        result["quantized"] = str(Quantization.parse("-".join(words)[:80]))
+        return result
     for word in words:
         if result["dtype"] not in FP8:
             raise InvalidInputError(f"only fp8 can be followed by {word[:40]!r}")
@@ -278,7 +285,9 @@ def _check(row: Row) -> None:
         and (row.op != "sparse" or row.packed),
         "only a dense product of floats with no groups is compared with cuBLAS": row.race
         == "cublas"
-        and (row.op in ("grouped", "sparse") or row.dtype in (*FP8, "int8")),
+        and (row.op in ("grouped", "sparse") or row.dtype in (*FP8, "int8") or row.quantized),
+        "a quantised row is an mm, and is not stacked": row.quantized
+        and (row.op != "mm" or row.stacked),
         "a sum of products needs race=inductor": row.added_k and row.race != "inductor",
         "siblings cannot be packed": sizes and row.packed,
         "siblings, stacked, packed and dynamic need race=inductor": row.race != "inductor"

@@ -13,7 +13,7 @@ from cutlass_templates.space import sm90
 from cutlass_templates.space.sm90_configs import SEARCH_SPACE
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.spec.dsl_config import from_cute
-from cutlass_templates.spec.launch import RESIDENT_CLUSTERS
+from cutlass_templates.spec.launch import APPEND, RESIDENT_CLUSTERS
 from cutlass_templates.spec.problem import LAYOUTS
 from cutlass_templates.spec.siblings import ALONE, Siblings
 
@@ -84,7 +84,38 @@ _GEMV_FORMS = {
     "normed_siblings": {**_HALF, "epilogue": _NORMED[::3], "members": (2, 3)},
     **{form: _FORMS[form][0] for form in ("heads", "heads_gated", "heads_siblings", "cached")},
 }
+_SCALED = [
+    f"{codes}-{group}{factors}"
+    for group in ("channel", "g32", "g64", "g128", "g256")
+    for codes in ("uint4", "uint4b8-swapped", "int4", "int8")
+    for factors in ("", "-fp32", "-offsets", "-points", "-int8points", "-fp32-uint8points")
+]
+_CODES = {
+    "tiled": [
+        f"{codes}-tiled-g{group}-{zeros}"
+        for codes, zeros in (("uint4b8", "offsets"), ("uint4", "points"))
+        for group in (32, 64, 128, 256)
+    ],
+    "nibbles": [x for x in _SCALED if "int4" in x],
+    "int8": ["int8", *(x for x in _SCALED if x.startswith("int8"))],
+    "floats": ["e4m3", "e4m3-channel-fp32", "e4m3-g128", "e4m3-g32-e8m0", *["e2m1-g32-e8m0"] * 3],
+}
+_ANY_CODES = {"_quantized": [x for each in _CODES.values() for x in each[:: len(each) // 7]]}
+_QUANTIZED_FORMS = {
+    **{form: {"_quantized": each} for form, each in _CODES.items()},
+    "gated": {**_ANY_CODES, "product": _GATED},
+    "siblings": {**_ANY_CODES, "members": (2, 3, 4)},
+    "heads": {**_ANY_CODES, "domains": ("heads",), "product": ("acc", "acc", _GATED[0])},
+    "cached": {**_ANY_CODES, "domains": ("cached",), "members": (1, 3)},
+}
+#: By the name of a schedule, whether a config of the quantised kernel has it.
+_QUANTIZED_SCHEDULES = {
+    "short": lambda config: config.tile_m <= 64 and config.split_k == 1,
+    "split": lambda config: config.split_k > 1,
+    "tall": lambda config: config.tile_m > 64 and config.split_k == 1,
+}
 NAMES = [
+    *(f"quantized-{form}-{each}" for form in _QUANTIZED_FORMS for each in _QUANTIZED_SCHEDULES),
     *(f"cute-{form}-{each}" for form, (_, schedules) in _FORMS.items() for each in schedules),
     *(f"dsl-{form}-{each}" for form in _DSL_FORMS for each in WHOLE_K),
     *(f"gemv-{form}-{unroll}" for form in _GEMV_FORMS for unroll in (1, 2, 4)),
@@ -197,12 +228,28 @@ def _draw_gemv(rng, form, unroll):
                 return template, rng.choice(configs)
 
 
+def _draw_quantized(rng, form, schedule):
+    """Only some heads fit this kernel."""
+    while True:
+        choices = {"dtype": _HALF["dtype"], **_QUANTIZED_FORMS[form]}
+        problem, siblings = _problem(rng, "quantized", choices)
+        with contextlib.suppress(ct.CantImplementError):
+            template = FAMILIES["quantized"].template(problem, H100, replace(siblings, axis="n"))
+            configs = list(filter(_QUANTIZED_SCHEDULES[schedule], template.configs()))
+            if form == "cached":
+                configs = [x for x in configs if APPEND in template.launch(x).args]
+            if configs:
+                return template, rng.choice(sorted(configs, key=str))
+
+
 def draw(name, seed):
     """The kernel's template and config."""
     family, form, schedule = name.split("-")
     rng = random.Random(f"{name} {seed}")
     if family == "gemv":
         return _draw_gemv(rng, form, int(schedule))
+    if family == "quantized":
+        return _draw_quantized(rng, form, schedule)
     for _ in range(100):
         problem, siblings = _problem(rng, family, _FORMS[form][0])
         for config in (_config(rng) for _ in range(300)):

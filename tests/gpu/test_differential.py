@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import collective_cases
-from tests.drawn import calls, direct, far, kernels
+from tests.drawn import calls, direct, far, kernels, quantized
 from tests.gpu.helpers import build_all, ints
 
 NAMES = [*kernels.NAMES, *(f"collective-{name}" for name in collective_cases.CASES)]
@@ -47,13 +47,15 @@ def check(name, callers, request, record_property):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_drawn_calls_match_fp64(check, request):
-    check(request.config.getoption("--calls"), partial(calls.Call, device=torch.device("cuda", 0)))
+def test_drawn_calls_match_fp64(name, check, request):
+    kind = quantized.QuantizedCall if name.startswith("quantized") else calls.Call
+    check(request.config.getoption("--calls"), partial(kind, device=torch.device("cuda", 0)))
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_strides_past_32_bits(check, arena):
-    check(calls.SMALL_CALLS, partial(far.FarCall, arena=arena))
+def test_strides_past_32_bits(name, check, arena):
+    kind = quantized.FarQuantizedCall if name.startswith("quantized") else far.FarCall
+    check(calls.SMALL_CALLS, partial(kind, arena=arena))
 
 
 def test_drawn_broadcasts_of_gemm_match_fp64(request, record_property):

@@ -11,15 +11,17 @@ from cutlass_templates.runtime.packing import tma_view
 from cutlass_templates.runtime.program import Plan
 from cutlass_templates.spec.launch import TensorMapArg
 from tests import collective_cases
-from tests.drawn import calls, direct, kernels
+from tests.drawn import calls, direct, kernels, quantized
 from tests.host.stand_in import StandIn, ints
 
 CPU = torch.device("cpu")
-FORMS = [x for x in kernels.NAMES if re.fullmatch(r"cute-.*-multicast|gemv-(normed.*|cached)-1", x)]
+SAMPLE = r"cute-.*-multicast|gemv-(normed.*|cached)-1|quantized-.*-short"
+FORMS = [x for x in kernels.NAMES if re.fullmatch(SAMPLE, x)]
 
 
 def faults_of(callers, count=32):
-    return calls.check(callers, count, partial(calls.Call, seed=0, device=CPU, largest=160))
+    kind = quantized.QuantizedCall if callers[0].request.problem._quantized else calls.Call
+    return calls.check(callers, count, partial(kind, seed=0, device=CPU, largest=160))
 
 
 def require_what_a_kernel_needs(plan, values):

@@ -11,6 +11,7 @@ from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.runtime import tensors
 from cutlass_templates.runtime.sparse import SparseWeight
 from cutlass_templates.spec.launch import APPEND_FORMAT, CONDITIONAL
+from tests.drawn.decoding import weights_of
 
 
 def _view(value, view):
@@ -32,7 +33,7 @@ def _spread(scales, like, rows, cols):
 
 def products_of(problem, inputs):
     results = []
-    for weight in (each for each in problem.inputs if each.dims == ("k", "n")):
+    for weight in (each for each in problem.inputs[1:] if each.role == "operand"):
         a, b = inputs["a"].double(), inputs[weight.name].double()
         if problem.block_scales:
             a = a * _spread(inputs["a_blocks"], a, 1, 128)
@@ -76,6 +77,9 @@ def compute(plan, values):
             for each in problem.reduced_outputs:
                 leaves[each.name].fill_(torch.nan)
             continue
+        if problem._quantized:
+            names = (each.name for each in problem.inputs)
+            leaves |= weights_of(problem, dict(zip(names, own, strict=False)))
         leaves |= zip(problem.graph.products, products_of(problem, leaves), strict=True)
         parts = [...]
         if problem.grouped:

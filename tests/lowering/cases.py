@@ -12,7 +12,14 @@ import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import cutlass_templates as ct
-from tests import attention_models, block_models, convolution_models, mask_models, narrow_models
+from tests import (
+    attention_models,
+    block_models,
+    convolution_models,
+    mask_models,
+    narrow_models,
+    quantized_models,
+)
 from tests.lowering.fake_gpu import FakeGpu
 
 WIDTH, HEADS = 256, 4
@@ -162,6 +169,12 @@ CASES = {
         name: (*convolution_models.MODELS[name][:2], SEARCH) for name in ("as tokens", "bottleneck")
     },
     **{name: (model, inputs, {}) for name, (model, inputs, _) in narrow_models.MODELS.items()},
+    **{
+        f"{name} at {m}": (*quantized_models.at(name, m), options)
+        for name in quantized_models.TORCHAO
+        for m, options in ((1, {"options": {"coordinate_descent_tuning": True}}), (16, {}))
+    },
+    "woq": (quantized_models.woq_of_tokens, quantized_models.TOKENS_AND_INT8, {"dynamic": None}),
 }
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import narrow_models
+from tests import narrow_models, quantized_models
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
 
@@ -130,6 +130,24 @@ def test_each_format_is_one_launch(compiled, name):
         ["cutlass_fused_one"],
         False,
     )
+
+
+@pytest.mark.parametrize("m", [1, 16])
+@pytest.mark.parametrize("name", quantized_models.TORCHAO)
+def test_a_quantised_weight_is_read_in_place(compiled, name, m):
+    """At M = 1 Inductor has made a sum of the product, and otherwise `woq_int8` of int8's."""
+    found = compiled(f"{name} at {m}")
+    (entry,) = found["report"]
+    assert entry["gemm"].endswith(quantized_models.MODELS[name][2])
+    assert library_calls(found["code"]) == ["cutlass_fused_one"]
+    assert (
+        ".run(" not in found["code"] and "torch.ops.aten" not in found["code"].split("def call")[1]
+    )
+
+
+def test_inductors_int8_pattern_is_undone_with_symbolic_rows(compiled):
+    code = compiled("woq")["code"]
+    assert library_calls(code) == ["cutlass_fused_one"] and "int8pack" not in code
 
 
 def test_attention_reads_k_and_v_with_their_own_heads(compiled):

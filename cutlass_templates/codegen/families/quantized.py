@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 
 from cutlass_templates.build.package import TEMPLATES
+from cutlass_templates.codegen.families.gemv_heads import describe_heads
 from cutlass_templates.codegen.families.scalar_epilogue import describe_fusion
 from cutlass_templates.codegen.printers.cpp import instruction_count
 from cutlass_templates.codegen.template import CUTLASSTemplate
@@ -18,6 +19,7 @@ from cutlass_templates.spec.epilogue.expression import unparse
 from cutlass_templates.spec.features import Feature
 from cutlass_templates.spec.launch import (
     A_EDGE,
+    APPEND,
     EARLY_B,
     ArgInfo,
     EdgeMapArg,
@@ -39,6 +41,8 @@ from cutlass_templates.spec.siblings import ALONE, Siblings
 _MAX_EPILOGUE_ROWS, _MAX_EPILOGUE_INSTRUCTIONS = 4, 64
 #: Those rows' inputs take four registers each.
 _MAX_EPILOGUE_INPUTS = 8
+#: Up to here, filling a KV cache and loading inputs early matter more than the tile.
+_MAX_DECODE_ROWS = 64
 
 
 @lru_cache(maxsize=256)
@@ -49,12 +53,13 @@ def _kernels(any_size: GemmProblem, device: Device) -> list[space.Kernel]:
 class QuantizedTemplate(CUTLASSTemplate):
     template_file = TEMPLATES / "quantized" / "gemm.cu.jinja"
     include_dirs = (TEMPLATES / "quantized" / "include", TEMPLATES / "collective" / "include")
-    _features = frozenset({Feature.QUANTIZED})
+    _features = frozenset({Feature.QUANTIZED, Feature.HEADS})
 
     def __init__(self, problem: GemmProblem, gpu: str | Device, siblings: Siblings = ALONE) -> None:
         super().__init__(problem, gpu)
         space.check_problem(problem, self.device)
         require(siblings.axis == "n", "GEMMs that share a quantised B cannot be joined")
+        siblings.require_whole_heads(problem)
         assert isinstance(problem.format, Quantized)
         self._format, self._siblings = problem.format, siblings
 
@@ -64,6 +69,8 @@ class QuantizedTemplate(CUTLASSTemplate):
 
     def configs(self) -> list[QuantizedConfig]:
         kernels = _kernels(self.problem.with_free_sizes(), self.device)
+        if self.problem.is_appendable and self.problem.sizes()["m"] <= _MAX_DECODE_ROWS:
+            kernels = [each for each in kernels if each.can_append]
         return quantized_cost.rank(kernels, self.problem, self._siblings, self.device)
 
     def launch(self, config: QuantizedConfig) -> Launch:
@@ -78,7 +85,7 @@ class QuantizedTemplate(CUTLASSTemplate):
         down = sympy.ceiling(M / config.tile_m, evaluate=False)
         across = sympy.ceiling(N / config.tile_n, evaluate=False)
         return Launch(
-            args=(*args, EARLY_B),
+            args=(*args, EARLY_B, *[APPEND] * self._appends(kernel)),
             grid=(down * across * config.split_k,),
             threads=kernel.threads,
             smem_bytes=kernel.smem_bytes,
@@ -89,10 +96,14 @@ class QuantizedTemplate(CUTLASSTemplate):
     def context(self, config: QuantizedConfig) -> Mapping[str, Any]:
         problem, kernel, own = self.problem, self._kernel(config), self._format.quantization
         fusion = describe_fusion(problem)
-        rows = min(
+        heads = describe_heads(problem, self._siblings)
+        loaded = len(heads["loaded"] if heads else fusion["tensors"])
+        most_rows = min(
             _MAX_EPILOGUE_INSTRUCTIONS // max(1, instruction_count(problem)),
-            _MAX_EPILOGUE_INPUTS // (len(fusion["tensors"]) + len(fusion["weights"])),
+            _MAX_EPILOGUE_INPUTS // (loaded + len(fusion["weights"])),
         )
+        rows = max(1, min(_MAX_EPILOGUE_ROWS, kernel.own_rows, most_rows))
+        can_hold = 4 * rows * loaded + 2 * self._appends(kernel) <= kernel.spare_registers
         return {
             "summary": [
                 f"GEMM:     {problem.dtype} by {own}, {self.device.arch}",
@@ -115,7 +126,8 @@ class QuantizedTemplate(CUTLASSTemplate):
                 "kTokenDepth": kernel.token_depth,
                 "kWeightStages": kernel.weight_stages,
                 "kTokenStages": kernel.token_stages,
-                "kEpilogueRows": max(1, min(_MAX_EPILOGUE_ROWS, rows)),
+                "kEpilogueRows": rows,
+                "kLoadsFirst": can_hold and config.tile_m <= _MAX_DECODE_ROWS,
                 "kConsumerRegisters": kernel.registers[0],
                 "kProducerRegisters": kernel.registers[1],
                 "kSmemBytes": kernel.smem_bytes,
@@ -127,11 +139,15 @@ class QuantizedTemplate(CUTLASSTemplate):
             },
             "ptx_type": "f16" if problem.dtype == "fp16" else "bf16",
             "threads": kernel.threads,
+            "heads": heads and heads | {"appends": self._appends(kernel)},
             **fusion,
         }
 
     def _sum_order(self, config: QuantizedConfig) -> object:
         return 1 if config.split_k == 1 else (config.split_k, config.tile_k)
+
+    def _appends(self, kernel: space.Kernel) -> bool:
+        return self.problem.is_appendable and kernel.can_append
 
     def _kernel(self, config: QuantizedConfig) -> space.Kernel:
         if not isinstance(config, QuantizedConfig):
@@ -140,7 +156,11 @@ class QuantizedTemplate(CUTLASSTemplate):
 
     def _weight_args(self, kernel: space.Kernel) -> list[KernelArg]:
         """Those of a gated pair stand side by side, so that the kernel can index them."""
-        own, weights, columns = self._format.quantization, self._format.weights, kernel.config.tile_n
+        own, weights, columns = (
+            self._format.quantization,
+            self._format.weights,
+            kernel.config.tile_n,
+        )
         box = (TILE_DEPTH // own.packing, columns)
         if own.is_tiled:
             box = (box[0] * TILE_COLUMNS, columns // TILE_COLUMNS)

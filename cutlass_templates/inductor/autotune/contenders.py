@@ -75,6 +75,9 @@ def _random(wanted: GraphInput, depth: int, generator: torch.Generator) -> torch
     draft = torch.empty(span if all(wanted.shape) else 0, dtype=torch.float16, device=device)
     if wanted.dtype.is_floating_point:
         draft.normal_(std=depth**-0.5 if wanted.dtype.itemsize > 1 else 1, generator=generator)
+    elif depth > 1 and wanted.dtype in (torch.uint8, torch.int32):  # packed codes
+        codes = torch.empty(len(draft) * wanted.dtype.itemsize, dtype=torch.uint8, device=device)
+        draft = codes.random_(generator=generator).view(wanted.dtype)
     else:
         draft.random_(*((-127, 128) if wanted.dtype == torch.int8 else (0, 2)), generator=generator)
     stored = draft.to(wanted.device_beside(device), wanted.dtype)

@@ -77,7 +77,9 @@ class Subgraph:
                 while name in statements and getattr(statements[name].target, "is_view", False):
                     name = statements[name].args[0]
                 if argument.role in ("operand", "addend") and argument.dims[1] == "n":
-                    result[name] = int(task.problem._declared_sizes[argument.dims[0]])
+                    result[name] = int(
+                        task.problem._declared_sizes[argument.dims[0].partition("//")[0]]
+                    )
         return result
 
     def _needed(self, side: Side) -> dict[Name, Assignment]:

@@ -27,6 +27,7 @@ GEMMS = (
     compat.SCALED_MM_V2,
     compat.INT_MM,
     compat.GROUPED_MM,
+    compat.INT4_MM,
 )
 #: These take fewer heads of K and V than of Q. The memory-efficient one does not.
 GROUPED_QUERY_ATTENTIONS = [compat.CUDNN_ATTENTION, compat.FLASH_ATTENTION]
@@ -237,7 +238,7 @@ def is_pure_tensor(node: Node) -> bool:
 
 
 def operands(gemm: Node) -> tuple[Node, Node]:
-    """A sparse B is packed, so its shape says nothing."""
+    """A sparse B, and that of torch's int4 operator, is packed, so its shape says nothing."""
     if sparse := semi_structured.linear(gemm):
         return sparse.a, sparse.packed
     a, b = gemm.args[-2:] if gemm.target in DENSE_GEMMS else gemm.args[:2]
@@ -287,6 +288,9 @@ def title(gemm: Node) -> str:
     if gemm.target is aten.convolution.default:
         return f"{shapes.shape_text(value(gemm).shape)} convolution"
     a, b = map(value, operands(gemm))
+    if gemm.target is compat.INT4_MM:
+        sizes = shapes.shape_text((*value(gemm).shape, a.shape[-1]))
+        return f"{sizes} {shapes.dtype_text(a.dtype)}xint4 rc"
     is_sparse, is_grouped = bool(semi_structured.linear(gemm)), gemm.target is compat.GROUPED_MM
     b = b.T if is_sparse else b
     groups = (b.shape[:-2] or value(gemm).shape[:-2]) if is_grouped and a.dim() == 2 else ()

@@ -7,13 +7,13 @@ import torch
 from torch.fx import Node
 
 from cutlass_templates.errors import CantImplementError, require
-from cutlass_templates.inductor.fallback import require_worth_building
-from cutlass_templates.inductor.graph import nodes, norms, semi_structured, shapes, sums
+from cutlass_templates.inductor.fallback import require_worth_building, runs_hoppers_kernels
+from cutlass_templates.inductor.graph import nodes, norms, quantized, semi_structured, shapes, sums
 from cutlass_templates.inductor.graph.schemas import arguments
 from cutlass_templates.runtime.cusparselt import has_whole_blocks
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.launch import ceil_div
-from cutlass_templates.spec.problem import GemmProblem
+from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 from cutlass_templates.spec.signature import SCALE_BLOCK
 
 #: Values of `torch.nn.functional.ScalingType`.
@@ -43,6 +43,8 @@ class Product:
     fields: tuple[tuple[str, Any], ...] = ()
     #: What is left to do of a norm that a pass has taken off A.
     norm: norms.Deferred | norms.RowNorm | None = None
+    #: What the kernel takes in place of a quantised B.
+    weight: quantized.Weight | None = None
 
 
 def _shape(node: Node) -> tuple[int, ...]:
@@ -126,6 +128,9 @@ def product_of(gemm: Node) -> Product:
         return Product(sparse.bias, fields=(("sparse", True), ("out_layout", sparse.out_layout)))
     bias: Any = gemm.args[0] if len(gemm.args) == 3 else None
     alpha, beta, norm = gemm.kwargs.get("alpha", 1), gemm.kwargs.get("beta", 1), norms.left_to(gemm)
+    if weight := quantized.weight_of(gemm):
+        own = (("_quantized", str(weight.quantization)),)
+        return Product(bias, alpha, beta, fields=own, norm=norm, weight=weight)
     if total := sums.stood_for(gemm):
         pairs = [nodes.operands(each) for each in total.added]
         fields = {"_added_k": tuple(_shape(a)[-1] for a, _ in pairs), "_added_scale": total.scale}
@@ -158,8 +163,27 @@ def _weight_layout(gemm: Node) -> shapes.Operand:
     return (k, n), (1, k), 0
 
 
+def quantized_problem(a: Node, weight: quantized.Weight, dtype: torch.dtype) -> GemmProblem:
+    """Raises CantImplementError unless the kernel can read A and the codes in place."""
+    own, ((words, n), strides, offset) = weight.quantization, weight.layout
+    k = words * own.packing
+    dense = (k, n), (1, k), 0
+    if fault := own.size_fault({"n": n, "k": k}):
+        raise CantImplementError(fault)
+    problem = shapes.plain_problem(nodes.layout(a), dense, dtype, _quantized=str(own))
+    starts = (x * DTYPES[own.stored_type].size_bytes for x in (strides[1] * (n > 1), offset))
+    require(
+        strides[0] == 1 and not any(x % TMA_ALIGNMENT_BYTES for x in starts),
+        "its codes do not lie along K, in aligned rows",
+    )
+    require(runs_hoppers_kernels(problem, nodes.value(a).device), "only Hopper decodes weights")
+    return problem
+
+
 def plain_problem(gemm: Node) -> GemmProblem:
     a, b = nodes.operands(gemm)
+    if weight := quantized.weight_of(gemm):
+        return quantized_problem(a, weight, nodes.value(a).dtype)
     dtypes = (nodes.value(a).dtype, nodes.value(b).dtype)
     problem = shapes.plain_problem(
         nodes.layout(a), _weight_layout(gemm), *dtypes, **dict(product_of(gemm).fields)

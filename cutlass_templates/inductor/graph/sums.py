@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from cutlass_templates.inductor.graph import nodes, shapes
+from cutlass_templates.inductor.graph import nodes, quantized, shapes
 from cutlass_templates.inductor.graph.nodes import aten
 
 #: In the meta of the GEMM that stands for a whole `Sum`, while the matcher looks at it.
@@ -61,7 +61,8 @@ def _factor(node: Node, name: str) -> float:
 def _is_product(node: Node) -> bool:
     """With a `beta` of 0, even a NaN in the bias is ignored, which no sum would do."""
     factors = (_factor(node, name) for name in ("alpha", "beta"))
-    return node.target in nodes.DENSE_GEMMS and all(abs(each) > 0 for each in factors)
+    is_dense = node.target in nodes.DENSE_GEMMS and not quantized.is_quantized(node)
+    return is_dense and all(abs(each) > 0 for each in factors)
 
 
 def _terms(node: Node) -> list[Term]:

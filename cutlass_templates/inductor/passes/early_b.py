@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from cutlass_templates.inductor.graph import effects, nodes
+from cutlass_templates.inductor.graph import effects, nodes, shapes
 from cutlass_templates.inductor.lowering import call_spec, dispatch
 
 _IS_PARAMETER = "cutlass_templates_is_parameter"
@@ -32,6 +32,15 @@ def is_unwritten(node: Node) -> bool:
     return _IS_PARAMETER in node.meta and not any(map(effects.has_effect, readers))
 
 
+def _is_stored_as_read(node: Node) -> bool:
+    """For a quantised weight's tensors, which a call reads through views that need no copy."""
+    while node.target is nodes.aten.permute.default or (
+        nodes.is_reshape(node) and shapes.is_contiguous(nodes.value(node.all_input_nodes[0]))
+    ):
+        node = node.all_input_nodes[0]
+    return not nodes.is_view(node) and is_unwritten(node)
+
+
 def _is_inductors(node: Node) -> bool:
     is_kernel = nodes.is_elementwise(node) or nodes.op_name(node) == "embedding"
     return is_kernel and nodes.value(node) is not None
@@ -40,6 +49,9 @@ def _is_inductors(node: Node) -> bool:
 def _has_fixed_weights(spec: Any, inputs: Any) -> bool:
     problem = call_spec.task_of(spec).problem
     pairs = zip(itertools.cycle(problem.inputs), inputs)
+    if problem._quantized:
+        early = (x for each, x in pairs if each.role == "scale" or each.dims[0].startswith("k"))
+        return all(map(_is_stored_as_read, early))
     early = (x for each, x in pairs if each.role == "gain" or each.dims == ("k", "n"))
     return not problem.format.packs_b and all(map(is_unwritten, early))
 

@@ -14,7 +14,15 @@ from cutlass_templates.compat import config
 from cutlass_templates.errors import BuildError, CantImplementError
 from cutlass_templates.inductor.autotune import selection
 from cutlass_templates.inductor.fallback import runs_hoppers_kernels
-from cutlass_templates.inductor.graph import effects, nodes, products, reductions, shapes, sums
+from cutlass_templates.inductor.graph import (
+    effects,
+    nodes,
+    products,
+    quantized,
+    reductions,
+    shapes,
+    sums,
+)
 from cutlass_templates.inductor.graph.nodes import aten
 from cutlass_templates.inductor.passes import accumulation, matcher
 from cutlass_templates.inductor.passes.region import Region
@@ -93,10 +101,19 @@ def _shape_argument(node: Node, region: Region) -> Any:
     return None if node in region.gemms else node.args[1]
 
 
+def _viewed(tensor: quantized.Viewed) -> Value:
+    value: Value = tensor.node
+    for target, argument in tensor.views:
+        value = Op(target, (value, argument))
+    return value
+
+
 def _inputs(region: Region) -> Iterator[Value]:
     yield nodes.operands(region.gemms[0])[0]
-    yield from (nodes.operands(each)[1] for each in region.gemms)
+    weights = [weight for x in region.gemms if (weight := quantized.weight_of(x))]
+    yield from [_viewed(x.codes) for x in weights] or (nodes.operands(x)[1] for x in region.gemms)
     yield from (x if isinstance(x, Op) else _shaped(x.node, x.shape) for x in region.sources)
+    yield from (_viewed(factor) for each in weights for factor in each.factors)
     for extra in products.product_of(region.gemms[0]).extras:
         if extra.is_transposed:
             yield Op(aten.permute.default, (extra.node, [1, 0]))
@@ -143,7 +160,7 @@ def rewrite_alone(region: Region) -> Rewrite:
 def _extended(gemm: Node, pointwise: Region) -> Region | None:
     """A larger region, with inputs by runs of rows or with reductions, if there is one."""
     problem, emulate_casts = pointwise.problem, config.emulate_precision_casts
-    if not runs_hoppers_kernels(problem, nodes.value(gemm).device):
+    if problem._quantized or not runs_hoppers_kernels(problem, nodes.value(gemm).device):
         return None
     if problem.format.has_row_groups or problem.m == 1:  # at M = 1 the GEMV kernel is faster
         return None
@@ -185,7 +202,7 @@ def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:
         if has_kernels(larger.calls[0]):
             yield replace(larger, smaller=(rewrite,))
     is_plain = region.members == (gemm,) and nodes.op_name(gemm) in CHOICE_OPS
-    is_plain = is_plain and not sums.stood_for(gemm)
+    is_plain = is_plain and not sums.stood_for(gemm) and not quantized.is_quantized(gemm)
     is_fixed = "m" not in rewrite.calls[0].symbolic and nodes.WAS_A_SUM not in gemm.meta
     is_fixed = is_fixed and nodes.PADDING not in gemm.meta
     is_plain = is_plain and not accumulation.total_of(gemm, gemm)  # a choice cannot add in place

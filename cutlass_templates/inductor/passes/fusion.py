@@ -30,6 +30,7 @@ from cutlass_templates.inductor.passes import (
     grouped_query,
     mm_plus_mm,
     padding,
+    quantized,
     residual,
     rewrite_driver,
     shared_masks,
@@ -158,13 +159,25 @@ def _prebuild(graph: Graph, policy: _Compiling) -> None:
         selection.prepare([(task, x.calls[0].device, _subgraph(x)) for task, x in timed.items()])
 
 
+def _served(graph: Graph, policy: _Compiling) -> set[Node]:
+    calls = (x.calls[0] for _, x in rewrite_driver.preview(graph, policy) if x)
+    return {gemm for call in calls if epilogue.has_kernels(call) for gemm in call.gemms}
+
+
 def _remove_padding(graph: Graph, policy: _Compiling) -> None:
     """Where nvcc cannot run, the cache may hold only the padded GEMM's kernels."""
     unpadded = padding.remove(graph)
     if unpadded and not epilogue.can_build():
-        calls = (x.calls[0] for _, x in rewrite_driver.preview(graph, policy) if x)
-        served = {gemm for call in calls if epilogue.has_kernels(call) for gemm in call.gemms}
+        served = _served(graph, policy)
         padding.restore(gemm for gemm in unpadded if gemm not in served)
+
+
+def _mark_quantized(graph: Graph, policy: _Compiling) -> None:
+    """Where nvcc cannot run, the cache may hold only the kernels for the decoded weight."""
+    marked = quantized.mark(graph)
+    if marked and not epilogue.can_build():
+        served = _served(graph, policy)
+        quantized.unmark(gemm for gemm in marked if gemm not in served)
 
 
 def fuse(graph: Graph) -> None:
@@ -172,10 +185,12 @@ def fuse(graph: Graph) -> None:
     attention_masks.drop(graph)
     shared_masks.share(graph)
     grouped_query.drop_repeats(graph)
+    quantized.split_woq(graph, policy.require)
     gemv.recompose(graph)
     mm_plus_mm.split(graph, policy.require)
     residual.mark(graph)
     _remove_padding(graph, policy)
+    _mark_quantized(graph, policy)
     with falling_back("the graph", []):
         _prebuild(graph, policy)
     rewrite_driver.run(graph, policy)

@@ -60,7 +60,7 @@ def _can_join(region: Region) -> bool:
     """A norm is taken only where the GEMV kernel runs, and that has siblings too."""
     problem, device = region.problem, nodes.value(region.gemms[0]).device
     return bool(problem.graph.norm) or (
-        runs_hoppers_kernels(problem, device) and not problem.extras
+        runs_hoppers_kernels(problem, device) and bool(problem._quantized or not problem.extras)
     )
 
 
@@ -71,6 +71,8 @@ def form_of(region: Region, axis: Axis) -> object:
     problem = region.problem
     is_aligned = problem.is_aligned and problem.operand_alignment == TMA_ALIGNMENT_BYTES
     if len(region.gemms) > 1 or not is_whole or not is_aligned or not _can_join(region):
+        return None
+    if problem._quantized and axis == "m":
         return None
     return region.problem.with_free_sizes([axis]), nodes.value(region.gemms[0]).dim()
 

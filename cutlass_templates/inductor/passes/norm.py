@@ -15,7 +15,15 @@ from cutlass_templates import compat
 from cutlass_templates.compat import config
 from cutlass_templates.errors import CantImplementError, InvalidInputError, require
 from cutlass_templates.inductor.fallback import runs_hoppers_kernels
-from cutlass_templates.inductor.graph import effects, nodes, norms, products, rounding, shapes
+from cutlass_templates.inductor.graph import (
+    effects,
+    nodes,
+    norms,
+    products,
+    quantized,
+    rounding,
+    shapes,
+)
 from cutlass_templates.inductor.graph.nodes import aten
 from cutlass_templates.inductor.graph.norms import RowNorm
 from cutlass_templates.inductor.passes import early_b, epilogue, gated, heads, horizontal, matcher
@@ -41,7 +49,7 @@ def _keeps_rows(node: Node) -> bool:
 
 
 def _consumes(reader: Node, views: Collection[Node]) -> bool:
-    if reader.target not in _CONSUMERS or reader.kwargs:
+    if reader.target not in _CONSUMERS or reader.kwargs or quantized.is_quantized(reader):
         return False
     return [x in views for x in reader.args[::-1]] in ([False, True], [False, True, False])
 

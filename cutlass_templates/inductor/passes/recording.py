@@ -16,6 +16,7 @@ from cutlass_templates.inductor.passes import (
     matcher,
     mm_plus_mm,
     padding,
+    quantized,
     residual,
     rewrite_driver,
     sums,
@@ -72,11 +73,13 @@ class _Recording:
 def _prepared(original: Graph) -> Graph:
     graph = nodes.copy_of(original)
     grouped_query.assume_dropped(graph)
+    quantized.split_woq(graph, _Recording().require)
     gemv.recompose(graph)
     for gemm in mm_plus_mm.split(graph, _Recording().require):  # the lowering will not meet it
         if "m" not in nodes.symbolic_sizes(gemm) and epilogue.can_be_a_choice():
             note_plain(Task(matcher.alone(gemm, emulate_casts=False).problem))
     padding.remove(graph)
+    quantized.mark(graph)
     return graph
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
-from cutlass_templates.inductor.graph import effects, nodes, norms, shapes
+from cutlass_templates.inductor.graph import effects, nodes, norms, quantized, shapes
 from cutlass_templates.inductor.graph.nodes import aten
 from cutlass_templates.inductor.passes.temporary_edit import TemporaryEdit
 
@@ -59,6 +59,8 @@ def find(gemm: Node) -> Stacked | None:
     """None unless there are several parts, and each column lies in one."""
     n = nodes.value(gemm).shape[-1]
     if gemm.target not in nodes.DENSE_GEMMS or nodes.value(gemm).dim() != 2:
+        return None
+    if quantized.is_quantized(gemm):
         return None
     if not isinstance(n, int) or (biased := _biased(gemm)) is None:
         return None

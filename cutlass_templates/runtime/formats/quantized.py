@@ -11,15 +11,25 @@ from cutlass_templates.runtime import codes, tensors, tinygemm
 from cutlass_templates.runtime.formats.dense import Block, Folded, Operands
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.problem import GemmProblem
-from cutlass_templates.spec.quantization import TILE_COLUMNS, Quantized
+from cutlass_templates.spec.quantization import TILE_COLUMNS, Quantization, Quantized
 from cutlass_templates.spec.signature import Argument
 
 #: The reference decodes so many weights at a time.
 _DECODED_VALUES = 2**23
-_E8M0_BIAS = 127
 #: The e4m3 codes that are drawn lie from 1 to 15, of either sign, so that sums stay exact.
 _E4M3_ONE, _E4M3_DRAWN = 0x38, 0x20
 _TYPICAL_CODES = {"int8": 64, "e2m1": 2}
+
+
+def product_sizes(own: Quantization, a: torch.Tensor, b: torch.Tensor) -> dict[str, int]:
+    if b.dim() != 2 or a.dim() not in (2, 3) or math.prod(a.shape[:-2]) != 1:
+        raise InvalidInputError(f"a quantised b takes no batch, and a is {tuple(a.shape)}")
+    k, n = own.packing * b.shape[0], b.shape[1]
+    if a.shape[-1] != k:
+        raise InvalidInputError(
+            f"the shapes cannot be multiplied: a is {tuple(a.shape)} and b is {(k, n)}"
+        )
+    return {"batch": 1, "m": a.shape[-2], "n": n, "k": k}
 
 
 class QuantizedOperands(Operands):
@@ -32,14 +42,7 @@ class QuantizedOperands(Operands):
         self._dtype = tensors.torch_dtype(DTYPES[problem.dtype])
 
     def product_sizes(self, a: Any, b: Any) -> dict[str, int]:
-        if b.dim() != 2 or a.dim() not in (2, 3) or math.prod(a.shape[:-2]) != 1:
-            raise InvalidInputError(f"a quantised b takes no batch, and a is {tuple(a.shape)}")
-        k, n = self._own.packing * b.shape[0], b.shape[1]
-        if a.shape[-1] != k:
-            raise InvalidInputError(
-                f"the shapes cannot be multiplied: a is {tuple(a.shape)} and b is {(k, n)}"
-            )
-        return {"batch": 1, "m": a.shape[-2], "n": n, "k": k}
+        return product_sizes(self._own, a, b)
 
     def view(self, argument: Argument, value: Any, sizes: Mapping[str, int]) -> tensors.View:
         view = super().view(argument, value, sizes)
@@ -80,7 +83,7 @@ class QuantizedOperands(Operands):
             return torch.stack([scales.T, zeros.T], -1).flatten(1).to(dtype)
         if argument.field.endswith("zeros"):
             return zeros.to(dtype).T
-        return (exponents + _E8M0_BIAS if own.scale_type == "e8m0" else scales).to(dtype).T
+        return (exponents + codes.E8M0_BIAS if own.scale_type == "e8m0" else scales).to(dtype).T
 
     def values(self, field: str, views: Mapping[str, Any], block: Block) -> torch.Tensor:
         if field == "a":
@@ -92,8 +95,7 @@ class QuantizedOperands(Operands):
         return torch.cat([self._dense(b, factors) for b, *factors in parts], 1)[None]
 
     def _dense(self, b: torch.Tensor, factors: Sequence[torch.Tensor]) -> torch.Tensor:
-        rows = [each.reshape(-1, each.shape[-1]).T for each in factors]
-        return codes.dequantize(self._own, b.T, rows, self._dtype).T
+        return codes.dequantize(self._own, b, factors, self._dtype)
 
     def extras_of(self, product: int, extras: Sequence[Any]) -> Sequence[Any]:
         count = len(extras) // len(self._format.weights)

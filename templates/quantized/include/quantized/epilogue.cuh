@@ -1,4 +1,4 @@
-// A pointwise epilogue. A thread takes four neighbouring columns, in every so many of the rows. The
+// The epilogue. A thread takes a quad, four neighbouring columns, in every so many of the rows. The
 // splits of a tile deal the rows out among themselves.
 #pragma once
 
@@ -7,8 +7,6 @@
 #include "quantized/tile.cuh"
 
 namespace ct {
-
-constexpr int kQuad = 4;
 
 // Stores the first `count` values, with one instruction where the tensor allows it.
 template <class T>
@@ -29,49 +27,66 @@ __device__ __forceinline__ void store_quad(const Tensor<T>& tensor, int row, int
   }
 }
 
+// A quad whose values need no others.
 template <class G, class Fusion>
+struct Pointwise {
+  struct Loaded {
+    typename Fusion::Inputs inputs[kQuad];
+  };
+  struct Products {
+    float own[kQuad][G::kProducts];
+  };
+
+  // Past the edge it loads the last column again, which is not used.
+  __device__ __forceinline__ static void load(const QuantizedTile<G>& tile, int row, int col, Loaded& loaded) {
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      loaded.inputs[i] = Fusion::load(*tile.params, 0, tile.row + row, ::min(tile.col + col + i, tile.params->cols - 1));
+    }
+  }
+
+  __device__ __forceinline__ static void read(const TileSums<G>& sums, int row, int col, Products& products) {
+    sums.read(row, col, products.own);
+  }
+
+  __device__ __forceinline__ static void finish(
+      const QuantizedTile<G>& tile, int row, int col, const Loaded& loaded, const Products& products) {
+    typename Fusion::Outputs results[kQuad];
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) results[i] = Fusion::compute(*tile.params, products.own[i], loaded.inputs[i]);
+    Fusion::store(*tile.params, tile.row + row, tile.col + col, results);
+  }
+};
+
+template <class G, class Quad>
 struct ByQuad {
   static constexpr int kAcross = G::kTileN / kQuad;
   static constexpr int kStride = G::kConsumers * kGroupThreads / kAcross * G::kSplitK;
-  static constexpr int kOwnRows = (G::kTileM + kStride - 1) / kStride;
-  // The rows whose inputs are loaded together.
-  static constexpr int kBatch = kOwnRows < G::kEpilogueRows ? kOwnRows : G::kEpilogueRows;
-  // A short kernel would feel their latency, and has registers to hold them through its main loop.
-  static constexpr bool kLoadsFirst = G::kTileM <= 16 && kOwnRows <= 2;
 
   const QuantizedTile<G>& tile;
-  typename Fusion::Inputs inputs[kBatch][kQuad];
+  // So many rows' loads are in flight together.
+  typename Quad::Loaded loaded[G::kEpilogueRows];
 
+  // A short kernel would feel the latency of its inputs, so it holds them through its main loop.
   __device__ __forceinline__ explicit ByQuad(const QuantizedTile<G>& tile) : tile(tile) {
-    if constexpr (kLoadsFirst) load(first_row());
+    if constexpr (G::kLoadsFirst) {
+      if (is_inside()) load(first_row());
+    }
   }
 
   __device__ __forceinline__ void finish(const TileSums<G>& sums) {
-    const auto& params = *tile.params;
-    const int count = params.cols - tile.col - col();
-    if (count <= 0) return;
+    if (!is_inside()) return;
 #pragma unroll 1
-    for (int first = first_row(); first < tile.rows(); first += kBatch * kStride) {
-      if (!kLoadsFirst || first != first_row()) load(first);
-      float totals[kBatch][G::kProducts][kQuad] = {};
+    for (int first = first_row(); first < tile.rows(); first += G::kEpilogueRows * kStride) {
+      if (!G::kLoadsFirst || first != first_row()) load(first);
+      typename Quad::Products products[G::kEpilogueRows] = {};
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int row = first + i * kStride;
-#pragma unroll
-        for (int product = 0; product < G::kProducts; ++product) {
-          if (row < tile.rows()) sums.read(row, product, col(), totals[i][product]);
-        }
+      for (int i = 0; i < G::kEpilogueRows; ++i) {
+        if (first + i * kStride < tile.rows()) Quad::read(sums, first + i * kStride, col(), products[i]);
       }
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        typename Fusion::Outputs results[kQuad];
-#pragma unroll
-        for (int j = 0; j < kQuad; ++j) {
-          const float products[] = {totals[i][0][j], totals[i][G::kProducts - 1][j]};
-          results[j] = Fusion::compute(params, products, inputs[i][j]);
-        }
-        const int row = first + i * kStride;
-        if (row < tile.rows()) Fusion::store(params, tile.row + row, tile.col + col(), count, results);
+      for (int i = 0; i < G::kEpilogueRows; ++i) {
+        if (first + i * kStride < tile.rows()) Quad::finish(tile, first + i * kStride, col(), loaded[i], products[i]);
       }
     }
   }
@@ -79,18 +94,11 @@ struct ByQuad {
  private:
   __device__ static int col() { return threadIdx.x % kAcross * kQuad; }
   __device__ int first_row() const { return threadIdx.x / kAcross * G::kSplitK + tile.split; }
-  __device__ int inside(int row) const { return ::min(row, tile.rows() - 1); }
+  __device__ bool is_inside() const { return tile.col + col() < tile.params->cols && first_row() < tile.rows(); }
 
-  // Past an edge it loads the last value again, which is not used.
   __device__ __forceinline__ void load(int first) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-#pragma unroll
-      for (int j = 0; j < kQuad; ++j) {
-        const int column = ::min(tile.col + col() + j, tile.params->cols - 1);
-        inputs[i][j] = Fusion::load(*tile.params, 0, tile.row + inside(first + i * kStride), column);
-      }
-    }
+    for (int i = 0; i < G::kEpilogueRows; ++i) Quad::load(tile, ::min(first + i * kStride, tile.rows() - 1), col(), loaded[i]);
   }
 };
 

@@ -7,6 +7,8 @@
 
 namespace ct {
 
+constexpr int kQuad = 4;
+
 template <class G>
 struct TileSums {
   const QuantizedStorage<G>& smem;
@@ -31,16 +33,19 @@ struct TileSums {
     if constexpr (G::kSplitK > 1) cluster_barrier();
   }
 
-  // Four neighbouring columns of one product.
-  __device__ __forceinline__ void read(int row, int product, int col, float (&totals)[4]) const {
-    const float* own = &smem.sums[row][product * G::kTileN + col];
-    float4 total = G::kSplitK > 1 ? remote(own, 0) : *reinterpret_cast<const float4*>(own);
+  // Those of four neighbouring columns.
+  __device__ __forceinline__ void read(int row, int col, float (&totals)[kQuad][G::kProducts]) const {
 #pragma unroll
-    for (int split = 1; split < G::kSplitK; ++split) {
-      const float4 part = remote(own, split);
-      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    for (int product = 0; product < G::kProducts; ++product) {
+      const float* own = &smem.sums[row][product * G::kTileN + col];
+      float4 total = G::kSplitK > 1 ? remote(own, 0) : *reinterpret_cast<const float4*>(own);
+#pragma unroll
+      for (int split = 1; split < G::kSplitK; ++split) {
+        const float4 part = remote(own, split);
+        total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+      }
+      totals[0][product] = total.x, totals[1][product] = total.y, totals[2][product] = total.z, totals[3][product] = total.w;
     }
-    totals[0] = total.x, totals[1] = total.y, totals[2] = total.z, totals[3] = total.w;
   }
 
  private:
