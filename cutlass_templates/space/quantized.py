@@ -71,11 +71,6 @@ class Kernel:
     spare_registers: int
 
     @property
-    def can_append(self) -> bool:
-        """To a KV cache. That may fail an assertion, and a call defeats setmaxnreg."""
-        return not self.registers[0]
-
-    @property
     def threads(self) -> int:
         """Two warps produce, but only a whole warpgroup can give its registers away."""
         return 128 * self.config.warpgroups + (128 if self.registers[0] else 64)

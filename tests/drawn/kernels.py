@@ -13,7 +13,7 @@ from cutlass_templates.space import sm90
 from cutlass_templates.space.sm90_configs import SEARCH_SPACE
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.spec.dsl_config import from_cute
-from cutlass_templates.spec.launch import APPEND, RESIDENT_CLUSTERS
+from cutlass_templates.spec.launch import RESIDENT_CLUSTERS
 from cutlass_templates.spec.problem import LAYOUTS
 from cutlass_templates.spec.siblings import ALONE, Siblings
 
@@ -230,16 +230,15 @@ def _draw_gemv(rng, form, unroll):
 
 def _draw_quantized(rng, form, schedule):
     """Only some heads fit this kernel."""
-    while True:
+    for _ in range(100):
         choices = {"dtype": _HALF["dtype"], **_QUANTIZED_FORMS[form]}
         problem, siblings = _problem(rng, "quantized", choices)
         with contextlib.suppress(ct.CantImplementError):
             template = FAMILIES["quantized"].template(problem, H100, replace(siblings, axis="n"))
-            configs = list(filter(_QUANTIZED_SCHEDULES[schedule], template.configs()))
-            if form == "cached":
-                configs = [x for x in configs if APPEND in template.launch(x).args]
+            configs = sorted(filter(_QUANTIZED_SCHEDULES[schedule], template.configs()), key=str)
             if configs:
-                return template, rng.choice(sorted(configs, key=str))
+                return template, rng.choice(configs)
+    raise AssertionError(f"no config is legal for {form} and {schedule}")
 
 
 def draw(name, seed):

@@ -8,6 +8,7 @@ import cutlass_templates as ct
 from cutlass_templates.inductor import survey
 from cutlass_templates.inductor.lowering import call_spec, dispatch
 from cutlass_templates.inductor.passes import early_b, fusion
+from cutlass_templates.runtime import tinygemm
 from cutlass_templates.workload.reader import read_workload
 from tests import block_models
 from tests import quantized_models as models
@@ -146,7 +147,9 @@ def test_compiled_code_that_has_lost_its_kernel_runs_eagerly(gpu):
     assert torch.equal(graph(*inputs), function(*inputs)) and len(gpu.launches) == 1
 
 
-def test_a_recording_is_warmed_and_served_frozen(machine, tmp_path, capsys):
+def test_a_recording_is_warmed_and_served_frozen(machine, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(tinygemm, "_reads_like_us", lambda *_: True)
+
     def run():
         torch.compiler.reset()
         function, inputs = models.at("int4", 5)

@@ -111,7 +111,7 @@ class FakeGpu:
     def _rig_backend(self, patch):
         from cutlass_templates.bench.timer import Timing
         from cutlass_templates.inductor.autotune import attention, benchmark, contenders, in_place
-        from cutlass_templates.runtime import driver
+        from cutlass_templates.runtime import driver, tinygemm
         from cutlass_templates.spec.device import named_device
         from cutlass_templates.tune import api, loop
 
@@ -131,6 +131,7 @@ class FakeGpu:
 
         patch.setattr(driver, "has_gpu", lambda: True)
         patch.setattr(driver, "describe", lambda index: named_device("h100"))
+        patch.setattr(tinygemm, "_reads_like_us", lambda *_: True)
         patch.setattr(api, "tuned", lambda template, *_: template.generate())
         patch.setattr(loop, "prebuild", lambda *_: None)
         patch.setattr(contenders, "subgraph_inputs", subgraph_inputs)

@@ -41,7 +41,7 @@ from cutlass_templates.spec.siblings import ALONE, Siblings
 _MAX_EPILOGUE_ROWS, _MAX_EPILOGUE_INSTRUCTIONS = 4, 64
 #: Those rows' inputs take four registers each.
 _MAX_EPILOGUE_INPUTS = 8
-#: Up to here, filling a KV cache and loading inputs early matter more than the tile.
+#: Up to here a kernel is short enough to gain from loading its epilogue's inputs first.
 _MAX_DECODE_ROWS = 64
 
 
@@ -69,8 +69,6 @@ class QuantizedTemplate(CUTLASSTemplate):
 
     def configs(self) -> list[QuantizedConfig]:
         kernels = _kernels(self.problem.with_free_sizes(), self.device)
-        if self.problem.is_appendable and self.problem.sizes()["m"] <= _MAX_DECODE_ROWS:
-            kernels = [each for each in kernels if each.can_append]
         return quantized_cost.rank(kernels, self.problem, self._siblings, self.device)
 
     def launch(self, config: QuantizedConfig) -> Launch:
@@ -85,7 +83,7 @@ class QuantizedTemplate(CUTLASSTemplate):
         down = sympy.ceiling(M / config.tile_m, evaluate=False)
         across = sympy.ceiling(N / config.tile_n, evaluate=False)
         return Launch(
-            args=(*args, EARLY_B, *[APPEND] * self._appends(kernel)),
+            args=(*args, EARLY_B, *[APPEND] * self.problem.is_appendable),
             grid=(down * across * config.split_k,),
             threads=kernel.threads,
             smem_bytes=kernel.smem_bytes,
@@ -103,7 +101,7 @@ class QuantizedTemplate(CUTLASSTemplate):
             _MAX_EPILOGUE_INPUTS // (loaded + len(fusion["weights"])),
         )
         rows = max(1, min(_MAX_EPILOGUE_ROWS, kernel.own_rows, most_rows))
-        can_hold = 4 * rows * loaded + 2 * self._appends(kernel) <= kernel.spare_registers
+        can_hold = 4 * rows * loaded + 2 * problem.is_appendable <= kernel.spare_registers
         return {
             "summary": [
                 f"GEMM:     {problem.dtype} by {own}, {self.device.arch}",
@@ -139,15 +137,12 @@ class QuantizedTemplate(CUTLASSTemplate):
             },
             "ptx_type": "f16" if problem.dtype == "fp16" else "bf16",
             "threads": kernel.threads,
-            "heads": heads and heads | {"appends": self._appends(kernel)},
+            "heads": heads,
             **fusion,
         }
 
     def _sum_order(self, config: QuantizedConfig) -> object:
         return 1 if config.split_k == 1 else (config.split_k, config.tile_k)
-
-    def _appends(self, kernel: space.Kernel) -> bool:
-        return self.problem.is_appendable and kernel.can_append
 
     def _kernel(self, config: QuantizedConfig) -> space.Kernel:
         if not isinstance(config, QuantizedConfig):

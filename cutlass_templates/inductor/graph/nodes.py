@@ -222,12 +222,14 @@ def erase_from(last: Iterable[Node], may_go: Callable[[Node], bool]) -> None:
             node.graph.erase_node(node)
 
 
-def erase_unused(replaced: Iterable[Node]) -> None:
-    """These nodes, and then the producers and views that only they read."""
+def erase_unused(replaced: Iterable[Node], with_all_producers: bool = False) -> None:
+    """These nodes, and then the pointwise producers and the views that only they read."""
     known = set(replaced)
 
     def is_ours(node: Node) -> bool:
         is_sparse = op_name(node) == "_cslt_sparse_mm"
+        if with_all_producers and is_pure_tensor(node):
+            return True
         return node in known or is_pointwise(node) or is_view(node) or is_sparse
 
     erase_from(known, is_ours)

@@ -55,6 +55,7 @@ def apply(rewrite: Rewrite, specs: Mapping[Call, str]) -> None:
     for each in rewrite.gemms:
         rounding.keep_stores(each, added[0])
     _move_after(added[0], following.prev, set(replacements.values()))
-    nodes.erase_unused([*rewrite.subgraph, *replacements])
+    decodes = any(call.task.problem._quantized for call in rewrite.calls)
+    nodes.erase_unused([*rewrite.subgraph, *replacements], with_all_producers=decodes)
     for operand in operands:
         rounding.store_once(operand)

@@ -62,17 +62,25 @@ struct InHead {
     for (int i = 0; i < kQuad; ++i) results[i] = Fusion::compute(params, products.own[i], products.other(i), loaded.inputs[i], totals);
     Fusion::store(params, tile.row + row, tile.col + col, results);
     if constexpr (Fusion::kAppends) {
-      using Cached = typename Fusion::Cached;
-      if (const Append& append = params.append; append.cache) {
-        Cached* to = append.row<Cached>(tile.row + row, loaded.position) + append.column<kHead>(tile.col + col);
-#pragma unroll
-        for (int i = 0; i < kQuad; ++i) to[i] = convert<Cached>(results[i].out0);
-      }
+      if (params.append.cache) store_in_cache(params.append, tile.row + row, tile.col + col, loaded.position, results);
     }
   }
 
  private:
   __device__ static int partner(int col) { return swap_partner<kHead, kDistance>(col); }
+
+  // A position outside the cache is a fault. `Append::row` would name the cause, but an assertion is
+  // a call, and in a kernel with one ptxas waits for each WGMMA before it issues the next.
+  __device__ __forceinline__ static void store_in_cache(
+      const Append& append, uint32_t row, int col, int64_t position, const typename Fusion::Outputs (&results)[kQuad]) {
+    using Cached = typename Fusion::Cached;
+    if (position < -append.capacity || position >= append.capacity) return fault();
+    position += (position < 0) * append.capacity;
+    Cached* to = static_cast<Cached*>(append.cache) + row / append.tokens * append.sequence_stride +
+                 position * append.position_stride + append.column<kHead>(col);
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) to[i] = convert<Cached>(results[i].out0);
+  }
 };
 
 }  // namespace ct
