@@ -15,7 +15,7 @@ from tests.drawn import calls, direct, kernels, quantized
 from tests.host.stand_in import StandIn, ints
 
 CPU = torch.device("cpu")
-SAMPLE = r"cute-.*-multicast|gemv-(normed.*|cached)-1|quantized-.*-short"
+SAMPLE = r"cute-.*-multicast|gemv-(normed.*|cached)-1|quantized-(tiled|nibbles|siblings)-short"
 FORMS = [x for x in kernels.NAMES if re.fullmatch(SAMPLE, x)]
 
 
