@@ -1,4 +1,4 @@
-"""tinygemm, the kernel behind `aten._weight_int4pack_mm`, whose packed weights we read in place."""
+"""tinygemm, the kernel behind `_weight_int4pack_mm`, whose packed weights we read in place."""
 
 from functools import cache
 

@@ -135,7 +135,7 @@ def test_casts_that_inductor_has_dropped_are_put_back(gpu, ours_us):
 @pytest.mark.parametrize(
     ("function", "inputs"),
     [
-        (lambda x, w: F.linear(x, w.bfloat16()), (X, W.to(torch.int8))),
+        (lambda x, w: F.linear(x, w.bfloat16()), (X, W.to(torch.int16))),
         (lambda x, w: F.linear(x.relu(), w), (X, W)),
         (lambda x, w: (x.float().unsqueeze(2) * w.t().float().unsqueeze(0)).sum(1), (X, W)),
         (F.linear, (W, X)),
@@ -143,10 +143,12 @@ def test_casts_that_inductor_has_dropped_are_put_back(gpu, ours_us):
         (lambda x, w: x @ w.t().float(), (X.float(), W)),
         (lambda x, w: (x.float() @ w.t().float()).bfloat16(), (X, W)),
         (lambda x, w: (F.linear(x, w) * 1.1).exp(), (X, W)),
+        (lambda x, w: (x.float() @ w.t().float()).bfloat16(), (X, W.to(torch.int8))),
     ],
     ids=[
         *("computed weight", "computed row", "the user's own sum", "one column", "fp32"),
         *("a widened weight", "both widened", "before an exponential"),
+        "codes in an fp32 product",
     ],
 )
 def test_other_sums_are_not_touched(gpu, function, inputs):
