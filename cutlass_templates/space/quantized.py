@@ -30,7 +30,7 @@ _REGISTERS = 512
 _MAX_REGISTERS, _PRODUCER_REGISTERS = 240, 24
 #: Cursors, addresses and temporaries of the main loop.
 _OTHER_REGISTERS = 20
-#: ptxas wants room for one WGMMA's sums, and this many more, before setmaxnreg.
+#: Before setmaxnreg, ptxas wants twice this many, and this many more than one WGMMA's sums.
 _LAUNCH_REGISTERS = 32
 #: From this many rows on, a stage of A is one box, so that the ring has enough of them.
 _TALL_TILE = 96
@@ -123,7 +123,8 @@ def _registers(config: QuantizedConfig, needed: int) -> tuple[int, int]:
     groups = config.warpgroups + 1
     pool = _REGISTERS // (config.ctas_per_sm * groups) // 8 * 8 * groups
     most = min(_MAX_REGISTERS, (pool - _PRODUCER_REGISTERS) // config.warpgroups // 8 * 8)
-    require(pool // groups >= config.tile_m // 2 + _LAUNCH_REGISTERS, "it has too many threads")
+    least = max(config.tile_m // 2, _LAUNCH_REGISTERS) + _LAUNCH_REGISTERS
+    require(pool // groups >= least, "it has too many threads")
     require(needed <= most, f"a thread would need {needed} registers, and can have {most}")
     return most, _PRODUCER_REGISTERS
 
