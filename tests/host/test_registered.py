@@ -342,7 +342,10 @@ def test_warm_builds_and_tunes_it(gpu, capsys, tmp_path):
     gemm()
     assert [*map(is_users, gpu.launches)] == [True]
     refused = command(capsys, "warm", path, "--dry-run", "--family", "other")
-    assert "unknown family 'other'; use one of cute, collective, dsl, gemv, plain" in refused.err
+    assert (
+        "unknown family 'other'; use one of cute, collective, dsl, gemv, quantized, plain"
+        in refused.err
+    )
 
 
 def test_a_gpu_node_needs_the_same_template():
