@@ -47,6 +47,7 @@ _SEARCH_SPACE = [
         (1, 2, 3, 4, 6, 8),
         (1, 2, 3, 4),
     )
+    if k == TILE_DEPTH or m < _TALL_TILE
 ]
 
 
