@@ -40,6 +40,7 @@ NAMES = {
     "FLASH_ATTENTION": "torch:ops.aten._scaled_dot_product_flash_attention.default",
     "FOREACH_ADD": "torch:ops.aten._foreach_add.Scalar",
     "GROUPED_MM": "torch:ops.aten._grouped_mm.default",
+    "INT4_MM": "torch:ops.aten._weight_int4pack_mm.default",
     "INT_MM": "torch:ops.aten._int_mm.default",
     "SCALED_MM": "torch:ops.aten._scaled_mm.default",
     "SCALED_MM_V2": "torch:ops.aten._scaled_mm_v2.default",
@@ -178,6 +179,12 @@ def mm_plus_mm_alpha(node: Any) -> Any:
     if not is_lowering or node.target.__name__ != "mm_plus_mm":
         return None
     return node.target.args[0].output_node().kwargs.get("alpha", 1)
+
+
+def is_woq_int8(node: Any) -> bool:
+    """Whether Inductor's pattern has made it of `mm(x, convert(weight).T) * scales`."""
+    is_lowering = hasattr(node.target, "_inductor_lowering_function")
+    return is_lowering and node.target.__name__ == "woq_int8" and "weight" in node.kwargs
 
 
 def update_output_strides(graph: Any, revised: Callable[[Any, Any], Any]) -> None:
