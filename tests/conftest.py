@@ -54,6 +54,8 @@ def cache_dir(monkeypatch, tmp_path):
     log._warned.clear()
     if dispatch := sys.modules.get("cutlass_templates.inductor.lowering.dispatch"):
         dispatch._abandoned.clear()
+    if precedents := sys.modules.get("cutlass_templates.inductor.autotune.precedents"):
+        precedents._made.clear()
     if registered := sys.modules.get("cutlass_templates.codegen.families.registered"):
         registered._entries.clear()
     return tmp_path / "cache"

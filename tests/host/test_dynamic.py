@@ -11,6 +11,7 @@ from cutlass_templates.inductor.autotune import baseline, contenders
 from cutlass_templates.inductor.autotune.benchmark import Against
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.spec.siblings import Siblings
+from cutlass_templates.tune import api
 from tests.host.stand_in import ints
 
 CPU = torch.device("cpu")
@@ -73,6 +74,85 @@ def test_the_baseline_is_not_given_more_values_than_it_can_index(gpu, monkeypatc
     monkeypatch.setattr(baseline, "MAX_VALUES", 64 * 1000)
     gpu.ours_us = lambda task, against: 1.0 if task.problem.m == 8 else 11.0
     assert sizes_on_our_kernels(gpu, fused) == {8, 16, 1025}
+
+
+@pytest.fixture
+def tunings(gpu, monkeypatch):
+    """The effort that each M and K has been tuned with."""
+    found = {}
+
+    def tuned(template, device, effort=None):
+        found.setdefault((template.problem.m, template.problem.k), effort)
+        return template.generate()
+
+    monkeypatch.setattr(api, "tuned", tuned)
+    return found
+
+
+def run_fused(compiled, m, k=32, **bounds):
+    inputs = (ints(m, k), ints(64, k), BIAS, ints(m, 64))
+    for each in (inputs[0], inputs[-1]) if bounds else ():
+        torch._dynamo.mark_dynamic(each, 0, **bounds)
+    assert torch.equal(compiled(*inputs), fused(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("bounds", "effort", "wanted"),
+    [
+        ((2, 9999), "default", {16: "none", 64: "fast", 200: None, 768: "fast", 4096: "none"}),
+        ((2, 9999), "max", dict.fromkeys([16, 64, 200, 768, 4096])),
+        ((64, 257), "default", {64: "fast", 200: None, 768: "fast"}),
+        ((65, 256), "default", {200: None}),
+    ],
+)
+def test_only_buckets_within_the_bounds_are_tuned_and_far_ones_least(
+    gpu, tunings, setting, bounds, effort, wanted
+):
+    setting("EFFORT", effort)
+    compiled = torch.compile(fused, backend="cutlass")
+    run_fused(compiled, 200, min=bounds[0], max=bounds[1])
+    assert {m: each for (m, _), each in tunings.items()} == wanted
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for m in bounds:
+            run_fused(compiled, m)
+    assert len(gpu.launches) == 3
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_reused"),
+    [
+        ((200, 32), (100, 32), True),
+        ((200, 32), (200, 48), True),
+        ((1100, 32), (5000, 32), True),
+        ((200, 32), (99, 32), False),
+        ((1, 32), (2, 32), False),
+    ],
+)
+def test_a_second_size_near_the_first_is_not_tuned(gpu, tunings, first, second, is_reused):
+    compiled = torch.compile(fused, backend="cutlass")
+    for sizes in (first, second):
+        ct.report(clear=True)
+        run_fused(compiled, *sizes)
+    assert (second not in tunings) == is_reused
+    assert len(gpu.launches) == 2
+    note = f"tuned as {first[0]}x64x32 bf16 rc, which was compiled before"
+    assert (note in ct.report()[0].notes) == is_reused
+
+
+def test_a_static_size_is_always_tuned(gpu, tunings):
+    compiled = torch.compile(fused, backend="cutlass", dynamic=False)
+    for m in (200, 190):
+        run_fused(compiled, m)
+    assert tunings == {(200, 32): None, (190, 32): None}
+
+
+def test_a_plain_gemm_that_lost_to_cublas_is_not_timed_at_a_second_size(gpu):
+    timed = set()
+    gpu.ours_us = lambda task, against: timed.add(task.problem.m) or 11.0
+    compiled = torch.compile(lambda x: x @ W.T, backend="cutlass")
+    for m in (200, 190):
+        compiled(ints(m, 32))
+    assert 200 in timed and 190 not in timed and not gpu.launches
 
 
 def problem(epilogue, **options):

@@ -18,7 +18,7 @@ from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.compat import ExternKernelCaller, V, config, get_algorithm_selector_cache
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import report
-from cutlass_templates.inductor.autotune import benchmark, selection
+from cutlass_templates.inductor.autotune import benchmark, precedents, selection
 from cutlass_templates.inductor.autotune.calibration import BaselineChoices, cublas_among
 from cutlass_templates.inductor.autotune.outcome import Outcome, Route
 from cutlass_templates.inductor.fallback import (
@@ -212,7 +212,9 @@ def _offer(kernel_inputs: Any, theirs: Sequence[Any]) -> _Choice | None:
             task, benchmark.Against.CUBLAS if cublas_among(theirs) else None, device
         )
         ours, outcome = found.ours, found.outcome
+        race = precedents.Race((task,), device, against=benchmark.Against.CUBLAS)
         if outcome and not outcome.is_won:
+            precedents.remember(race)
             record("we are no faster than cuBLAS", **_times(outcome))
             log.logger().info(
                 "%s: left to the baseline, as we are no faster than cuBLAS; %s", task, outcome
@@ -226,6 +228,7 @@ def _offer(kernel_inputs: Any, theirs: Sequence[Any]) -> _Choice | None:
         others = BaselineChoices(outcome)
 
         def on_win() -> None:
+            precedents.remember(race)
             fused = None if problem.graph.is_identity else problem.epilogue
             record(fused=fused, kernel=ours.name, config=str(ours.config), **_times(others.outcome))
             log.logger().info("%s: %s wins among Inductor's choices", task, ours)

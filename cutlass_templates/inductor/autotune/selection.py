@@ -1,12 +1,12 @@
 """Decides who runs a task: one of our kernels or the baseline, for each range of M.
 
 A config that wins at M = 16 is several times too slow at M = 8192, and the reverse. So when M is
-symbolic each bucket gets its own kernel and comparison, all before compilation ends.
+symbolic each bucket that it can reach gets its own kernel and comparison before compilation ends.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,8 @@ from cutlass_templates.tune import api, loop, winners
 
 #: The largest M of each bucket, and the M that it is tuned at.
 BUCKETS = {16: 16, 64: 64, 256: 192, 1024: 768, math.inf: 4096}
+#: The least and the greatest M that a graph's guards allow.
+Bounds = tuple[float, float]
 #: Tuning a bucket must not need far more memory than the model's own call does.
 _MAX_TUNED_VALUES = 2**28
 #: How much slower the size in hand may get, for the sake of the buckets that we win.
@@ -65,6 +67,18 @@ def bucket_tasks(task: Task, symbolic: frozenset[str]) -> list[tuple[Task, str |
     """The task at each bucket's M, in the order of BUCKETS, with the effort that it gets."""
     effort = "fast" if settings.effort() == "default" else None
     return [(_at_bucket(task, limit), effort) for limit in BUCKETS if "m" in symbolic]
+
+
+def _other_buckets(task: Task, bounds: Bounds) -> dict[float, tuple[Task, str | None]]:
+    """By its limit, each other bucket within the bounds. One that is far gets no search."""
+    limits, own = [*BUCKETS], _bucket_of(task)
+    far_effort = None if settings.effort() == "max" else "none"
+    found = zip([0, *limits], limits, bucket_tasks(task, frozenset("m")), strict=False)
+    return {
+        limit: (each, effort if abs(i - limits.index(own)) == 1 else far_effort)
+        for i, (below, limit, (each, effort)) in enumerate(found)
+        if limit != own and bounds[0] <= limit and below < bounds[1]
+    }
 
 
 def _can_switch(task: Task, symbolic: frozenset[str]) -> bool:
@@ -132,15 +146,15 @@ def decide(
     device: torch.device,
     subgraph: Subgraph | None = None,
     against: Against | None = Against.INDUCTOR,
+    bounds: Bounds = (0, math.inf),
 ) -> Selection:
     """`symbolic` names the sizes that may differ in later calls.
 
     The first call of a rewrite is timed in its `subgraph`. Any others stand or fall with that one,
     and so are compared `against` nothing.
     """
-    buckets = dict(zip(BUCKETS, bucket_tasks(task, symbolic), strict=False))
-    own_limit = _bucket_of(task) if buckets else math.inf
-    others = {limit: each for limit, each in buckets.items() if limit != own_limit}
+    own_limit = _bucket_of(task)
+    others = _other_buckets(task, bounds) if "m" in symbolic else {}
     for each, effort in others.values():
         loop.prebuild(each.template(device), effort)
     first = compare(task, against, device, subgraph=subgraph)
@@ -183,18 +197,19 @@ def rehearse(
         subgraph = None
     ptxas.share_with_workers()
     with config.patch(dict(options) or list_mode_options("max-autotune-no-cudagraphs")):
-        decide(task, symbolic, device, subgraph)
         for each, effort in bucket_tasks(task, symbolic):
             compare(each, Against.ANY_M if _can_switch(task, symbolic) else None, device, effort)
+        decide(task, symbolic, device, subgraph)
 
 
 def _within_32_bit_indices(
     task: Task, routes: list[Route], ours: CUTLASSTemplateCaller
 ) -> tuple[Route, ...]:
-    """The routes in order, with our kernel for an M too large for the baseline's indices."""
+    """The routes in order, up to any M. We take one too large for the baseline's indices."""
     reach = baseline.MAX_VALUES // (int(task.problem.n) * max(1, len(task.packed)))
     result = []
-    for route in sorted(routes, key=lambda each: each.max_m):
+    *lower, last = sorted(routes, key=lambda each: each.max_m)
+    for route in (*lower, replace(last, max_m=math.inf)):
         if route.kernel is None and route.max_m > reach:
             result += [Route(reach, None, route.outcome), Route(route.max_m, ours)]
         else:

@@ -27,6 +27,14 @@ def hints(sizes: Sequence[Any]) -> tuple[int, ...]:
     return tuple(map(hint, sizes))
 
 
+def bounds(size: Any) -> tuple[float, float]:
+    """The least and the greatest value that the graph's guards allow."""
+    if isinstance(size, int):
+        return size, size
+    found = size.node.shape_env.bound_sympy(size.node.expr)
+    return float(found.lower), float(found.upper)
+
+
 def text(size: Any) -> str:
     """The size in the call that is being compiled, or its symbol if that depends on the data."""
     return str(size if isinstance(size, int) or size.node.hint is None else size.node.hint)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Graph, Node
@@ -11,8 +11,9 @@ from torch.fx import Graph, Node
 from cutlass_templates import log
 from cutlass_templates.errors import CutlassTemplatesError
 from cutlass_templates.inductor import report
-from cutlass_templates.inductor.autotune import selection
+from cutlass_templates.inductor.autotune import precedents, selection
 from cutlass_templates.inductor.autotune.outcome import Route
+from cutlass_templates.inductor.autotune.precedents import Race
 from cutlass_templates.inductor.autotune.selection import Selection
 from cutlass_templates.inductor.autotune.subgraph import Subgraph
 from cutlass_templates.inductor.fallback import falling_back, require_usable
@@ -50,7 +51,7 @@ def _route_note(route: Route) -> str:
     return f"{sizes}: {winner}" + (f"; {route.outcome}" if route.outcome else "")
 
 
-def _decision(task: Task, found: Selection, notes: list[str]) -> Decision:
+def _decision(task: Task, timed: Task, found: Selection, notes: list[str]) -> Decision:
     route = next(each for each in found.routes if task.problem.m <= each.max_m)
     return Decision(
         gemm=task.title,
@@ -61,6 +62,7 @@ def _decision(task: Task, found: Selection, notes: list[str]) -> Decision:
         stock_us=route.outcome.stock_us if route.outcome else None,
         notes=(
             *map(report.as_passed_over, notes),
+            *([] if timed == task else [f"tuned as {timed.title}, which was compiled before"]),
             *map(_route_note, found.routes if len(found.routes) > 1 else ()),
         ),
     )
@@ -71,24 +73,48 @@ def _subgraph(rewrite: Rewrite) -> Subgraph | None:
     return None if rewrite.calls[0].task.is_forced else extraction.extract(rewrite)
 
 
-def _select(rewrite: Rewrite, subgraph: Subgraph | None) -> list[Selection] | str:
+def _race(rewrite: Rewrite, subgraph: Subgraph | None) -> Race:
+    own = Race(tuple(x.task for x in rewrite.calls), rewrite.calls[0].device, subgraph)
+    return precedents.standing_for(own, [x.symbolic for x in rewrite.calls])
+
+
+@dataclass(frozen=True)
+class _Won:
+    race: Race
+    #: One for each call.
+    selections: list[Selection]
+    #: At the rewrite's own sizes.
+    saving_us: float
+
+
+def _select(rewrite: Rewrite, subgraph: Subgraph | None) -> _Won | str:
     """The kernels of each call, or else the reason why the rewrite is not taken."""
-    first, *others = rewrite.calls
-    reasons: list[str] = []
+    first, reasons = rewrite.calls[0], list[str]()
     with falling_back(first.task, reasons):
-        found = selection.decide(first.task, first.symbolic, first.device, subgraph)
+        race = _race(rewrite, subgraph)
+        task, device = race.tasks[0], race.device
+        found = selection.decide(
+            task, first.symbolic, device, race.subgraph, race.against, first.bounds
+        )
+        precedents.remember(race)
         if found.routes:
-            rest = (selection.decide(x.task, x.symbolic, x.device, against=None) for x in others)
-            return [found, *rest]
+            rest = (
+                selection.decide(each, call.symbolic, device, against=None, bounds=call.bounds)
+                for each, call in zip(race.tasks[1:], rewrite.calls[1:], strict=True)
+            )
+            share = precedents.work(first.task) / precedents.work(task)
+            return _Won(
+                race, [found, *rest], share * found.outcome.saving_us if found.outcome else 0
+            )
         assert found.outcome
         why = "our gain is within the noise" if found.outcome.is_close else "the baseline is faster"
-        reasons.append(f"{why} at {first.task}: {found.outcome}")
+        reasons.append(f"{why} at {task}: {found.outcome}")
         log.logger().info("%s", reasons[0])
     return reasons[0]
 
 
-def _saving_us(found: list[Selection] | str) -> float:
-    return 0.0 if isinstance(found, str) or not found[0].outcome else found[0].outcome.saving_us
+def _saving_us(found: _Won | str) -> float:
+    return 0.0 if isinstance(found, str) else found.saving_us
 
 
 class _Compiling:
@@ -96,14 +122,14 @@ class _Compiling:
         #: Hears of each GEMM that is settled.
         self.advance: Callable[[], None] = lambda: None
         #: A loss or a failure is met once, not once a layer.
-        self._known: dict[object, list[Selection] | str] = {}
+        self._known: dict[object, _Won | str] = {}
 
     def require(self, gemm: Node) -> None:
         require_usable(nodes.value(gemm).device)
 
-    def _selections(self, rewrite: Rewrite) -> list[Selection] | str:
+    def _selections(self, rewrite: Rewrite) -> _Won | str:
         subgraph = _subgraph(rewrite)
-        key = (subgraph, *((x.task, x.symbolic, x.device) for x in rewrite.calls))
+        key = (subgraph, *((x.task, x.symbolic, x.bounds, x.device) for x in rewrite.calls))
         if key not in self._known:
             self._known[key] = _select(rewrite, subgraph)
         return self._known[key]
@@ -115,22 +141,21 @@ class _Compiling:
         )
 
     def take(self, rewrite: Rewrite, notes: list[str]) -> Mapping[Call, str] | None:
-        if isinstance(selections := self._selections(rewrite), str):
-            notes.append(selections)
+        if isinstance(won := self._selections(rewrite), str):
+            notes.append(won)
             return None
-        if rewrite.smaller and selections[0].outcome:
-            own_us = _saving_us(selections)
-            smaller_us = self._smaller_saving_us(rewrite)
+        if rewrite.smaller and won.selections[0].outcome:
+            own_us, smaller_us = won.saving_us, self._smaller_saving_us(rewrite)
             if own_us < smaller_us:
                 notes.append(
                     f"a smaller fusion saves {smaller_us:.1f} us, "
                     f"and {rewrite.calls[0].task} only {own_us:.1f} us"
                 )
                 return None
-        chosen = dict(zip(rewrite.calls, selections, strict=True))
+        chosen = dict(zip(rewrite.calls, won.selections, strict=True))
         specs = {call: dispatch.make_spec(call.task, x.routes) for call, x in chosen.items()}
-        for call, found in chosen.items():
-            decision = report.record(call.gemms, _decision(call.task, found, notes))
+        for (call, found), timed in zip(chosen.items(), won.race.tasks, strict=True):
+            decision = report.record(call.gemms, _decision(call.task, timed, found, notes))
             log.logger().info("%s: %s", call.task, "; ".join([decision.summary, *decision.notes]))
         for _ in rewrite.gemms:
             self.advance()
@@ -144,14 +169,16 @@ class _Compiling:
 def _prebuild(graph: Graph, policy: _Compiling) -> None:
     """Starts every GEMM's builds at once, so that nvcc works while the first ones are timed."""
     likely: dict[tuple[Task, torch.device], None] = {}
-    timed: dict[Task, Rewrite] = {}
+    timed: dict[Task, Race] = {}
     for gemm, rewrite in rewrite_driver.preview(graph, policy, layers=2):  # the first may differ
-        tasks = []
+        tasks: list[Task] = []
         if rewrite:
             for each in (tried := [rewrite]):
                 tried += () if each.calls[0].task.is_forced else each.smaller
-                tasks += [call.task for call in each.calls]
-                timed.setdefault(each.calls[0].task, each)
+                with contextlib.suppress(CutlassTemplatesError):
+                    race = _race(each, _subgraph(each))
+                    tasks += race.tasks
+                    timed.setdefault(race.tasks[0], race)
         elif not nodes.is_gemm(gemm):
             continue
         elif len(gemm.args) == 2 or nodes.value(gemm.all_input_nodes[0]).dim() == 1:
@@ -162,7 +189,7 @@ def _prebuild(graph: Graph, policy: _Compiling) -> None:
         with contextlib.suppress(CutlassTemplatesError):
             loop.prebuild(task.template(device))
     with contextlib.suppress(CutlassTemplatesError):
-        selection.prepare([(task, x.calls[0].device, _subgraph(x)) for task, x in timed.items()])
+        selection.prepare([(task, x.device, x.subgraph) for task, x in timed.items()])
 
 
 def _served(graph: Graph, policy: _Compiling) -> set[Node]:

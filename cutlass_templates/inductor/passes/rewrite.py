@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from cutlass_templates.inductor.autotune.subgraph import result_count
-from cutlass_templates.inductor.graph import nodes
+from cutlass_templates.inductor.graph import nodes, shapes
 from cutlass_templates.inductor.task import Task
 
 
@@ -47,6 +47,11 @@ class Call:
 
     def result(self, index: int) -> "Value":
         return self if self.has_one_result else Op(operator.getitem, (self, index))
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """Those of its M."""
+        return shapes.bounds(nodes.value(self.gemms[0]).shape[-2])
 
     @property
     def device(self) -> torch.device:
