@@ -19,8 +19,10 @@ def edit_keeping_the_time(path):
 
 def keys():
     """Those of a kernel and of its binary, then what Inductor's cache of our decisions goes by."""
-    problem, result = ct.GemmProblem(500, 512, 512, epilogue="acc * s[m] + bias[n]"), []
-    for family in FAMILIES.values():
+    result = []
+    for name, family in FAMILIES.items():
+        form = "int8" if name == "quantized" else None
+        problem = ct.GemmProblem(500, 512, 512, epilogue="acc * s[m] + bias[n]", _quantized=form)
         template = family.template(problem, named_device("h100"), ALONE)
         job = template.generate().request._job
         result += [template.make_key(template.configs()[0]), job.name, job.key]

@@ -3,7 +3,7 @@
 import contextlib
 import multiprocessing
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -46,8 +46,17 @@ class Store:
         return self.use(), log.counters[self.work] - before
 
 
+def served(family, problem):
+    """The problem, in a form that the family takes."""
+    return replace(problem, _quantized="int8") if family == "quantized" else problem
+
+
+def template_of(family, problem=PROBLEM):
+    return FAMILIES[family].template(served(family, problem), H100, ALONE)
+
+
 def job_of(family):
-    return FAMILIES[family].template(PROBLEM, H100, ALONE).generate().request._job
+    return template_of(family).generate().request._job
 
 
 def _binary(family):
@@ -56,7 +65,9 @@ def _binary(family):
 
 def _winner(family):
     with settings.overridden(FAMILY=family):
-        result = loop.tune(candidate_families(PROBLEM, H100), Benchmarker(), "fast", top=1)
+        result = loop.tune(
+            candidate_families(served(family, PROBLEM), H100), Benchmarker(), "fast", top=1
+        )
     result.winner.precompile()
     return result.winner.name, str(result).replace(" (cached)", "")
 

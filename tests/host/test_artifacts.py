@@ -12,6 +12,7 @@ from torch._inductor.utils import fresh_cache
 
 import cutlass_templates as ct
 from cutlass_templates import log
+from cutlass_templates.bench.inputs import make_inputs
 from cutlass_templates.build.binaries import get_binary
 from cutlass_templates.codegen import sources
 from cutlass_templates.codegen.canonical import canonical, matches
@@ -21,12 +22,12 @@ from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.runtime import driver, packing
 from cutlass_templates.runtime.artifact import Artifact
 from cutlass_templates.runtime.binding import bind
-from cutlass_templates.spec.siblings import ALONE
 from tests.host.stand_in import ints
-from tests.host.stores import H100
+from tests.host.stores import H100, served, template_of
 
 HERE = Path(__file__).with_name("artifacts_format_1")
 PROBLEM = ct.GemmProblem(64, 32, 16, epilogue="relu(acc)")
+DENSE_FAMILIES = [each for each in FAMILIES if each != "quantized"]
 A, W, UP, K = ints(64, 16), ints(32, 16), ints(16, 32), ints(8, 32)
 
 
@@ -66,7 +67,7 @@ def spec(gpu, monkeypatch):
 
 
 def names():
-    return {k: x.template(PROBLEM, H100, ALONE).generate().name for k, x in FAMILIES.items()}
+    return {family: template_of(family, PROBLEM).generate().name for family in FAMILIES}
 
 
 @pytest.mark.parametrize(
@@ -76,7 +77,7 @@ def names():
         ("collective/include/collective/dmma.cuh", set()),
         ("include/ct/split_k.cuh", {"cute"}),
         ("gemv/include/gemv/gemv.cuh", {"gemv"}),
-        ("include/ct/math.cuh", {"cute", "collective", "gemv"}),
+        ("include/ct/math.cuh", {"cute", "collective", "gemv", "quantized"}),
         ("dsl/ct_dsl/ptx.py", {"dsl"}),
     ],
 )
@@ -137,7 +138,7 @@ def test_a_winner_outlasts_a_new_field_and_a_new_ranking(gpu, cache_dir, monkeyp
     assert (ct.autotune(PROBLEM).winner.name, log.counters) == (winner.name, {})
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DENSE_FAMILIES)
 def test_a_changed_winner_is_checked_once_before_it_runs(gpu, family, setting):
     setting("FAMILY", family)
     gemm()
@@ -174,7 +175,7 @@ def test_a_changed_winner_that_is_wrong_never_runs(gpu, spec, is_exported):
         gpu.restart()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", DENSE_FAMILIES)
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_a_later_release_serves_a_bundle_with_no_compiler(gpu, family, frozen, setting, no_dsl):
     setting("FAMILY", family)
@@ -271,12 +272,12 @@ def test_a_capture_runs_the_old_binary_or_eager_torch(gpu, spec, has_binary, mon
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("shape", [(1, 64, 64), (300, 520, 136), (16, 256, 16384)])
+@pytest.mark.parametrize("shape", [(1, 64, 64), (300, 520, 144), (16, 256, 16384)])
 def test_an_artifact_packs_the_same_bytes_and_grid(family, shape, gpu):
     m, n, k = shape
-    problem = ct.GemmProblem(m, n, k, epilogue="s * acc + bias[n]")
-    binding = bind(problem, [ints(m, k), ints(n, k).T, 2.0, ints(n)], None)
-    template = FAMILIES[family].template(problem, H100, ALONE)
+    problem = served(family, ct.GemmProblem(m, n, k, epilogue="s * acc + bias[n]"))
+    binding = bind(problem, make_inputs(problem, torch.device("cpu")), None)
+    template = template_of(family, problem)
     for request in (template.generate(each).request for each in template.configs()[:8]):
         artifact = Artifact.of(request._job, request._launch)
         loaded = Artifact.from_json(json.loads(json.dumps(artifact.to_json())))

@@ -28,13 +28,12 @@ from cutlass_templates.codegen.families.registry import FAMILIES
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.spec.epilogue.expression import parse, unparse
 from cutlass_templates.spec.epilogue.functions import FUNCTIONS
-from cutlass_templates.spec.siblings import ALONE
 from cutlass_templates.warm import plan, upkeep
 from cutlass_templates.workload.reader import parse_workload
 from cutlass_templates.workload.row import COLUMNS, FORMAT_COLUMN, from_fields
 from tests.host.helpers import snapshot
 from tests.host.stand_in import StandIn
-from tests.host.stores import H100, STORES, stand_in_for_the_gpu
+from tests.host.stores import H100, STORES, stand_in_for_the_gpu, template_of
 
 HERE = Path(__file__).parent
 
@@ -153,7 +152,7 @@ def test_an_epilogue_reads_back_as_itself(fuzz):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_only_the_graph_of_an_epilogue_reaches_the_source(fuzz, family):
     def source(text):
-        return FAMILIES[family].template(ct.GemmProblem(64, 64, 64, epilogue=text), H100, ALONE)
+        return template_of(family, ct.GemmProblem(64, 64, 64, epilogue=text))
 
     def check(text):
         try:

@@ -63,7 +63,7 @@ def test_kernels_that_are_the_same_on_both_sides_are_left_out(gpu):
 
 
 def test_a_weight_that_triton_could_convert_as_it_loads_counts_against_us(gpu):
-    rewritten(lambda x, w: F.linear(x, w.bfloat16()).relu(), X, W.to(torch.int8))
+    rewritten(lambda x, w: F.linear(x, w.bfloat16()).relu(), X, W.to(torch.int16))
     assert operators(gpu.subgraphs[0], "after") == {"convert_element_type"}
 
 

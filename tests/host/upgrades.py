@@ -10,13 +10,15 @@ from cutlass_templates.build import package
 from cutlass_templates.codegen import sources, template
 from cutlass_templates.codegen.families import dsl
 from cutlass_templates.codegen.families.gemv import GemvTemplate
+from cutlass_templates.codegen.families.quantized import QuantizedTemplate
 from cutlass_templates.direct import call
 from cutlass_templates.inductor import cache_artifacts
 from cutlass_templates.inductor.lowering import dispatch
 from tests.host.helpers import command
 from tests.host.stand_in import Benchmarker, StandIn
 
-CLASSES = (ct.CuteGemmTemplate, ct.CollectiveGemmTemplate, ct.CuteDSLGemmTemplate, GemvTemplate)
+CLASSES = (ct.CuteGemmTemplate, ct.CollectiveGemmTemplate, ct.CuteDSLGemmTemplate)
+CLASSES += (GemvTemplate, QuantizedTemplate)
 
 
 def forget():
