@@ -106,7 +106,7 @@ def make_inputs(
             values.append(tensors.empty_aligned(shape, dtype, device).copy_(draft))
         else:
             values.append(draft.to(dtype))
-    return values
+    return operands.as_drawn(values)
 
 
 def _copy(value: Any) -> Any:
@@ -121,7 +121,7 @@ def _copy(value: Any) -> Any:
 
 def cold_sets(problem: GemmProblem, inputs: Sequence[Any]) -> list[Sequence[Any]]:
     """These inputs, and enough copies that a call never finds its own in L2."""
-    sizes = operands_of(problem).product_sizes(*inputs[:2])
+    sizes = operands_of(problem).sizes(inputs)
     value_bytes = sum(dtype.size_bytes for x, dtype in problem.matrices if x.role == "output")
     rows = sizes["m"] * (1 if problem.format.has_row_groups else sizes["batch"])
     stored = [x._packed if isinstance(x, PackedWeight) else x for x in inputs]

@@ -126,6 +126,8 @@ class LibraryCalls:
     ) -> list[torch.Tensor]:
         if self.is_one_call:
             return list(products)
+        extras = inputs[len(inputs) - len(self._problem.extras) :]
+        inputs = [self._operands.epilogue_input(x, products[0].shape[-2], extras) for x in inputs]
         leaves = dict(zip((*self._graph.products, *self._names), (*products, *inputs), strict=True))
         dtype = torch.float64 if self._graph.is_wide else torch.float32
         results = evaluate(self._graph, leaves, dtype, first_column)

@@ -61,7 +61,7 @@ class Reference:
         self._is_fp32 = slack > WIDE_SLACK
         self.inputs = make_inputs(problem, device, exact=True) if inputs is None else inputs
         sizes = self._operands.sizes(self.inputs)
-        self._shape = product_shape(problem, *self.inputs[:2])
+        self._shape = product_shape(problem, self.inputs)
         shape = (1, *self._shape)[-3:]
         self._dtypes = [tensors.torch_dtype(x.dtype) for x in problem.outputs if x.dtype]
         # Rows that belong to no group must keep their poison.
@@ -79,7 +79,8 @@ class Reference:
         for argument, value in zip(problem.inputs, self.inputs, strict=True):
             value = value.to_dense() if isinstance(value, PackedWeight) else value
             if argument.dtype and argument.role != "offsets":
-                view = tensors.view_of(argument, value, sizes)
+                view_of = self._operands.view if problem.grouped else tensors.view_of
+                view = view_of(argument, value, sizes)
                 value = value.as_strided(view.shape, view.strides)
             views[argument.field] = value
         depth = sum(sizes[name] for name in ("k", *problem._added_sizes))

@@ -15,6 +15,7 @@ from cutlass_templates.runtime.sparse import SparseWeight
 from cutlass_templates.spec.dtypes import FP8
 from cutlass_templates.spec.epilogue.expression import parse
 from cutlass_templates.spec.epilogue.ir import Epilogue
+from cutlass_templates.spec.formats import ALONG_K
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.quantization import Quantization
 
@@ -95,6 +96,11 @@ def describe(
     else:
         sizes = tensors.product_sizes(a, weights[0])
     fields: dict[str, Any] = {"dtype": tensors.dtype_of("a", a).name, **dict(variant)}
+    if "indices" in extras:
+        sizes["m"] = tensors.require_tensor("indices", inputs["indices"]).numel()
+    elif "offsets" in extras and weights[0].dim() == 2:
+        groups = tensors.require_tensor("offsets", inputs["offsets"]).numel()
+        sizes["batch"], fields["_grouping"] = groups, (ALONG_K,)
     if fields["dtype"] == "tf32":
         tensors.require_on_gpu("a", a, a.device)
         if driver.describe(a.device.index).capability != 90:

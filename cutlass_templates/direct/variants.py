@@ -57,12 +57,19 @@ def grouped_gemm(
     """`gemm` for a mixture of experts: each group of the rows of `a` meets its own matrix of `b`.
 
     Args:
-        a: (m, k).
-        b: (groups, k, n), or a gated pair of those.
-        offsets: int32 of (groups,), on the GPU: the row at which each group ends. A group may be
-            empty. Rows past the last offset are not written.
+        a: (m, k). Or a pair `(tokens, indices)`, with m indices of int32, for `tokens[indices]`,
+            which is never stored. An index that is out of range gives a row of zeros.
+        b: (groups, k, n), or a gated pair of those. If it is (k, n), the groups cut k and the
+            result is (groups, m, n), as for the gradients of the weights.
+        offsets: int32 of (groups,), on the GPU: where each group ends. A group may be empty. Rows
+            past the last offset are not written.
         fast_accum: As for `fp8_gemm`.
         inputs: The epilogue's. An `[n]` input of (groups, 1, n) has a row for each group.
     """
-    extras, variant = {"offsets": offsets}, (("grouped", True), *_accumulation(fast_accum))
+    extras, grouping = {"offsets": offsets}, tuple[str, ...]()
+    if isinstance(a, tuple | list):
+        if len(a) != 2:
+            raise InvalidInputError("a must be a matrix, or a pair of tokens and indices")
+        (a, extras["indices"]), grouping = a, ("gathered",)
+    variant = (("grouped", True), ("_grouping", grouping), *_accumulation(fast_accum))
     return run_call(a, b, epilogue, out, out_dtype, stream, inputs, extras, variant)

@@ -32,6 +32,7 @@ from cutlass_templates.inductor.loss import returned_logits
 from cutlass_templates.inductor.loss import rewrite as loss_rewrite
 from cutlass_templates.inductor.passes import (
     attention_masks,
+    dispatch_combine,
     early_b,
     fusion,
     mm_plus_mm,
@@ -109,7 +110,7 @@ class CutlassPass(_INFERENCE_AWARE or CustomGraphPass):  # type: ignore[misc]
 
 @dataclass(frozen=True)
 class JointPass(CustomGraphPass):  # type: ignore[misc]
-    """Runs on a training graph while its forward and its backward are still one."""
+    """Runs on a graph while its forward and any backward are still one."""
 
     #: The user's own passes, which run first.
     chained: tuple[Any, ...] = ()
@@ -117,6 +118,9 @@ class JointPass(CustomGraphPass):  # type: ignore[misc]
     def __call__(self, graph: torch.fx.Graph) -> None:
         for each in self.chained:
             each(graph)
+        if _is_active():
+            with falling_back("the graph", []):
+                dispatch_combine.simplify(graph)
         if _is_active() and compat.is_training(graph) and not recorder.targets():
             with falling_back("the graph", []), returning_memory():
                 attention_masks.drop_in_training(graph)

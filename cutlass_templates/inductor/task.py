@@ -74,13 +74,14 @@ class Task:
         forms = [(i, 1) for i in range(len(self.dtypes)) if i not in self.packed]
         forms += [(i, len(self.packed)) for i in self.packed[:1]]
         return [
-            self._empty(i, a, count * self.operands.columns(b))
-            for a, b, *_ in self.siblings.shares(inputs)
+            self._empty(i, own[0], self.operands.graph_shape(own), count)
+            for own in self.siblings.shares(inputs)
             for i, count in forms
         ]
 
-    def _empty(self, output: int, a: torch.Tensor, width: int) -> torch.Tensor:
-        shape = result_shape(self.problem.outputs[output].dims, (*a.shape[:-1], width))
+    def _empty(self, output: int, a: torch.Tensor, product: Sequence[Any], count: int) -> Any:
+        whole = (*product[:-1], count * product[-1])
+        shape = result_shape(self.problem.outputs[output].dims, whole)
         if self.problem.out_layout == "c":
             return a.new_empty_strided(shape, (1, shape[0]), dtype=self.dtypes[output])
         return a.new_empty(shape, dtype=self.dtypes[output])

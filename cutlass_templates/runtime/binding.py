@@ -25,9 +25,9 @@ def _check_declared_sizes(problem: GemmProblem, sizes: dict[str, int]) -> None:
             )
 
 
-def product_shape(problem: GemmProblem, a: Any, b: Any) -> tuple[int, ...]:
-    sizes = operands_of(problem).product_sizes(a, b)
-    has_batch = 3 in (a.dim(), b.dim()) and not problem.format.has_row_groups
+def product_shape(problem: GemmProblem, inputs: Sequence[Any]) -> tuple[int, ...]:
+    sizes, has_batch = operands_of(problem).sizes(inputs), any(x.dim() == 3 for x in inputs[:2])
+    has_batch = (has_batch or problem.grouped) and not problem.format.has_row_groups
     return (*[sizes["batch"]] * has_batch, sizes["m"], sizes["n"])
 
 
@@ -51,12 +51,11 @@ def bind(
     for argument, value in pairs:
         operands.check_type(argument, value)
 
-    a, b = inputs[:2]
-    sizes = operands.sizes(inputs)
+    a, sizes = inputs[0], operands.sizes(inputs)
     _check_declared_sizes(problem, sizes)
     if fault := problem.size_fault(sizes):
         raise InvalidInputError(fault)
-    out_shape = product_shape(problem, a, b)
+    out_shape = product_shape(problem, inputs)
     for _, name, axis in problem.graph.reductions:
         if not sizes[axis] and not REDUCTIONS[name].allows_empty:
             raise InvalidInputError(f"{name}() along {axis} has no value, since {axis} is 0")

@@ -77,13 +77,16 @@ def _tensor_map(arg: spec.TensorMapArg, view: View, size_bytes: int, rounds: boo
             f"{arg.name} has the box {arg.box}, but TMA takes sides from 1 to {MAX_BOX}, "
             f"and a first side that is a multiple of {TMA_ALIGNMENT_BYTES} bytes"
         )
+    shape, strides_bytes = view.shape[::-1], view.tma_strides_bytes(size_bytes) or ()
+    if isinstance(arg, spec.SlidingMapArg):
+        shape, strides_bytes = (*shape[:2], shape[1]), strides_bytes[:1] * 2
     lines = view.shape[1] % arg.box[1] if isinstance(arg, spec.EdgeMapArg) else 0
     return TensorMap(
         arg.source,
         "TFLOAT32" if rounds else f"UINT{8 * size_bytes}",
         f"{span}B" if span in (32, 64, 128) else "NONE",
-        view.shape[::-1],
-        view.tma_strides_bytes(size_bytes) or (),
+        shape,
+        strides_bytes,
         (arg.box[0], lines or arg.box[1], 1),
     )
 

@@ -20,6 +20,7 @@ from cutlass_templates.space.sm90 import ROW_BYTES, WGMMA_ROWS, Kernel
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.dtypes import DTYPES
+from cutlass_templates.spec.formats import ALONG_K
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import ALONE, Siblings
 
@@ -108,7 +109,7 @@ class Work:
             batch=batch,
             m=(_ceil_div(m, batch),) if problem.format.has_row_groups else sides["m"],
             n=sides["n"],
-            k=k,
+            k=_ceil_div(k, batch) if ALONG_K in problem._grouping else k,
             products=len(problem.graph.products),
             matrices=len(problem.matrices),
             operand_bytes=DTYPES[problem.dtype].size_bytes,

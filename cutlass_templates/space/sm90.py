@@ -10,6 +10,7 @@ from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.features import Feature
+from cutlass_templates.spec.formats import ALONG_K
 from cutlass_templates.spec.launch import ceil_div, round_up
 from cutlass_templates.spec.problem import MAX_SIZE, GemmProblem
 
@@ -42,8 +43,9 @@ _SMEM_RESERVED_BYTES = 1024  # the driver's share of each CTA
 #: them as launched), and the most accumulators that still leave the epilogue room. With
 #: three, the limit is that ptxas wants one WGMMA to fit the 128 registers of the launch.
 _REGISTERS = {1: (0, 0, 128), 2: (240, 24, 208), 3: (160, 32, 96)}
-#: The warp that copies block scales needs more than the one that feeds TMA.
-_SCALED_REGISTERS = {2: (232, 40)}
+#: A warp that copies block scales, or gathers rows, needs more than the one that feeds TMA.
+_COPYING_REGISTERS = {2: (232, 40), 3: (152, 56)}
+_MAX_GATHERING_ACCUMULATORS = 192
 
 
 class _Staging(NamedTuple):
@@ -100,6 +102,7 @@ class Kernel:
     #: Whether each stage's sum is added in fp32, and whether it is scaled first.
     promotes: bool
     is_scaled: bool
+    gathers: bool
 
     @property
     def team(self) -> int:
@@ -132,7 +135,8 @@ class Kernel:
     @property
     def threads(self) -> int:
         """Registers move between whole warpgroups. Where none move, warps can produce."""
-        return 128 * self.consumers + (128 if self.registers[0] else 32 + 32 * self.is_scaled)
+        has_group = self.registers[0] or self.gathers
+        return 128 * self.consumers + (128 if has_group else 32 + 32 * self.is_scaled)
 
     def reduces_within_rows(self, axis: str) -> bool:
         """Whether a reduction along this axis of the problem runs along the kernel's rows."""
@@ -154,7 +158,8 @@ class Kernel:
     @property
     def registers(self) -> tuple[int, int]:
         usual = _REGISTERS[self.consumers][:2]
-        return _SCALED_REGISTERS.get(self.consumers, usual) if self.is_scaled else usual
+        copies = self.gathers or (self.is_scaled and self.consumers == 2)
+        return _COPYING_REGISTERS.get(self.consumers, usual) if copies else usual
 
 
 def _needs_workspace(config: GemmConfig) -> bool:
@@ -198,6 +203,13 @@ def check_types(problem: GemmProblem) -> None:
         require(len(problem._added_k) < MAX_PAIRS, f"at most {MAX_PAIRS} products can be added")
         require(len(problem.graph.products) == 1, "a gated pair cannot add several products")
         require(not problem.grouped, "a grouped GEMM cannot add several products")
+    if ALONG_K in problem._grouping:
+        require(problem.dtype in ("bf16", "fp16"), "only bf16 and fp16 can be grouped along K")
+    if "interleaved" in problem._grouping:
+        is_pair = len(problem.graph.products) == 2 and problem.layout[1] == "r"
+        require(is_pair, "only a gated pair whose weight is contiguous along N can be interleaved")
+    if "gathered" in problem._grouping:
+        require(problem.dtype != "tf32", "only TMA rounds to TF32, and it cannot gather")
     for feature in (
         (Feature.REDUCTIONS, Feature.RUN_INPUTS, Feature.HEADS) if problem.grouped else ()
     ):
@@ -289,9 +301,11 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
     """Raises CantImplementError, with the reason, for a config that cannot be built."""
     _check_config(config)
     weights = tuple(x.field for x in problem.inputs[1:] if x.role == "operand")
-    # A group may start on any row, and a TMA box must start on 16 bytes. So such an A is copied.
-    a = (("a",), problem.layout[0] == "r" or problem.grouped)
-    b = (weights, problem.layout[1] == "c")
+    # A group may start anywhere, and a TMA box must start on 16 bytes. So an operand that is
+    # contiguous along its groups is copied.
+    is_along_k = ALONG_K in problem._grouping
+    a = (("a",), not is_along_k and (problem.layout[0] == "r" or problem.grouped))
+    b = (weights, not is_along_k and problem.layout[1] == "c")
     left, right = (b, a) if config.swap_ab else (a, b)
     depth = ROW_BYTES // DTYPES[problem.dtype].size_bytes
     lhs = _side(left[0], config.tile_m, left[1], config.cluster_n, depth)
@@ -300,6 +314,12 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
         len(rhs.tensors) * rhs.rows <= MAX_WGMMA_COLS,
         f"tile_n must be {MAX_WGMMA_COLS // len(rhs.tensors)} or less",
     )
+    if "interleaved" in problem._grouping:
+        require(not config.swap_ab, "an interleaved pair cannot swap A and B")
+        rhs = _side(weights[:1], 2 * config.tile_n, False, config.cluster_m, depth)
+    if gathers := "gathered" in problem._grouping:
+        is_own = not config.swap_ab and config.cluster_n == 1
+        require(is_own, "gathered rows can be neither swapped with B nor multicast")
 
     require(
         problem.dtype != "int8" or config.tile_n < 32 or config.tile_n % 16 == 0,
@@ -323,7 +343,8 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
         consumers, row_blocks = (2, 2) if blocks == 4 else (blocks, 1)
     accumulators = row_blocks * config.tile_n // 2 * len(weights)
     held = accumulators + promotes * len(rhs.tensors) * rhs.rows // 2 + 16 * is_scaled
-    require(held <= _REGISTERS[consumers][2], "the tile does not fit the registers")
+    most = min(_REGISTERS[consumers][2], _MAX_GATHERING_ACCUMULATORS if gathers else math.inf)
+    require(held <= most, "the tile does not fit the registers")
 
     tma_outputs = problem.is_aligned and not config.swap_ab
     tma_inputs = tma_outputs and (config.split_k == 1 or has_heads)
@@ -335,7 +356,7 @@ def derive(problem: GemmProblem, config: GemmConfig, device: Device) -> Kernel:
         scratch, scratch_bytes = _scratch(problem, config, consumers, staging, tma_inputs)
         kernel = Kernel(
             config, lhs, rhs, consumers, row_blocks, accumulators, *staging, scratch, scratch_bytes,
-            0, ctas_per_sm, tma_inputs, tma_outputs, promotes, is_scaled,
+            0, ctas_per_sm, tma_inputs, tma_outputs, promotes, is_scaled, gathers,
         )  # fmt: skip
         room = (budget - kernel.smem_bytes) // kernel.stage_bytes
         return replace(kernel, stages=min(room, _MAX_STAGES))

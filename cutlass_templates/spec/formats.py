@@ -3,13 +3,14 @@
 Each has a class in runtime/formats/ for all that needs torch.
 """
 
+import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import ClassVar
 
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.features import Feature
-from cutlass_templates.spec.signature import SCALE_BLOCK, Argument
+from cutlass_templates.spec.signature import PAIRED_COLUMNS, SCALE_BLOCK, Argument
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,7 @@ class Format:
 
     #: What a template must support to take it.
     feature: ClassVar[Feature | None] = None
-    #: Whether the batch is groups of A's rows. The result then has no batch dimension, and its
-    #: rows past the last group are not written.
+    #: Whether the batch is groups of A's rows. The result then has no batch dimension.
     has_row_groups: ClassVar[bool] = False
     #: Whether B is a `PackedWeight`. A graph holds it as a tensor that only its own operator reads.
     packs_b: ClassVar[bool] = False
@@ -107,13 +107,47 @@ class Summed(Format):
         )
 
 
+_OFFSETS = Argument("offsets", "offsets", "offsets", DTYPES["int32"], ("", ""))
+
+
 @dataclass(frozen=True)
 class Grouped(Format):
     """Each group of A's rows meets its own matrix of B, as in a mixture of experts."""
 
     feature = Feature.GROUPS
     has_row_groups = True
+    #: Whether the rows past the last group are written too, as if their product were 0.
+    filled: bool = False
+    #: Whether `a` is a table of any height, from which `indices` picks the m rows of A.
+    gathered: bool = False
+    #: Whether `gate` and `up` are one and the same weight, whose columns alternate between them.
+    interleaved: bool = False
 
     @property
     def extras(self) -> tuple[Argument, ...]:
-        return (Argument("offsets", "offsets", "offsets", DTYPES["int32"], ("", "")),)
+        indices = Argument("indices", "indices", "indices", DTYPES["int32"], ("m", ""))
+        return (indices, _OFFSETS) if self.gathered else (_OFFSETS,)
+
+    def weight(self, plain: Argument) -> Argument:
+        return replace(plain, dims=("k", PAIRED_COLUMNS)) if self.interleaved else plain
+
+
+@dataclass(frozen=True)
+class GroupedAlongK(Format):
+    """The batch is groups of K, as in the gradients of experts' weights. An empty one gives 0."""
+
+    feature = Feature.GROUPS
+
+    @property
+    def extras(self) -> tuple[Argument, ...]:
+        return (_OFFSETS,)
+
+
+ALONG_K = "k"
+_VARIANTS = [each.name for each in fields(Grouped)]
+#: By the words that a problem has for it.
+GROUPINGS: dict[tuple[str, ...], Format] = {
+    words: Grouped(**dict.fromkeys(words, True))
+    for count in range(len(_VARIANTS) + 1)
+    for words in itertools.combinations(_VARIANTS, count)
+} | {(ALONG_K,): GroupedAlongK()}

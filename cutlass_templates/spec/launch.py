@@ -106,6 +106,11 @@ class EdgeMapArg(TensorMapArg):
     """Its box has only the rows that are left over at the tensor's end, if any are."""
 
 
+@dataclass(frozen=True)
+class SlidingMapArg(TensorMapArg):
+    """Of one matrix. Its layer i starts at row i, and TMA gives zeros for the rows before that."""
+
+
 #: The name of A's.
 A_EDGE = "a_edge"
 

@@ -16,10 +16,10 @@ from cutlass_templates.spec.epilogue.ir import GATED, Epilogue
 from cutlass_templates.spec.epilogue.ops import REDUCTIONS
 from cutlass_templates.spec.features import Feature
 from cutlass_templates.spec.formats import (
+    GROUPINGS,
     BlockScaled,
     Dense,
     Format,
-    Grouped,
     Normed,
     Summed,
     TwoFour,
@@ -37,7 +37,15 @@ BLOCK_SCALES = ("1x128", "128x128")
 #: Stored winners are found by a problem's JSON, which has these fields only where they are set.
 _RARE_FIELDS = (
     *("operand_alignment", "sparse", "out_layout"),
-    *("b_dtype", "fast_accum", "block_scales", "grouped", "_added_scale", "_quantized"),
+    *(
+        "b_dtype",
+        "fast_accum",
+        "block_scales",
+        "grouped",
+        "_added_scale",
+        "_quantized",
+        "_grouping",
+    ),
 )
 MAX_SIZE = 2**31 - 2**12  # TMA's coordinates are 32-bit, and a tile may overhang the edge
 #: What a symbolic size counts as when configs are ranked.
@@ -122,6 +130,8 @@ class GemmProblem:
     _added_scale: float = field(default=1.0, repr=False)
     #: For a quantised B, the text of its `Quantization`.
     _quantized: str | None = field(default=None, repr=False)
+    #: Where it is `grouped`, a key of `GROUPINGS`.
+    _grouping: Sequence[str] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         # Defaults stay unresolved, so that `replace(problem, dtype=...)` resolves them afresh.
@@ -132,6 +142,7 @@ class GemmProblem:
             settle(name, _size(name, getattr(self, name)))
         settle("_added_k", tuple(_size("k", each) for each in self._added_k))
         settle("_added_scale", float(self._added_scale) if self._added_k else 1.0)
+        settle("_grouping", tuple(sorted(self._grouping)))
         settle("dtype", to_dtype(self.dtype).name)
         if self.layout not in LAYOUTS:
             raise InvalidInputError(
@@ -170,6 +181,8 @@ class GemmProblem:
         for name in ("sparse", "fast_accum", "grouped"):
             if not isinstance(value := getattr(self, name), bool):
                 raise InvalidInputError(f"{name} must be True or False, not {value!r}")
+        if self._grouping and not (self.grouped and self._grouping in GROUPINGS):
+            raise InvalidInputError(f"no product is grouped as {'-'.join(self._grouping)}")
         if self.out_layout != "r" and not (self.out_layout == "c" and self.sparse):
             raise InvalidInputError(
                 f"out_layout must be 'r', or 'c' with a sparse B, not {self.out_layout!r}"
@@ -200,7 +213,7 @@ class GemmProblem:
         found += [] if self.block_scales is None else [BlockScaled(self.block_scales)]
         if self._quantized:
             found += [Quantized(Quantization.parse(self._quantized), self._weights, self.dtype)]
-        found += [Grouped()] * self.grouped
+        found += [GROUPINGS[tuple(self._grouping)]] * self.grouped
         found += [Normed(self.graph.norm.gain, self.dtype)] if self.graph.norm else []
         found += [Summed(len(self._added_k), self.dtype)] if self._added_k else []
         return tuple(found) or (Dense(),)
@@ -396,7 +409,7 @@ class GemmProblem:
             self.sparse and "sparse",
             self._quantized,
             self.out_layout == "c" and "to-columns",
-            self.grouped and "grouped",
+            self.grouped and "-".join(("grouped", *self._grouping)),
             self.fast_accum and "fast-accum",
             self.block_scales and f"{self.block_scales}-scaled",
         )

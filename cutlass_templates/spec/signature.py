@@ -35,7 +35,7 @@ class Argument:
     field: str
     #: The name in a message, and the keyword of an epilogue input.
     name: str
-    role: Literal["operand", "input", "scale", "offsets", "gain", "addend", "output"]
+    role: Literal["operand", "input", "scale", "offsets", "indices", "gain", "addend", "output"]
     #: None for a Python number.
     dtype: DType | None
     #: The sizes that it spans, as (rows, columns). It is broadcast along a "". Scales span

@@ -9,6 +9,7 @@ from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.spec.config import Order
 from cutlass_templates.spec.dtypes import FP8, to_dtype
 from cutlass_templates.spec.epilogue.expression import parse
+from cutlass_templates.spec.formats import GROUPINGS
 from cutlass_templates.spec.problem import (
     ALIGNMENTS,
     BLOCK_SCALES,
@@ -25,7 +26,7 @@ from cutlass_templates.workload import cells
 #: A row with no `workload_format` is of this format too. For format 1, see `upgrade`.
 #: Format 2 lacks only the column `subgraph`.
 FORMAT = 3
-OPS = ("mm", "bmm", "grouped", "sparse")
+OPS = ("mm", "bmm", "sparse", *("-".join(("grouped", *words)) for words in GROUPINGS))
 _FAST = "fast"
 _SUM = re.compile(r"(\d+) ?\+ ?(?:(-?\d+(?:\.\d+)?(?:e[+-]?\d+)?) ?\* ?)?(\([\d +]+\)|[\d +]+)")
 #: A spreadsheet's cell and a JSON record hold this much beside the rest of the row.
@@ -87,6 +88,7 @@ class Row:
         known = problem.to_json()
         kinds = [op for op in ("sparse", "grouped") if known.pop(op, False)]
         known["op"] = kinds[0] if kinds else "mm" if problem.batch == 1 else "bmm"
+        known["op"] = "-".join((known["op"], *known.pop("_grouping", ())))
         known["added_k"] = tuple(known.pop("_added_k", ()))
         known["added_scale"] = known.pop("_added_scale", 1.0)
         known["quantized"] = known.pop("_quantized", None)
@@ -101,6 +103,7 @@ class Row:
         return frozenset((*self.dynamic, *(["m"] if self.max_m else [])))
 
     def problem(self) -> GemmProblem:
+        kind, *grouping = self.op.split("-")
         return GemmProblem(
             *(self.m, self.n, self.k, self.dtype, self.layout, self.epilogue),
             batch=self.batch,
@@ -110,13 +113,14 @@ class Row:
             operand_alignment=self.operand_alignment,
             sparse=self.op == "sparse",
             out_layout=self.out_layout,
-            grouped=self.op == "grouped",
+            grouped=kind == "grouped",
             b_dtype=self.b_dtype,
             fast_accum=self.fast_accum,
             block_scales=self.block_scales,
             _added_k=self.added_k,
             _added_scale=self.added_scale,
             _quantized=self.quantized,
+            _grouping=grouping,
         ).with_usual_types()
 
     def to_fields(self) -> dict[str, Any]:
@@ -285,7 +289,7 @@ def _check(row: Row) -> None:
         and (row.op != "sparse" or row.packed),
         "only a dense product of floats with no groups is compared with cuBLAS": row.race
         == "cublas"
-        and (row.op in ("grouped", "sparse") or row.dtype in (*FP8, "int8") or row.quantized),
+        and (row.op not in ("mm", "bmm") or row.dtype in (*FP8, "int8") or row.quantized),
         "a quantised row is an mm, and is not stacked": row.quantized
         and (row.op != "mm" or row.stacked),
         "a sum of products needs race=inductor": row.added_k and row.race != "inductor",

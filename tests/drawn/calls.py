@@ -96,6 +96,8 @@ class Call:
             sizes["n"] += -sizes["n"] % head
         if problem.graph.norm:
             sizes["k"] = max(8, sizes["k"] // 8 * 8)
+        if "gathered" in problem._grouping:
+            sizes["tokens"] = rng.choice([0 if not self.is_tidy else 1, 5, 300, 300])
         for name in problem._added_sizes:
             is_empty = not self.is_tidy and rng.random() < 0.1
             sizes[name] = 0 if is_empty else self._size(64, self.largest // 8, 1)
@@ -122,6 +124,10 @@ class Call:
     @property
     def _alignment_bytes(self):
         return getattr(self.caller.config, "alignment_bytes", 16)
+
+    @property
+    def _leaves_rows(self):
+        return self.problem.format.has_row_groups and not self.problem.format.filled
 
     def _place(self, shape, dtype, order, fill):
         """A view of an allocation that is filled with one byte, and may end where the view does."""
@@ -155,7 +161,7 @@ class Call:
         return values
 
     def _ends(self, sizes):
-        m, rng = sizes["m"], self.values
+        m, rng = sizes["m" if self.problem.format.has_row_groups else "k"], self.values
         ends = [
             rng.choice([rng.randint(0, m)] * 4 + [0, m, m // 64 * 64])
             for _ in range(sizes["batch"])
@@ -169,12 +175,21 @@ class Call:
             sizes[argument.dims[0]] = math.ceil(sizes["m"] / argument.run)
         if argument.head:
             sizes[argument.dims[1]] = argument.head
+        sizes["2n"] = 2 * sizes["n"]
+        if argument.field == "a":
+            sizes["m"] = sizes.get("tokens", sizes["m"])
         shape = tuple(sizes.get(dim, 1) for dim in argument.dims)
         if argument.role == "offsets":
             return (batch,)
-        if self.problem.grouped:
-            has_batch = argument.dims == ("k", "n") or (
+        if argument.role == "indices":
+            return (sizes["m"],)
+        if self.problem.format.has_row_groups:
+            has_batch = argument.dims[0] == "k" or (
                 argument.dims == ("", "n") and rng.random() < 0.5
+            )
+        elif self.problem.grouped:
+            has_batch = argument.role == "output" or (
+                argument.role == "input" and rng.random() < 0.5
             )
         else:
             is_needed = argument.role == "output" or argument.field == sizes["batched"]
@@ -187,7 +202,7 @@ class Call:
 
     def _order(self, argument):
         if argument.role in ("operand", "addend"):
-            return self.problem.layout[argument.dims[1] == "n"]
+            return self.problem.layout[argument.dims[1].endswith("n")]
         is_matrix = argument.dims[0] == "m" and (argument.dims[1] == "n" or argument.head)
         if is_matrix and (self.problem.aligned or self.shapes.random() < 0.2):
             return "r"
@@ -196,6 +211,8 @@ class Call:
     def _input(self, argument, sizes, earlier):
         if argument.dtype is None:
             return self.values.choice([0.5, 2, -1, 0.25, 3.0])
+        if argument.name == "up" and "interleaved" in self.problem._grouping:
+            return earlier["gate"]
         dtype, shape = getattr(torch, argument.dtype.torch_name), self._shape(argument, sizes)
         shape = earlier["gate"].shape if argument.name == "up" else shape
         if argument.role in ("operand", "addend"):
@@ -204,6 +221,8 @@ class Call:
             values = 2 ** self._whole_numbers(shape, -1, 1)
         elif argument.role == "offsets":
             values = torch.tensor(self._ends(sizes), device=self.device)
+        elif argument.role == "indices":  # some count from the end, and some are out of range
+            values = self._whole_numbers(shape, -sizes["tokens"] - 2, sizes["tokens"] + 1)
         else:
             values = self._whole_numbers(shape, -3 * dtype.is_signed, 3)
         if self.problem.sparse and argument.field == "b":
@@ -228,7 +247,7 @@ class Call:
                     return each
         buffer, out = self._place(shape, dtype, self._order(argument), SENTINEL)
         _bits(out).fill_(POISON if dtype.itemsize == 1 else -1)
-        if self.problem.grouped:  # these rows must keep their values, and a copy may alter poison
+        if self._leaves_rows:  # these rows must keep their values, and a copy may alter poison
             out[int(inputs["offsets"][-1]) :] = 1
         self.buffers.append((buffer, out, buffer.clone()))
         return out
@@ -272,7 +291,7 @@ class Call:
             results = fp64.results(self.problem, self._widened(inputs), ends, first_column)
             first_column += outs[0].shape[-1] * (self.siblings.axis == "n")
             for out, (result, slack) in zip(outs, results, strict=True):
-                written = out[: ends[-1]] if ends else out
+                written = out[: ends[-1]] if self._leaves_rows else out
                 expected.append((written, _bits(written).clone(), result, slack))
             packed = {"b": SparseWeight(inputs["b"])} if self.problem.sparse else {}
             arguments += (inputs | packed).values()

@@ -5,6 +5,8 @@ import re
 
 import torch
 
+from tests.drawn import groups
+
 #: An activation may be this far out, relative to 1 + its size.
 ACTIVATION_SLACK = 2.0**-13
 #: So may a sum, relative to the sum of its terms' magnitudes.
@@ -63,9 +65,13 @@ def _reduced(name, terms, axis):
 
 def results(problem, values, ends=None, first_column=0):
     """Pairs of each output and its slack. `values` are fp64, and broadcast against the output."""
+    if ends is not None:
+        values = values | groups.as_batch(problem, values, ends)
     names = dict(values)
     weights = {"acc": "b"} if "b" in values else {"gate": "gate", "up": "up"}
     names |= {name: _product(problem, values, values[of]) for name, of in weights.items()}
+    if "filled" in problem._grouping:
+        names |= {name: groups.zero_past(ends[-1], names[name]) for name in weights}
     shape = names[min(weights)].shape
 
     *steps, last = re.sub(r"\[.*?\]", "", problem.epilogue or "acc").split("; ")
@@ -81,9 +87,8 @@ def results(problem, values, ends=None, first_column=0):
             found.append(_reduced(name, eval(terms, names).double().expand(shape), axis))
             continue
         result = eval(text, names).double().expand(shape)
-        if ends is not None:  # so far, every row has met every group
-            parts = zip(result, [0, *ends], ends, strict=False)
-            result = torch.cat([group[start:end] for group, start, end in parts])
+        if problem.format.has_row_groups:  # so far, every row has met every group
+            result = torch.cat([result[x] for x in groups.parts(problem, ends, shape[-2])])
         found.append((result, ACTIVATION_SLACK * (is_normed or text.split("(")[0] in _ACTIVATIONS)))
     return found
 

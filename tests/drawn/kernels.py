@@ -45,6 +45,19 @@ _FORMS = {
     "grouped_gated": ({**_HALF, "grouped": (True,), "product": _GATED}, WHOLE_K),
     "grouped_narrow": ({"dtype": (*FP8, "int8", "tf32"), "grouped": (True,)}, WHOLE_K),
 }
+_GROUPED = {**_HALF, "grouped": (True,)}
+_GATHERED = {"grouped": (True,), "_grouping": (("gathered",), ("filled", "gathered"))}
+_INTERLEAVED = [(*words, "interleaved") for words in ((), ("filled",), ("gathered",))]
+_FORMS |= {
+    "filled": ({**_GROUPED, "_grouping": (("filled",),), "product": ("acc", *_GATED)}, WHOLE_K),
+    "gathered": ({**_HALF, **_GATHERED, "product": ("acc", *_GATED)}, WHOLE_K[:3]),
+    "gathered_narrow": ({"dtype": (*FP8, "int8"), **_GATHERED}, WHOLE_K[1:3]),
+    "interleaved": (
+        {**_GROUPED, "layout": ("rr",), "_grouping": _INTERLEAVED, "product": _GATED},
+        WHOLE_K[:3],
+    ),
+    "along_k": ({**_GROUPED, "layout": ("cr",), "_grouping": (("k",),)}, WHOLE_K),
+}
 #: fp32 holds these scales' products exactly.
 _SUMS = {**_HALF, "_added_k": ((1,), (1,), (1, 1), (1,) * 5)}
 _FORMS["summed"] = (_SUMS, EVERY_SCHEDULE)

@@ -62,6 +62,12 @@ def fake_nvcc(tmp_path, setting):
 
 
 @pytest.fixture
+def direct(monkeypatch, fake_nvcc, setting):
+    setting("EFFORT", "none")
+    return StandIn(monkeypatch, real_stores=True)
+
+
+@pytest.fixture
 def fake_dsl(fake_nvcc, tmp_path, monkeypatch):
     """The same compiler, in place of the Python that would run the DSL."""
     python = SimpleNamespace(executable=tmp_path / "nvcc-13.0.88", path=sys.path)

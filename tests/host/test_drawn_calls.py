@@ -30,7 +30,7 @@ def require_what_a_kernel_needs(plan, values):
     tensors = [pair for pair in zip(plan._slots, values, strict=True) if torch.is_tensor(pair[1])]
     homes = [value.untyped_storage().data_ptr() for _, value in tensors]
     for ((member, argument), value), home in zip(tensors, homes, strict=True):
-        assert value.numel()
+        assert value.numel() or (argument.field, plan._bindings[0].sizes.get("tokens")) == ("a", 0)
         assert argument.role != "output" or homes.count(home) == 1
         if arg := maps.get(argument.field):
             assert value.data_ptr() % 16 == 0

@@ -12,7 +12,7 @@ from cutlass_templates.inductor.passes import fusion
 from cutlass_templates.workload.reader import read_workload
 from tests import narrow_models as models
 from tests.host.helpers import command
-from tests.host.stand_in import StandIn, ints, rewritten
+from tests.host.stand_in import ints, rewritten
 from tests.narrow_models import BF16, MODELS, OFFSETS, ROWS, WEIGHTS, M, N
 
 CPU = torch.device("cpu")
@@ -31,12 +31,6 @@ PROBLEMS = {
 
 def problem_of(name):
     return ct.GemmProblem(40, 144, 272, **PROBLEMS[name]).with_usual_types()
-
-
-@pytest.fixture
-def direct(monkeypatch, fake_nvcc, setting):
-    setting("EFFORT", "none")
-    return StandIn(monkeypatch, real_stores=True)
 
 
 @pytest.fixture
@@ -66,13 +60,13 @@ def test_integer_work_stays_out_of_the_epilogue(gpu):
     assert [each.graph.is_identity for each in gpu.problems] == [True]
 
 
-def test_a_mask_of_the_rows_past_the_last_group_is_not_fused(gpu):
+def test_a_mask_of_the_rows_past_the_last_group_makes_the_kernel_write_them(gpu):
     def function(a, b, offsets, is_unused):
         return torch._grouped_mm(a, b, offsets).relu().masked_fill(is_unused, 0)
 
     offsets = OFFSETS.clamp(max=100)
     rewritten(function, ints(M, 64), WEIGHTS[0], offsets, torch.arange(M)[:, None] >= 100)
-    assert [each.epilogue for each in gpu.problems] == ["max(acc, 0.0)"]
+    assert [each.form for each in gpu.problems] == ["bf16 rc grouped-filled"]
 
 
 def test_groups_with_other_offsets_are_no_gated_pair(gpu):
@@ -173,7 +167,10 @@ def test_rows_past_the_last_group_survive_a_copy(direct):
     [
         (lambda a: ct.grouped_gemm(a, WEIGHTS[0], OFFSETS[:3]), "but b has 4 groups"),
         (lambda a: ct.grouped_gemm(a, WEIGHTS[0], OFFSETS.long()), "must be torch.int32"),
-        (lambda a: ct.grouped_gemm(a, WEIGHTS[0][0], OFFSETS[:1]), r"must be \(groups, k, n\)"),
+        (
+            lambda a: ct.grouped_gemm((a, OFFSETS), WEIGHTS[0][0], OFFSETS[:1]),
+            r"must be \(groups, k, n\)",
+        ),
         (lambda a: ct.grouped_gemm(a.expand(4, -1, -1), WEIGHTS[0], OFFSETS), "only b and an"),
         (lambda a: ct.fp8_gemm(a, a.T, fast_accum=True), "are for fp8, not bf16"),
         (lambda _: ct.fp8_gemm(*models.fp8(), a_blocks=ROWS[0]), "or neither"),

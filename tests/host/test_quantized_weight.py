@@ -10,7 +10,6 @@ from cutlass_templates.codegen.families.registry import candidate_families
 from cutlass_templates.spec.device import named_device
 from cutlass_templates.workload.reader import parse_workload
 from tests.drawn import decoding
-from tests.host.stand_in import StandIn
 from tests.quantized_models import BF16, E4M3, scales, whole
 
 K, N = 256, 24
@@ -18,12 +17,6 @@ CODES, POINTS = whole(0, 15, K, N, dtype=torch.int64), whole(0, 15, 4, N, dtype=
 SCALES = scales(4, N, dtype=torch.float16)
 DENSE = torch.randn(K, N, generator=torch.Generator().manual_seed(0)).to(BF16)
 from_checkpoint = ct.QuantizedWeight.from_checkpoint
-
-
-@pytest.fixture
-def direct(monkeypatch, fake_nvcc, setting):
-    setting("EFFORT", "none")
-    return StandIn(monkeypatch, real_stores=True)
 
 
 def words(values, order=range(8)):

@@ -1,7 +1,6 @@
 """Does in torch, on the CPU, what a kernel would do for a plan."""
 
 import ctypes
-import itertools
 import struct
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ from cutlass_templates.bench.evaluation import evaluate
 from cutlass_templates.runtime import tensors
 from cutlass_templates.runtime.sparse import SparseWeight
 from cutlass_templates.spec.launch import APPEND_FORMAT, CONDITIONAL
+from tests.drawn import groups
 from tests.drawn.decoding import weights_of
 
 
@@ -80,11 +80,15 @@ def compute(plan, values):
         if problem._quantized:
             names = (each.name for each in problem.inputs)
             leaves |= weights_of(problem, dict(zip(names, own, strict=False)))
-        leaves |= zip(problem.graph.products, products_of(problem, leaves), strict=True)
         parts = [...]
         if problem.grouped:
             ends = leaves["offsets"].flatten().tolist()
-            parts = [(i, slice(*rows)) for i, rows in enumerate(itertools.pairwise([0, *ends]))]
+            leaves |= groups.as_batch(problem, leaves, ends)
+            parts = groups.parts(problem, ends, leaves["a"].shape[-2])
+        products = products_of(problem, leaves)
+        if "filled" in problem._grouping:
+            products = [groups.zero_past(ends[-1], each) for each in products]
+        leaves |= zip(problem.graph.products, products, strict=True)
         first_column = plan._program.siblings.first_columns[member]
         results = evaluate(problem.graph, leaves, torch.float64, first_column)
         for argument, result in zip(problem.outputs, results, strict=True):

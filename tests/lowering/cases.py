@@ -20,6 +20,7 @@ from tests import (
     attention_models,
     block_models,
     convolution_models,
+    expert_models,
     mask_models,
     narrow_models,
     quantized_models,
@@ -168,6 +169,10 @@ CASES = {
         [torch.empty(x).half() for x in ((2, 63, 256), (1001, 256), (1001,))],
         PADS,
     ),
+    **{
+        f"experts {name}": (expert_models.MODELS[name][0], expert_models.inputs_of(name, 64), {})
+        for name in ("interleaved", "scattered", "decoded")
+    },
     "padded": (padded_qkv, block_inputs(4), {}),
     **{
         name: (*convolution_models.MODELS[name][:2], SEARCH) for name in ("as tokens", "bottleneck")

@@ -56,6 +56,19 @@ def test_a_block_is_four_launches_of_ours(compiled, name, m, choices):
     assert not re.search(r"triton_\w*(silu|_mm)\w*\.run", found["code"])
 
 
+@pytest.mark.parametrize("name", ["interleaved", "scattered"])
+def test_experts_are_two_launches_and_one_pointwise_kernel_with_no_atomics(compiled, name):
+    code = compiled(f"experts {name}")["code"]
+    assert library_calls(code) == ["cutlass_fused_one"] * 2
+    after = code.partition("cutlass_fused_one(")[2]
+    assert re.findall(r"(triton_[a-z]+)\w*\.run", after) == ["triton_poi"]
+    assert "tl.atomic" not in code and "device_assert" not in code.rpartition("@triton.jit")[2]
+
+
+def test_a_decode_step_reads_its_experts_weights_in_place(compiled):
+    assert library_calls(compiled("experts decoded")["code"]) == []
+
+
 def test_a_decode_step_has_no_kernel_of_inductors(compiled):
     assert ".run(" not in compiled("decode")["code"]
 

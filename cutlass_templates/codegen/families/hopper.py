@@ -16,12 +16,13 @@ from cutlass_templates.codegen.printers.cpp import instruction_count
 from cutlass_templates.codegen.template import CUTLASSTemplate
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 from cutlass_templates.space import cost, sm90
+from cutlass_templates.spec.collective import AlignedArg
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import Device
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.epilogue.expression import unparse
 from cutlass_templates.spec.features import Feature
-from cutlass_templates.spec.formats import BlockScaled
+from cutlass_templates.spec.formats import ALONG_K, BlockScaled
 from cutlass_templates.spec.launch import (
     A_EDGE,
     APPEND,
@@ -38,6 +39,7 @@ from cutlass_templates.spec.launch import (
     N,
     ReducingLaunch,
     SizeArg,
+    SlidingMapArg,
     TensorArg,
     TensorMapArg,
     WorkspaceArg,
@@ -126,7 +128,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
 
     def generate(self, config: Any = None, **runtime_args: Any) -> CUTLASSTemplateCaller:
         config = self.configs()[0] if config is None else config
-        if self.problem.grouped:
+        if self.problem.format.has_row_groups:
             # Uneven groups put the CTAs out of step, so those that share weights must be adjacent.
             runtime_args = {"swizzle": 1, "band_cols": True} | runtime_args
         elif isinstance(config, GemmConfig) and config.cluster_m != config.cluster_n:
@@ -163,6 +165,9 @@ class CuteGemmTemplate(CUTLASSTemplate):
             args += [TensorArg("rhs_scales", rhs, not config.swap_ab)]
         if self.problem.grouped:
             args += [TensorArg("offsets", "offsets")]
+        if kernel.gathers:
+            args += [AlignedArg("table", "a"), TensorArg("indices", "indices")]
+            args += [SizeArg("tokens", "int", sympy.Symbol("tokens"))]
         if self._clips(kernel):
             args += [TensorArg(f"{x.field}_rows", x.field) for x in self.problem.outputs]
 
@@ -177,7 +182,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
         down = sympy.ceiling(rows / (config.tile_m * config.cluster_m), evaluate=False)
         across = sympy.ceiling(cols / (config.tile_n * config.cluster_n), evaluate=False)
         teams = BATCH * down * across
-        if self.problem.grouped:  # at most, each group adds one tile along M
+        if self.problem.format.has_row_groups:  # at most, each offset adds one tile along M
             teams = (across + BATCH) * down if config.swap_ab else (down + BATCH) * across
         if config.split_k == 1:
             teams = sympy.Min(teams, RESIDENT_CLUSTERS, evaluate=False)
@@ -238,7 +243,11 @@ class CuteGemmTemplate(CUTLASSTemplate):
                 "kMembers": self._siblings.count,
                 "kSwapped": config.swap_ab,
                 "kJoinRows": (self._siblings.axis == "m") != config.swap_ab,
-                "kGrouped": problem.grouped,
+                "kGrouped": problem.format.has_row_groups,
+                "kGroupsK": ALONG_K in problem._grouping,
+                "kFills": "filled" in problem._grouping,
+                "kGathers": kernel.gathers,
+                "kInterleaved": "interleaved" in problem._grouping,
                 "kPromotes": kernel.promotes,
                 "kScaled": kernel.is_scaled,
                 "kLhsBlock": b_block if config.swap_ab else 1,
@@ -273,11 +282,12 @@ class CuteGemmTemplate(CUTLASSTemplate):
 
     def _operand_maps(self, kernel: sm90.Kernel) -> list[TensorMapArg]:
         maps, edge = list[TensorMapArg](), list[TensorMapArg]()
-        for name, side in (("lhs", kernel.lhs), ("rhs", kernel.rhs)):
+        kind = SlidingMapArg if ALONG_K in self.problem._grouping else TensorMapArg
+        for name, side in (("lhs", kernel.lhs), ("rhs", kernel.rhs))[kernel.gathers :]:
             for part, field in enumerate(side.tensors):
                 # K is the columns of A, and the rows of B.
                 transposed = (field == "a") == bool(side.panel)
-                maps.append(TensorMapArg(f"{name}{part}", field, transposed, side.box))
+                maps.append(kind(f"{name}{part}", field, transposed, side.box))
                 if field == "a" and self._has_edge_map:
                     edge = [EdgeMapArg(A_EDGE, field, transposed, side.box)]
         return maps + edge
@@ -319,7 +329,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
 
     def _clips(self, kernel: sm90.Kernel) -> bool:
         """Whether plain stores must stand in for TMA at the end of a group."""
-        return self.problem.grouped and kernel.tma_outputs
+        return self.problem.format.has_row_groups and kernel.tma_outputs
 
     def _fused(self, kernel: sm90.Kernel, argument: Argument) -> tuple[str, KernelArg]:
         """The C++ class that moves an epilogue's input or output, and its field of `Params`."""

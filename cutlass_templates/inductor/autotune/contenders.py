@@ -88,6 +88,9 @@ def subgraph_inputs(subgraph: Subgraph, device: torch.device, seed: int = 0) -> 
     generator = torch.Generator(device).manual_seed(seed)
     depths = subgraph.weight_depths
     values = {k: _random(x, depths.get(k, 1), generator) for k, x in subgraph.inputs.items()}
+    for name, height in subgraph.table_heights.items():
+        if name in values:
+            values[name].random_(height, generator=generator)
     for task, names in subgraph.calls:
         if structured := structured_inputs(task, names):
             valid = _task_inputs(task, device)

@@ -22,6 +22,7 @@ from cutlass_templates.inductor.autotune.subgraph_text import (
     Name,
     Parser,
 )
+from cutlass_templates.inductor.graph import nodes
 from cutlass_templates.inductor.task import Task
 
 _T = TypeVar("_T")
@@ -76,10 +77,24 @@ class Subgraph:
             for name, argument in zip(names, itertools.cycle(task.problem.inputs)):
                 while name in statements and getattr(statements[name].target, "is_view", False):
                     name = statements[name].args[0]
-                if argument.role in ("operand", "addend") and argument.dims[1] == "n":
+                if argument.role in ("operand", "addend") and argument.dims[1].endswith("n"):
                     result[name] = int(
                         task.problem._declared_sizes[argument.dims[0].partition("//")[0]]
                     )
+        return result
+
+    @property
+    def table_heights(self) -> dict[Name, int]:
+        """For each input whose values pick the rows of another, how many that one has."""
+        result, statements = {}, self._parsed.statements
+        for each in statements.values():
+            if each.target in nodes.LOOKUPS and each.args[0] in self.inputs:
+                indices = pytree.tree_leaves(each.args)[-1]
+                while indices in statements and getattr(
+                    statements[indices].target, "is_view", False
+                ):
+                    indices = statements[indices].args[0]
+                result[indices] = self.inputs[each.args[0]].shape[0]
         return result
 
     def _needed(self, side: Side) -> dict[Name, Assignment]:

@@ -53,7 +53,7 @@ def _is_allowed(target: Any) -> bool:
     library_calls = (
         *(*nodes.GEMMS, *nodes.GROUPED_QUERY_ATTENTIONS, nodes.aten.convolution.default),
         *(*nodes.BIASED_ATTENTIONS, *nodes.BIASED_ATTENTIONS.values()),
-        nodes.aten.scaled_dot_product_attention.default,
+        *(nodes.aten.scaled_dot_product_attention.default, *nodes.LOOKUPS),
     )
     return is_neighbour_op(target) or is_sparse_gemm_op(target) or target in library_calls
 

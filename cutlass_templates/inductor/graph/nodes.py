@@ -21,12 +21,13 @@ aten = torch.ops.aten
 
 #: Their operands are their last two arguments. Those of the others are their first two.
 DENSE_GEMMS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
+GROUPED_GEMMS = (compat.GROUPED_MM, compat.SCALED_GROUPED_MM)
 GEMMS = (
     *DENSE_GEMMS,
+    *GROUPED_GEMMS,
     compat.SCALED_MM,
     compat.SCALED_MM_V2,
     compat.INT_MM,
-    compat.GROUPED_MM,
     compat.INT4_MM,
 )
 #: These take fewer heads of K and V than of Q. The memory-efficient one does not.
@@ -36,6 +37,7 @@ BIASED_ATTENTIONS = {
     compat.CUDNN_ATTENTION: compat.CUDNN_BACKWARD,
     compat.EFFICIENT_ATTENTION: compat.EFFICIENT_BACKWARD,
 }
+LOOKUPS = (aten.index.Tensor, aten.gather.default)
 CONVERT = torch.ops.prims.convert_element_type.default
 REDUCTIONS = ("sum", "mean", "var_mean", "amax", "amin", "prepare_softmax_online")
 #: Inductor stores a value before it has inlined this many operations.
@@ -75,6 +77,10 @@ def is_transposed_gemm(node: Node) -> bool:
     """Whether it is a GEMM whose result is column-major."""
     sparse = semi_structured.linear(node)
     return sparse is not None and sparse.out_layout == "c"
+
+
+def has_row_groups(gemm: Node) -> bool:
+    return gemm.target in GROUPED_GEMMS and [value(x).dim() for x in operands(gemm)] == [2, 3]
 
 
 def copy_of(graph: Graph) -> Graph:
@@ -293,7 +299,7 @@ def title(gemm: Node) -> str:
     if gemm.target is compat.INT4_MM:
         sizes = shapes.shape_text((*value(gemm).shape, a.shape[-1]))
         return f"{sizes} {shapes.dtype_text(a.dtype)}xint4 rc"
-    is_sparse, is_grouped = bool(semi_structured.linear(gemm)), gemm.target is compat.GROUPED_MM
+    is_sparse, is_grouped = bool(semi_structured.linear(gemm)), gemm.target in GROUPED_GEMMS
     b = b.T if is_sparse else b
     groups = (b.shape[:-2] or value(gemm).shape[:-2]) if is_grouped and a.dim() == 2 else ()
     sizes = shapes.shape_text((*groups, *a.shape[:-1], b.shape[-1], a.shape[-1]))

@@ -9,9 +9,12 @@ from torch.fx import Node
 from cutlass_templates.errors import CantImplementError, require
 from cutlass_templates.inductor.fallback import require_worth_building, runs_hoppers_kernels
 from cutlass_templates.inductor.graph import nodes, norms, quantized, semi_structured, shapes, sums
+from cutlass_templates.inductor.graph.broadcast import Source
 from cutlass_templates.inductor.graph.schemas import arguments
 from cutlass_templates.runtime.cusparselt import has_whole_blocks
+from cutlass_templates.runtime.tensors import layout_of
 from cutlass_templates.spec.dtypes import DTYPES
+from cutlass_templates.spec.formats import ALONG_K
 from cutlass_templates.spec.launch import ceil_div
 from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES, GemmProblem
 from cutlass_templates.spec.signature import SCALE_BLOCK
@@ -37,7 +40,7 @@ class Product:
     bias: Node | None = None
     alpha: Any = 1
     beta: Any = 1
-    scales: tuple[Node, ...] = ()
+    scales: tuple[Node | Source, ...] = ()
     extras: tuple[Extra, ...] = ()
     #: Those of the problem that the operands do not show.
     fields: tuple[tuple[str, Any], ...] = ()
@@ -110,14 +113,42 @@ def _scaled_mm_v2(gemm: Node) -> Product:
 
 def _grouped_mm(gemm: Node) -> Product:
     given = arguments(gemm)
-    dims = [nodes.value(each).dim() for each in nodes.operands(gemm)]
-    require(dims == [2, 3] and given["offs"] is not None, "it is not grouped by the rows of A")
+    a, b = map(nodes.layout, nodes.operands(gemm))
+    require(len(a[0]) == 2 and given["offs"] is not None, "its offsets cut neither M nor K")
     require(given["bias"] is None, "it is grouped, and has a bias")
     require(shapes.is_contiguous(nodes.value(gemm)), "the rows of its result are padded")
-    return Product(extras=(Extra(given["offs"]),), fields=(("grouped", True),))
+    fields: dict[str, Any] = {"grouped": True}
+    if len(b[0]) == 2:
+        require(layout_of(a[1], b[1]) == "cr", "its groups cut the K of a K-major operand")
+        fields |= {"_grouping": (ALONG_K,), "batch": _shape(gemm)[0]}
+    return Product(extras=(Extra(given["offs"]),), fields=tuple(fields.items()))
 
 
-_READERS = {"_scaled_mm": _scaled_mm, "_scaled_mm_v2": _scaled_mm_v2, "_grouped_mm": _grouped_mm}
+def _scaled_grouped_mm(gemm: Node) -> Product:
+    given = arguments(gemm)
+    require(nodes.has_row_groups(gemm), "its offsets do not cut M")
+    require(given["scale_result"] is None, "it has a scale_result")
+    a, b, product = given["scale_a"], given["scale_b"], _grouped_mm(gemm)
+    fields = (*product.fields, *_scaled(gemm, given, a, b).fields)
+    (m, n), groups = _shape(gemm), _shape(nodes.operands(gemm)[1])[0]
+    require(
+        (_shape(a), _shape(b)) == ((m,), (groups, n)), "its scales are not for rows and columns"
+    )
+    return replace(product, scales=(Source(a, "m", (-1, 1)), by_group(b)), fields=fields)
+
+
+def by_group(table: Node) -> Source:
+    """The input that has a row of `table` for each group."""
+    require(isinstance(n := nodes.value(table).shape[1], int), "it is grouped, with a symbolic N")
+    return Source(table, "n", (-1, 1, n))
+
+
+_READERS = {
+    "_scaled_mm": _scaled_mm,
+    "_scaled_mm_v2": _scaled_mm_v2,
+    "_grouped_mm": _grouped_mm,
+    "_scaled_grouped_mm": _scaled_grouped_mm,
+}
 
 
 def product_of(gemm: Node) -> Product:

@@ -104,9 +104,8 @@ def plain_problem(
     if name == "fp32" and allows_tf32():
         name = other = "tf32"
     layout = layout_of(a[1], b[1])
-    problem = GemmProblem(
-        m, b[0][-1], k, name, layout, batch=math.prod(batch), b_dtype=other, **fields
-    )
+    fields.setdefault("batch", math.prod(batch))
+    problem = GemmProblem(m, b[0][-1], k, name, layout, b_dtype=other, **fields)
     if not all(problem.sizes().values()):
         raise CantImplementError("it is empty")
     check_types(problem.with_usual_types())

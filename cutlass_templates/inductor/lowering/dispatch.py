@@ -77,8 +77,11 @@ def _runner(task: Task, program: Program | None, device: torch.device) -> Runner
 
 
 @cache
-def _runners(spec: str, device: torch.device) -> list[tuple[float, Runner]]:
-    return [(m, _runner(task_of(spec), x, device)) for m, x in programs_of(spec, device)]
+def _runners(spec: str, device: torch.device) -> tuple[tuple[int, int], list[tuple[float, Runner]]]:
+    """Where the inputs have M, and what runs up to each M."""
+    task = task_of(spec)
+    runners = [(m, _runner(task, x, device)) for m, x in programs_of(spec, device)]
+    return task.operands.rows_at, runners
 
 
 #: The specs whose kernels could not be built or launched in this process.
@@ -100,10 +103,10 @@ def _abandon(spec: str, error: Exception) -> None:
 
 def cutlass_fused(spec: str, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     if spec not in _abandoned:
-        a = inputs[0]
-        m = a.shape[-2]
         try:
-            return next(run for max_m, run in _runners(spec, a.device) if m <= max_m)(inputs)
+            (position, dim), runners = _runners(spec, inputs[0].device)
+            m = inputs[position].shape[dim]
+            return next(run for max_m, run in runners if m <= max_m)(inputs)
         except Exception as error:
             _abandon(spec, error)
     task = task_of(spec)

@@ -149,7 +149,8 @@ def rewrite_of(task: Task, regions: Sequence[Region], cat: Node | None = None) -
         for result, own in zip(map(call.result, range(len(readers))), readers, strict=True)
         for node, shape in own.items()
     }
-    return Rewrite(tuple(node for each in regions for node in each.members), (call,), results)
+    replaced = (node for each in regions for node in (*each.lookups, *each.members))
+    return Rewrite(tuple(replaced), (call,), results)
 
 
 def rewrite_alone(region: Region) -> Rewrite:
@@ -158,11 +159,14 @@ def rewrite_alone(region: Region) -> Rewrite:
 
 
 def _extended(gemm: Node, pointwise: Region) -> Region | None:
-    """A larger region, with inputs by runs of rows or with reductions, if there is one."""
+    """A larger region, if there is one: with reductions, or inputs by runs or groups of rows."""
     problem, emulate_casts = pointwise.problem, config.emulate_precision_casts
     if problem._quantized or not runs_hoppers_kernels(problem, nodes.value(gemm).device):
         return None
-    if problem.format.has_row_groups or problem.m == 1:  # at M = 1 the GEMV kernel is faster
+    if problem.grouped:
+        found = matcher.match(gemm, emulate_casts, fills=True)
+        return found if found and found.problem != problem else None
+    if problem.m == 1:  # there the GEMV kernel is faster
         return None
     found = matcher.match(gemm, emulate_casts, takes_runs=True)
     region = found if found and found.problem.features != problem.features else pointwise
@@ -201,6 +205,8 @@ def propose(gemm: Node, rejected: Collection[Node] = ()) -> Iterator[Rewrite]:
         larger = rewrite_alone(extended)
         if has_kernels(larger.calls[0]):
             yield replace(larger, smaller=(rewrite,))
+    if region.problem._grouping and not has_kernels(rewrite.calls[0]):
+        return
     is_plain = region.members == (gemm,) and nodes.op_name(gemm) in CHOICE_OPS
     is_plain = is_plain and not sums.stood_for(gemm) and not quantized.is_quantized(gemm)
     is_fixed = "m" not in rewrite.calls[0].symbolic and nodes.WAS_A_SUM not in gemm.meta

@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 from cutlass_templates.compat import pytree
 from cutlass_templates.inductor.autotune import subgraph_text
 from cutlass_templates.inductor.autotune.subgraph import Subgraph, structured_inputs
-from cutlass_templates.inductor.graph import effects, nodes, rounding, shapes
+from cutlass_templates.inductor.graph import effects, nodes, rounding, routing, shapes
 from cutlass_templates.inductor.passes import padding
 from cutlass_templates.inductor.passes.rewrite import Op, Rewrite, fake_value
 
@@ -50,13 +50,9 @@ class _Cut:
         _, columns = self._gemm.meta.get(nodes.PADDING, (0, 0))
         if not any(map(nodes.is_reduction, readers := self._readers(products))) or columns:
             self.inside.update(readers)
-        self._add_producers(
-            {
-                value
-                for call in rewrite.calls
-                for value in structured_inputs(call.task, call.inputs).values()
-            }
-        )
+        structured = (structured_inputs(x.task, x.inputs).values() for x in rewrite.calls)
+        indices = (found[1] for found in map(routing.looked_up, rewrite.subgraph) if found)
+        self._add_producers({*itertools.chain(*structured), *indices})
 
     def _can_fuse(self, node: Node) -> bool:
         return self._can_time(node) and effects.are_together([node, self._gemm])

@@ -39,17 +39,17 @@ _MAX_PARTNERS = 3
 _MAX_REDUCTIONS = 4
 
 
-def match(gemm: Node, emulate_casts: bool = False, takes_runs: bool = False) -> Region | None:
+def match(gemm: Node, emulate_casts: bool = False, **allowed: bool) -> Region | None:
     """None when there is nothing to fuse. Raises CantImplementError for a GEMM we cannot take."""
-    options = (match_all(gemms, emulate_casts, takes_runs) for gemms in (*_pairs(gemm), (gemm,)))
+    options = (match_all(gemms, emulate_casts, **allowed) for gemms in (*_pairs(gemm), (gemm,)))
     return next(filter(None, options), None)
 
 
 def match_all(
-    gemms: Sequence[Node], emulate_casts: bool, takes_runs: bool = False
+    gemms: Sequence[Node], emulate_casts: bool, takes_runs: bool = False, fills: bool = False
 ) -> Region | None:
     """The region of one GEMM, or of a pair whose products meet in it."""
-    rules = Rules(emulate_casts, takes_runs)
+    rules = Rules(emulate_casts, takes_runs, fills)
     region = _largest(gemms, rules)
     return region and widened(region, rules)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
-from cutlass_templates.errors import CantImplementError
+from cutlass_templates.errors import require
 from cutlass_templates.inductor.graph import (
     broadcast,
     nodes,
@@ -36,6 +36,8 @@ class Region:
     outputs: tuple[tuple[Node, ...], ...]
     #: Those of them that have 16 bits, and are stored in fp32.
     wide: frozenset[Node] = frozenset()
+    #: Nodes before it that it replaces too. See `Translation.lookups`.
+    lookups: tuple[Node, ...] = ()
 
     @property
     def traffic_bytes(self) -> int:
@@ -62,12 +64,10 @@ def _is_only_multiplied(node: Node, members: Sequence[Node]) -> bool:
     )
 
 
-def _require_visible_rows(
-    plain: GemmProblem, graph: Epilogue, outputs: Sequence[Sequence[Node]]
-) -> None:
-    """Neither torch nor we write the rows past the last group, so their cleaner must see them."""
-    if not plain.format.has_row_groups or graph.is_identity:
-        return
+def _may_clean(graph: Epilogue, outputs: Sequence[Sequence[Node]]) -> bool:
+    """Whether it may clean the rows past the last group, which torch does not write."""
+    if graph.is_identity:
+        return False
     later = (
         reader
         for readers in outputs
@@ -75,8 +75,7 @@ def _require_visible_rows(
             readers[0], lambda x: nodes.is_elementwise(x) or nodes.is_view(x)
         )
     )
-    if not passes_nan_on(graph) or any(nodes.op_name(x) in _TESTS_FOR_GARBAGE for x in later):
-        raise CantImplementError("its epilogue may clean the rows past the last group")
+    return not passes_nan_on(graph) or any(nodes.op_name(x) in _TESTS_FOR_GARBAGE for x in later)
 
 
 def _by_type(outputs: Iterable[Sequence[Node]], wide: frozenset[Node]) -> Iterator[list[Node]]:
@@ -102,7 +101,9 @@ def build_region(
         stored[key] = (*stored.get(key, ()), *own)
     outputs = tuple(stored.values())
     graph = translation.builder.finish([value for value, _, _ in stored])
-    _require_visible_rows(plain, graph, outputs)
+    if plain.format.has_row_groups and (translation.may_mask or _may_clean(graph, outputs)):
+        require(rules.fills, "its epilogue may clean the rows past the last group")
+        plain = replace(plain, _grouping=("filled",))
     sources = {each.name: translation.sources[each.name] for each in graph.inputs}
     problem = replace(
         plain,
@@ -118,4 +119,5 @@ def build_region(
         tuple(sources.values()),
         outputs,
         rules.wide,
+        tuple(x for x in dict.fromkeys(translation.lookups) if x.users.keys() <= set(members)),
     )

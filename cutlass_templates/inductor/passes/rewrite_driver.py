@@ -17,6 +17,7 @@ from cutlass_templates.inductor.graph import convolutions, effects, nodes, round
 from cutlass_templates.inductor.passes import (
     convolution,
     epilogue,
+    experts,
     gated,
     heads,
     horizontal,
@@ -33,7 +34,7 @@ STAGES: Sequence[Sequence[Pass]] = (
     (norm.propose,),
     (heads.propose,),
     (sums.propose,),
-    (gated.propose,),
+    (gated.propose, experts.propose),
     (horizontal.propose, epilogue.propose),
 )
 
@@ -67,7 +68,8 @@ def _proposals(
     passes = passes if nodes.is_gemm(gemm) else (convolution.propose,)
 
     def proposed() -> Iterator[Rewrite | str]:
-        return (rewrite for propose in passes for rewrite in propose(gemm, rejected))
+        found = (rewrite for propose in passes for rewrite in propose(gemm, rejected))
+        return (rewrite for each in found for rewrite in experts.with_gathering(each))
 
     if epilogue.can_build():
         return proposed()

@@ -51,20 +51,26 @@ def _columns(node: Node, parent: Node) -> range | None:
     if not shapes.same_shape(part.shape[:-1], whole.shape[:-1]):
         return None
     start, width = part.storage_offset() - whole.storage_offset(), part.shape[-1]
-    is_known = isinstance(start, int) and isinstance(width, int)
-    return range(start, start + width) if is_known and shapes.equal(part.stride(-1), 1) else None
+    step = part.stride(-1)
+    is_known = all(isinstance(x, int) for x in (start, width, step)) and step > 0
+    return range(start, start + width * step, step) if is_known else None
 
 
 def find(gemm: Node) -> Stacked | None:
-    """None unless there are several parts, and each column lies in one."""
-    n = nodes.value(gemm).shape[-1]
+    """For a dense GEMM, whose parts are runs of columns."""
     if gemm.target not in nodes.DENSE_GEMMS or nodes.value(gemm).dim() != 2:
         return None
-    if quantized.is_quantized(gemm):
+    if quantized.is_quantized(gemm) or (biased := _biased(gemm)) is None:
         return None
-    if not isinstance(n, int) or (biased := _biased(gemm)) is None:
+    found = cut_up(gemm, *biased)
+    return found if found and found.columns[0].step == 1 else None
+
+
+def cut_up(gemm: Node, whole: Node, bias: Node | None = None) -> Stacked | None:
+    """None unless `whole` is cut into several runs of columns, or into the even and the odd."""
+    if not isinstance(n := nodes.value(gemm).shape[-1], int):
         return None
-    views = [biased[0]]
+    views = [whole]
     splits: list[Node] = []
     parts: dict[Node, tuple[range, Node]] = {}
     for view in views:
@@ -79,9 +85,10 @@ def find(gemm: Node) -> Stacked | None:
                 if not (columns := _columns(part, view)):
                     return None
                 parts[part] = (columns, view)
-    found = Stacked(gemm, biased[1], (*views, *splits), parts)
+    found = Stacked(gemm, bias, (*views, *splits), parts)
     starts, stops = [x.start for x in found.columns], [x.stop for x in found.columns]
-    if len(starts) < 2 or [*starts, n] != [0, *stops]:
+    are_runs = [*starts, n] == [0, *stops] and all(x.step == 1 for x in found.columns)
+    if len(starts) < 2 or not (are_runs or found.columns == [range(0, n, 2), range(1, n, 2)]):
         return None
     return found if effects.are_together([gemm, *views, *parts]) else None
 
@@ -92,12 +99,13 @@ class Unstacked(TemporaryEdit):
     def __init__(self, stacked: Stacked) -> None:
         super().__init__(stacked.gemm)
         self._stacked = stacked
-        self.replaced = (stacked.gemm, stacked.chain[0])
+        self.replaced: tuple[Node, ...] = (stacked.gemm, stacked.chain[0])
 
     def edit(self) -> list[Node]:
         """Gives the GEMMs, in the order of their columns."""
         stacked, whole = self._stacked, self._stacked.chain[0]
-        products = {columns: self._product(columns) for columns in stacked.columns}
+        gemms, parts = zip(*map(self._product, stacked.columns), strict=True)
+        products = dict(zip(stacked.columns, parts, strict=True))
         for node, (columns, parent) in stacked.parts.items():
             part = products[columns]
             if parent is not whole:
@@ -107,11 +115,10 @@ class Unstacked(TemporaryEdit):
         self.detach(*stacked.parts, *reversed(stacked.chain))
         if whole.users:
             self.redirect(whole, self.add(whole, aten.cat.default, [*products.values()], -1))
-        self.detach(whole, stacked.gemm)
-        gemms = [x if nodes.is_gemm(x) else x.all_input_nodes[0] for x in products.values()]
+        self.detach(*sorted(self.replaced, reverse=True))
         for each, columns in zip(gemms, products, strict=True):
             each.meta[norms.LEFT_TO] = self._norm(each, columns)
-        return gemms
+        return list(gemms)
 
     def _cut(self, before: Node, whole: Node | None, columns: range) -> Node | None:
         return whole and self.add(before, aten.slice.Tensor, whole, -1, columns.start, columns.stop)
@@ -122,12 +129,12 @@ class Unstacked(TemporaryEdit):
         weight_sums, shift = (self._cut(part, x, columns) for x in (norm.weight_sums, norm.shift))
         return replace(norm, weight_sums=weight_sums, shift=shift)
 
-    def _product(self, columns: range) -> Node:
-        """addmm rounds once, and a product with its bias added afterwards twice."""
+    def _product(self, columns: range) -> tuple[Node, Node]:
+        """A part's GEMM, and the part. addmm rounds once, and a later addition twice."""
         gemm, whole = self._stacked.gemm, self._stacked.chain[0]
         a, b = nodes.operands(gemm)
         weight, bias = (self._cut(whole, x, columns) for x in (b, self._stacked.bias))
         if bias and whole is gemm:
-            return self.add(whole, aten.addmm.default, bias, a, weight)
+            return (result := self.add(whole, aten.addmm.default, bias, a, weight)), result
         result = self.add(whole, aten.mm.default, a, weight)
-        return self.add(whole, aten.add.Tensor, result, bias) if bias else result
+        return result, self.add(whole, aten.add.Tensor, result, bias) if bias else result

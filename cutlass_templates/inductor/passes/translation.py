@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from cutlass_templates.codegen import torch_ops
 from cutlass_templates.compat import config
-from cutlass_templates.errors import CantImplementError
+from cutlass_templates.errors import CantImplementError, require
 from cutlass_templates.inductor.graph import (
     broadcast,
     effects,
@@ -21,6 +21,7 @@ from cutlass_templates.inductor.graph import (
     products,
     reductions,
     rounding,
+    routing,
     shapes,
 )
 from cutlass_templates.runtime.tensors import is_fp8
@@ -48,6 +49,8 @@ class Rules:
     emulates_casts: bool
     #: Whether an input may have one row for each run of rows.
     takes_runs: bool = False
+    #: Whether a grouped GEMM may write the rows past its last group, and so clean them.
+    fills: bool = False
     #: The 16-bit members that are stored in fp32.
     wide: frozenset[Node] = frozenset()
     #: The members that are not stored for their other readers, as Inductor computes them again.
@@ -79,7 +82,11 @@ class Translation:
             nodes.touches_fp64(gemms[0]), config.eager_numerics.division_rounding
         )
         self.sources: dict[str, broadcast.Source] = {}
-        self._gemms = gemms
+        #: The nodes that spread a table's rows over their groups. The kernel reads the table.
+        self.lookups: list[Node] = []
+        #: Whether an input may mask the rows past the last group.
+        self.may_mask = False
+        self._gemms, self._fills = gemms, rules.fills
         self._members = set(members)
         self._absorb = absorb
         self._emulates, self._takes_runs = rules.emulates_casts, rules.takes_runs
@@ -221,7 +228,8 @@ class Translation:
             assert isinstance(norm.eps, float)
             self.builder.norm = Norm("gain" if norm.gain else None, norm.offset, norm.eps)
         for scale in product.scales:
-            result = self.builder.op("mul", result, self._input(scale, self._result))
+            own = self._input(scale, self._result) if isinstance(scale, Node) else self._read(scale)
+            result = self.builder.op("mul", result, own)
         if product.bias is None or product.beta == 0:  # even a NaN in the bias is then ignored
             return result
         bias = self._operand(product.bias, self._result, 0)
@@ -266,13 +274,20 @@ class Translation:
     def _input(self, node: Node, seen: Sequence[Any]) -> Operand:
         if (source := broadcast.classify(node, seen, self._result, self._takes_runs)) is None:
             raise CantImplementError(f"{node} is neither a scalar, a vector nor a whole matrix")
-        if "m" in source.kind and nodes.op_name(self._gemms[0]) == "_grouped_mm":
-            raise CantImplementError(f"{node} may mask the rows past the last group, which we skip")
+        if "m" in source.kind and nodes.has_row_groups(self._gemms[0]):
+            require(self._fills, f"{node} may mask the rows past the last group, which we skip")
+            if table := routing.table_by_group(node, self._gemms[0]):
+                self.lookups.append(node)
+                return self._read(products.by_group(table))
+            self.may_mask = True
         source = source if self._rounds else _unrounded(source)
         base = nodes.without_views(source.node)
         is_16_bit = nodes.value(source.node).dtype in rounding.NARROW
         if is_16_bit and nodes.is_elementwise(base) and not rounding.is_stored(base):
             self._check_rounding(None, base)  # the baseline would compute it in place
+        return self._read(source)
+
+    def _read(self, source: broadcast.Source) -> Operand:
         known = (name for name, each in self.sources.items() if each == source)
         name = next(known, f"x{len(self.sources)}")
         self.sources[name] = source

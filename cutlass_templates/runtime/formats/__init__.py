@@ -4,6 +4,7 @@ from cutlass_templates.errors import CantImplementError
 from cutlass_templates.runtime.formats.block_scaled import BlockScaledOperands
 from cutlass_templates.runtime.formats.dense import Operands
 from cutlass_templates.runtime.formats.grouped import GroupedOperands
+from cutlass_templates.runtime.formats.grouped_along_k import AlongKOperands
 from cutlass_templates.runtime.formats.normed import NormedOperands
 from cutlass_templates.runtime.formats.quantized import QuantizedOperands
 from cutlass_templates.runtime.formats.summed import SummedOperands
@@ -13,6 +14,7 @@ from cutlass_templates.spec.formats import (
     Dense,
     Format,
     Grouped,
+    GroupedAlongK,
     Normed,
     Summed,
     TwoFour,
@@ -27,6 +29,7 @@ _CLASSES: dict[type[Format], type[Operands]] = {
     TwoFour: TwoFourOperands,
     BlockScaled: BlockScaledOperands,
     Grouped: GroupedOperands,
+    GroupedAlongK: AlongKOperands,
     Normed: NormedOperands,
     Quantized: QuantizedOperands,
     Summed: SummedOperands,

@@ -33,6 +33,8 @@ class Folded(NamedTuple):
 class Operands:
     #: Whether the baseline's call can take anything over from the epilogue.
     baseline_folds: ClassVar[bool] = True
+    #: Which of a graph's inputs has M, and in which dimension.
+    rows_at = (0, -2)
 
     def __init__(self, problem: GemmProblem) -> None:
         self.problem = problem
@@ -76,6 +78,10 @@ class Operands:
         if all(argument.dims):
             return (sizes["batch"], rows, cols) if self.has_batch(argument) else (rows, cols)
         return (rows, 1) if argument.dims[0] else (cols,) if argument.dims[1] else ()
+
+    def as_drawn(self, inputs: list[Any]) -> list[Any]:
+        """Inputs that were drawn one by one, made to agree."""
+        return inputs
 
     def draw_extra(self, argument: Argument, generator: torch.Generator, exact: bool) -> Any:
         """A value for one of the format's `extras`. With `exact`, sums must stay exact in fp32."""
@@ -129,6 +135,14 @@ class Operands:
     def extras_of(self, product: int, extras: Sequence[Any]) -> Sequence[Any]:
         """Those that `baseline` needs for one product of a gated pair."""
         return extras
+
+    def epilogue_input(self, value: Any, rows: int, extras: Sequence[Any]) -> Any:
+        """As it broadcasts against the baseline's product."""
+        return value
+
+    def graph_shape(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        """That of the product, from the inputs as a graph holds them."""
+        return (*inputs[0].shape[:-1], self.columns(inputs[1]))
 
     def columns(self, b: torch.Tensor) -> Any:
         """N, from B as a graph holds it."""

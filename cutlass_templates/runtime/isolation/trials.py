@@ -76,32 +76,33 @@ def expecting(index: int | None) -> Iterator[None]:
         yield
 
 
-def _even_offsets(binding: Binding) -> bytes:
+def _even_offsets(binding: Binding, axis: str = "m") -> bytes:
     """Empty for offsets that lie far apart. The filler then gives the first group every row."""
     if binding.views["offsets"].span > _MAX_OFFSETS_SPAN:
         return b""
-    groups, rows = binding.sizes["batch"], binding.sizes["m"]
+    groups, rows = binding.sizes["batch"], binding.sizes[axis]
     stride = binding.views["offsets"].strides[0]
     ends = (rows * (group + 1) // groups for group in range(groups))
     return array.array("i", [end for end in ends for _ in range(max(1, stride))]).tobytes()
 
 
 def _stand_in(
-    argument: Argument, binding: Binding, value: Any, least_bytes: int
+    problem: GemmProblem, argument: Argument, binding: Binding, value: Any, least_bytes: int
 ) -> worker.Buffer | float:
     if argument.dtype is None:
         return float(value)
     size_bytes = binding.views[argument.field].span * argument.dtype.size_bytes
+    axis = "m" if problem.format.has_row_groups else "k"
     return worker.Buffer(
         max(least_bytes, value._packed.numel() if isinstance(value, PackedWeight) else size_bytes),
         value.data_ptr() % worker.BLOCK_BYTES,
         argument.role == "output",
-        _even_offsets(binding) if argument.role == "offsets" else b"",
+        _even_offsets(binding, axis) if argument.role == "offsets" else b"",
     )
 
 
 def _limit_s(problem: GemmProblem, bindings: Sequence[Binding]) -> float:
-    names = ("m", "n") if problem.format.has_row_groups else ("batch", "m", "n")
+    names = ("m", "n") if problem.grouped else ("batch", "m", "n")
     multiply_adds = sum(
         math.prod(each.sizes[name] for name in (*names, depth))
         for each in bindings
@@ -131,7 +132,7 @@ def run(
     pairs = zip(packing.slots(problem, len(bindings)), values, strict=True)
     least_bytes = _TMA_WINDOW_BYTES if geometry is None or layout.maps else 0
     stand_ins = [
-        _stand_in(x.argument, bindings[x.member], value, least_bytes) for x, value in pairs
+        _stand_in(problem, x.argument, bindings[x.member], value, least_bytes) for x, value in pairs
     ]
     sm_count = driver.describe(index).sm_count
     trial = worker.Trial(job.name + entry, binary.cubin, layout, geometry, sm_count, stand_ins)

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "ct/inputs.cuh"
+#include "ct/interleaved.cuh"
 #include "ct/mainloop.cuh"
 #include "ct/math.cuh"
 #include "ct/outputs.cuh"
@@ -77,6 +78,7 @@ struct Epilogue {
       } else {
         Fragment<G> sums[G::kProducts];
         select<0, kChunks>(acc, chunk, sums);
+        if constexpr (G::kInterleaved) separate_products<G>(sums, at.lane);
         compute(chunk, sums, results);
       }
       if (kFlushesLate && chunk > 0) flush(chunk - 1);
@@ -166,7 +168,9 @@ struct Epilogue {
       for (int product = 0; product < G::kProducts; ++product) {
 #pragma unroll
         for (int i = 0; i < Fragment<G>::kSize; ++i) {
-          sums[product][i] = acc.to_float(acc.at(product, Place<G>::row_block(First), Place<G>::col_in_tile(First) / 2 + i));
+          const int block = Place<G>::row_block(First), col = Place<G>::col_in_tile(First);
+          sums[product][i] = acc.to_float(
+              G::kInterleaved ? acc.at(0, block, col + product * Fragment<G>::kSize + i) : acc.at(product, block, col / 2 + i));
         }
       }
       if constexpr (!G::kUnrollChunks) asm volatile("");  // keeps the branches from becoming selects

@@ -8,6 +8,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "ct/epilogue.cuh"
+#include "ct/gather_producer.cuh"
 #include "ct/producer.cuh"
 #include "ct/scales.cuh"
 #include "ct/split_k.cuh"
@@ -18,7 +19,8 @@ namespace ct {
 template <class G, class Fusion>
 __device__ __forceinline__ void consume(const typename G::Params* members, Storage<G>& smem, int warp, int lane) {
   Scheduler<G> scheduler{members};
-  const uint32_t k_blocks = scheduler.k_blocks();
+  constexpr bool kDepthVaries = Scheduler<G>::kDepthVaries;
+  uint32_t k_blocks = scheduler.k_blocks();
   const uint32_t step = scheduler.unit_step();
   const int group = warp / kGroupWarps;
   const int first_row = G::kPingPong ? 0 : group * G::kRowBlocks * 64;
@@ -27,6 +29,11 @@ __device__ __forceinline__ void consume(const typename G::Params* members, Stora
   Epilogue<G, Fusion> epilogue(members, smem, warp, lane, first_row);
   uint32_t unit = scheduler.first_unit();
   if (G::kPingPong && group == 1) {
+    if constexpr (kDepthVaries) {
+      wait_for_previous_kernel();
+      scheduler.seek(unit);
+      k_blocks = scheduler.k_blocks();
+    }
     unit += step;
     mainloop.cursor.skip(k_blocks);
   }
@@ -37,6 +44,7 @@ __device__ __forceinline__ void consume(const typename G::Params* members, Stora
   for (; scheduler.seek(unit); unit += (G::kPingPong ? 2 : 1) * step) {
     Accumulators<G> acc;
     const Tile tile = scheduler.tile(unit);
+    if constexpr (kDepthVaries) k_blocks = scheduler.k_blocks();
     epilogue.begin(tile);
     const bool is_followed = G::kPingPong && scheduler.seek(unit + step);
     // Taking turns also keeps a group from running a lap ahead in the ring.
@@ -49,7 +57,7 @@ __device__ __forceinline__ void consume(const typename G::Params* members, Stora
     } else {
       mainloop.run(acc, k_blocks, tile.end - tile.row, pass_turn);
     }
-    if constexpr (G::kPingPong) mainloop.cursor.skip(k_blocks);
+    if constexpr (G::kPingPong) mainloop.cursor.skip(kDepthVaries ? scheduler.k_blocks() : k_blocks);
 
     if constexpr (G::kSplitK > 1) {
       reduce_and_finish(acc, epilogue, smem);
@@ -76,9 +84,15 @@ __device__ __forceinline__ void gemm(const typename G::Params* members) {
   // All that comes before the first load adds to the kernel's time, so the warps share it out.
   Tile first_tile = {};
   if (warp < kProducerWarp && cute::elect_one_sync()) {
-    if (warp == kProducerWarp - 1) G::kPairs > 1 ? prefetch_sum_maps<G>(members) : prefetch_operand_maps<G>(members);
+    if (warp == kProducerWarp - 1) {
+      if constexpr (G::kPairs > 1) {
+        prefetch_sum_maps<G>(members);
+      } else {
+        prefetch_operand_maps<G>(members);
+      }
+    }
     smem.init_barriers(warp, Fusion::kStagedBytes > 0);
-  } else if (warp == kProducerWarp && !G::kGrouped) {
+  } else if (warp == kProducerWarp && !Scheduler<G>::kHasOffsets) {
     first_tile = Scheduler<G>{members}.tile(Scheduler<G>::first_unit());
   }
   // The barriers exist before any thread, here or in the other CTA, touches them.
@@ -90,7 +104,9 @@ __device__ __forceinline__ void gemm(const typename G::Params* members) {
 
   if (warp >= kProducerWarp) {
     if constexpr (G::kConsumerRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<G::kProducerRegisters>();
-    if (warp == kProducerWarp && cute::elect_one_sync()) {
+    if constexpr (G::kGathers) {
+      produce_gathered<G>(members, smem, threadIdx.x % kGroupThreads);
+    } else if (warp == kProducerWarp && cute::elect_one_sync()) {
       if constexpr (G::kPairs > 1) {
         produce_sum<G>(members, smem, first_tile);
       } else {

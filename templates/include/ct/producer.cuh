@@ -33,11 +33,17 @@ struct RowsOfA {
   }
 };
 
+// That of the right operand, whose columns may alternate between the two products.
+template <class G>
+__device__ __forceinline__ int first_column(const Tile& tile) {
+  return G::kInterleaved ? 2 * tile.col : tile.col;
+}
+
 template <class G>
 __device__ __forceinline__ void prefetch_operand_maps(const typename G::Params* members) {
 #pragma unroll
   for (int member = 0; member < G::kMembers; ++member) {
-    G::Lhs::prefetch_maps(&members[member].lhs0);
+    if constexpr (!G::kGathers) G::Lhs::prefetch_maps(&members[member].lhs0);
     G::Rhs::prefetch_maps(&members[member].rhs0);
     if constexpr (kHasEdgeMap<typename G::Params>) cute::prefetch_tma_descriptor(&members[member].a_edge);
   }
@@ -58,8 +64,8 @@ __device__ __forceinline__ void wait_for_sharers(Storage<G>& smem, RingCursor<G:
 template <class G>
 __device__ __forceinline__ void produce(const typename G::Params* members, Storage<G>& smem, Tile tile) {
   Scheduler<G> scheduler{members};
-  const uint32_t k_blocks = scheduler.k_blocks();
-  const int first_k = scheduler.first_k();
+  uint32_t k_blocks = scheduler.k_blocks();
+  int first_k = scheduler.first_k();
   const int rank = scheduler.rank();
   uint32_t unit = scheduler.first_unit();
 
@@ -71,18 +77,19 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
     const bool is_streamed = G::kSwapped && params->cols <= G::kTileN && params->batches == 1;
     return [&, params, a, is_streamed](bool is_lhs, uint32_t block, uint32_t stage) {
       const int k = first_k + block * G::kTileK;
+      const int layer = G::kGroupsK ? scheduler.begin : tile.batch;
       if (is_lhs != G::kSwapped && a < 0) return;
       if (is_lhs) {
-        G::Lhs::load(&params->lhs0 + (G::kSwapped ? 0 : a), smem.full[stage], smem.lhs(stage), tile.batch, tile.row, k, rank,
+        G::Lhs::load(&params->lhs0 + (G::kSwapped ? 0 : a), smem.full[stage], smem.lhs(stage), layer, tile.row, k, rank,
                      is_streamed ? kEvictFirst : kEvictNormal);
       } else {
-        G::Rhs::load(&params->rhs0 + (G::kSwapped ? a : 0), smem.full[stage], smem.rhs(stage), tile.batch, tile.col, k, rank);
+        G::Rhs::load(&params->rhs0 + (G::kSwapped ? a : 0), smem.full[stage], smem.rhs(stage), layer, first_column<G>(tile), k, rank);
       }
     };
   };
 
   // With `early_b`, no kernel that may still be running writes B. So the ring fills with it meanwhile.
-  uint32_t early = !G::kGrouped && members->early_b ? ::min(k_blocks, uint32_t{G::kStages}) : 0;
+  uint32_t early = !scheduler.kHasOffsets && members->early_b ? ::min(k_blocks, uint32_t{G::kStages}) : 0;
 #pragma unroll 1
   for (uint32_t block = 0; block < early; ++block) {
     smem.full[block].expect_bytes(rows_of_a().stage_bytes);
@@ -92,7 +99,7 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
   let_next_kernel_start();
 #pragma unroll 1
   for (uint32_t block = 0; block < early; ++block) loader(rows_of_a().map)(!G::kSwapped, block, block);
-  if constexpr (G::kGrouped) {
+  if constexpr (Scheduler<G>::kHasOffsets) {
     // The grid is sized for the most units that any offsets could give.
     if (!scheduler.seek(unit)) return;
     tile = scheduler.tile(unit);
@@ -101,6 +108,7 @@ __device__ __forceinline__ void produce(const typename G::Params* members, Stora
   RingCursor<G::kStages> cursor;
   cursor.skip(early);
   while (true) {
+    if constexpr (Scheduler<G>::kDepthVaries) k_blocks = scheduler.k_blocks(), first_k = scheduler.first_k();
 #pragma unroll 1
     for (uint32_t block = early; block < k_blocks; ++block, cursor.step()) {
       smem.empty[cursor.stage].wait(cursor.phase ^ 1);

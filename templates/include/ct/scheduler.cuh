@@ -18,20 +18,23 @@ struct Tile {
 // one tile for each of the CTAs that share an operand. Under split-K several CTAs sum each tile,
 // and the unit's team may be more than one cluster.
 // Siblings lie side by side in one grid of units, and each starts on a whole unit. Groups follow
-// one another as batches do, but their sizes are in device memory.
+// one another as batches do, but their sizes are in device memory. They cut either M or K. With
+// `kFills`, the rows past the last are one more group, whose product is 0.
 template <class G>
 struct Scheduler {
   static constexpr uint32_t kUnitRows = G::kTileM * G::kClusterM;
   static constexpr uint32_t kUnitCols = G::kTileN * G::kClusterN;
   static constexpr uint32_t kTeamSize = G::kSharers * G::kSplitK;
+  static constexpr bool kHasOffsets = G::kGrouped || G::kGroupsK;
+  static constexpr bool kDepthVaries = G::kFills || G::kGroupsK;
 
   const typename G::Params* members;
-  // The group that `seek` has reached: its span along M, and its span of units.
+  // The group that `seek` has reached: its span along M or K, and its span of units.
   int group = -1;
   int begin = 0;
   int end = 0;
   uint32_t units_before = 0;
-  uint32_t units_seen = G::kGrouped ? 0 : units_down() * units_across() * members->batches;
+  uint32_t units_seen = kHasOffsets ? 0 : units_down() * units_across() * members->batches;
 
   __device__ static uint32_t rank() { return blockIdx.x % G::kClusterSize; }
   __device__ static uint32_t sharer() { return blockIdx.x % G::kSharers; }
@@ -60,13 +63,17 @@ struct Scheduler {
   __device__ uint32_t units_down() const { return G::kJoinRows ? units_joined() : down_in(0); }
   __device__ uint32_t units_across() const { return G::kJoinRows ? across_in(0) : units_joined(); }
 
+  __device__ bool is_past_groups() const { return G::kFills && group == members->batches; }
+
   // Whether there is such a unit. The units that are sought never fall.
   __device__ bool seek(uint32_t unit) {
-    if constexpr (G::kGrouped) {
-      while (unit >= units_seen && group + 1 < members->batches) {
+    if constexpr (kHasOffsets) {
+      while (unit >= units_seen && group + 1 < members->batches + G::kFills) {
         // Offsets that fall, or lie outside A, cannot lead a tile out of bounds.
+        const int limit = G::kGroupsK ? members->depth : G::kSwapped ? members->cols : members->rows;
+        ++group;
         begin = end;
-        end = ::max(begin, ::min(members->offsets(++group, 0, 0), G::kSwapped ? members->cols : members->rows));
+        end = is_past_groups() ? limit : ::max(begin, ::min(members->offsets(group, 0, 0), limit));
         units_before = units_seen;
         units_seen += units_down() * units_across();
       }
@@ -81,7 +88,11 @@ struct Scheduler {
     return ((&members->depth)[pair] + kSpan - 1) / kSpan;
   }
 
+  // Where the depth varies, these are of the unit that was last sought. A product of nothing takes
+  // one block from before the start of K, which loads as zeros.
   __device__ uint32_t k_blocks() const {
+    if (is_past_groups()) return 1;
+    if (G::kGroupsK) return ::max(1, (end - begin + G::kTileK - 1) / G::kTileK);
     uint32_t total = k_blocks_of(0);
     if constexpr (G::kPairs > 1) {
 #pragma unroll
@@ -90,7 +101,12 @@ struct Scheduler {
     return total;
   }
 
-  __device__ int first_k() const { return G::kSplitK > 1 ? split() * k_blocks() * G::kTileK : 0; }
+  __device__ int first_k() const {
+    if (is_past_groups()) return -G::kTileK;
+    // TMA cannot clip at a group's end. Its map starts where the group does, and the blocks end with it.
+    if (G::kGroupsK) return end - begin - static_cast<int>(k_blocks()) * G::kTileK;
+    return G::kSplitK > 1 ? split() * k_blocks() * G::kTileK : 0;
+  }
 
   // The tile of the unit that was last sought.
   // Units are walked in bands `swizzle` wide, so that one wave's tiles form a near-square block
@@ -99,8 +115,8 @@ struct Scheduler {
     const auto& params = members[0];
     const uint32_t banded = params.band_cols ? units_across() : units_down();
     const uint32_t swept = params.band_cols ? units_down() : units_across();
-    const uint32_t batch = G::kGrouped ? group : unit / (banded * swept);
-    unit -= G::kGrouped ? units_before : batch * banded * swept;
+    const uint32_t batch = kHasOffsets ? group - is_past_groups() : unit / (banded * swept);
+    unit -= kHasOffsets ? units_before : batch * banded * swept;
 
     const uint32_t full_width = ::min(static_cast<uint32_t>(params.swizzle), banded);
     const uint32_t band = unit / (full_width * swept);
@@ -123,8 +139,9 @@ struct Scheduler {
     }
     const uint32_t row = down * kUnitRows + (G::kClusterM > 1 ? sharer() * G::kTileM : 0);
     const uint32_t col = across * kUnitCols + (G::kClusterN > 1 ? sharer() * G::kTileN : 0);
-    return {member, static_cast<int>(batch), static_cast<int>(row) + (G::kSwapped ? 0 : begin),
-            static_cast<int>(col) + (G::kSwapped ? begin : 0), end};
+    const int first = G::kGrouped ? begin : 0;
+    return {member, static_cast<int>(batch), static_cast<int>(row) + (G::kSwapped ? 0 : first),
+            static_cast<int>(col) + (G::kSwapped ? first : 0), end};
   }
 };
 

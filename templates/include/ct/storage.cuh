@@ -29,7 +29,7 @@ struct Storage {
 #pragma unroll
     for (int first = 0; first < G::kStages; first += kConsumerWarps) {
       if (first + warp < G::kStages) {
-        full[first + warp].init(1 + G::kScaled * kWarpThreads);
+        full[first + warp].init(1 + G::kScaled * kWarpThreads + G::kGathers * kGroupThreads);
         empty[first + warp].init(kReaders);
       }
     }

@@ -1,0 +1,231 @@
+"""Mixture-of-experts layers, and the forms of `ct.grouped_gemm` that serve them."""
+
+import pytest
+import torch
+from torch._inductor.utils import run_and_get_code
+
+import cutlass_templates as ct
+from cutlass_templates.bench.reference import Reference
+from cutlass_templates.inductor import survey
+from cutlass_templates.inductor.lowering import eager
+from cutlass_templates.inductor.passes import dispatch_combine, fusion
+from cutlass_templates.inductor.task import Task
+from cutlass_templates.runtime import packing
+from cutlass_templates.spec.formats import GROUPINGS
+from cutlass_templates.workload import row
+from tests import expert_models as models
+from tests.host.stand_in import ints, rewritten
+
+CPU = torch.device("cpu")
+OFFSETS = torch.tensor([5, 5, 30], dtype=torch.int32)
+
+
+def forms(gpu):
+    """Of each launch: its grouping, how many products it has, and its inputs' dimensions."""
+    return [
+        (
+            "-".join(each._grouping),
+            len(each.graph.products),
+            sorted(x.kind for x in each.graph.inputs if x.kind),
+        )
+        for each in gpu.problems
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted"),
+    [
+        ("stacked", [("gathered", 2, []), ("", 1, [])]),
+        ("stacked along n", [("gathered", 2, ["n", "n"]), ("", 1, ["n"])]),
+        ("interleaved", [("gathered-interleaved", 2, ["n", "n"]), ("", 1, ["n"])]),
+        ("interleaved rows", [("gathered", 2, []), ("", 1, [])]),
+        ("expert parallel", [("filled", 2, ["m"]), ("", 1, [])]),
+        ("scattered", [("gathered", 2, []), ("", 1, [])]),
+    ],
+)
+def test_a_layer_is_two_launches_for_any_routing(gpu, name, wanted):
+    compiled = torch.compile(models.MODELS[name][0], backend="cutlass")
+    for routing in models.ROUTINGS:
+        gpu.launches.clear()
+        models.assert_right(name, compiled, models.inputs_of(name, 50, routing), False)
+        assert forms(gpu) == wanted
+
+
+@pytest.mark.parametrize("name", ["stacked", "interleaved", "expert parallel", "scattered"])
+def test_every_product_of_a_training_step_is_ours(gpu, name):
+    compiled = torch.compile(models.MODELS[name][0], backend="cutlass")
+    for routing in models.ROUTINGS:
+        gpu.launches.clear()
+        models.assert_right(name, compiled, models.inputs_of(name, 50, routing), True)
+    assert all(each.kernel for each in ct.report())
+    assert [x[0] for x in forms(gpu)].count("k") == 2 + (name == "scattered")
+    if name == "stacked":
+        assert forms(gpu)[0][1] == 2 and ("filled", 1, ["m,n", "m,n"]) in forms(gpu)
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_one_graph_serves_any_number_of_tokens(gpu, is_training):
+    compiled = torch.compile(models.MODELS["stacked"][0], backend="cutlass")
+    for tokens in (50, 7, 300):
+        inputs = models.inputs_of("stacked", tokens)
+        for each in inputs[:2]:
+            torch._dynamo.mark_dynamic(each, 0)
+        models.assert_right("stacked", compiled, inputs, is_training)
+    assert len(gpu.launches) == 3 * (6 if is_training else 2)
+
+
+def test_a_checkpointed_layer_has_the_same_gradients(gpu):
+    def layer(*inputs):
+        function = models.MODELS["stacked"][0]
+        return torch.utils.checkpoint.checkpoint(function, *inputs, use_reentrant=False)
+
+    compiled = torch.compile(layer, backend="cutlass")
+    models.assert_right("stacked", compiled, models.inputs_of("stacked", 50), True)
+    assert len(gpu.launches) == 8
+
+
+def test_both_sides_of_each_comparison_compute_the_same(gpu):
+    for name in ("interleaved rows", "scattered"):
+        inputs = models.inputs_of(name, 50)
+        torch.compile(models.MODELS[name][0], backend="cutlass")(*inputs)
+    assert sum("index" in x.text or "gather" in x.text for x in gpu.subgraphs) == 2
+    for each in gpu.subgraphs:
+        gpu.assert_sides_agree(each)
+
+
+def test_a_decode_step_copies_no_weight(gpu):
+    compiled = torch.compile(models.decoded, backend="cutlass")
+    inputs = models.inputs_of("decoded", 3)
+    _, (code,) = run_and_get_code(compiled, *inputs)
+    assert "extern_kernels" not in code.partition("def call(")[2]
+    models.assert_right("decoded", compiled, inputs, False)
+
+
+def test_fp8_experts_take_their_scales_and_their_gate(gpu):
+    inputs, wanted = models.fp8_case()
+    module = survey.trace(models.fp8_layer, *inputs)
+    fusion.fuse(module.graph)
+    module.recompile()
+    assert torch.equal(module(*inputs), wanted)
+    assert forms(gpu) == [("", 2, ["m", "n", "n"])]
+
+
+def simplified(function, *inputs):
+    module = survey.trace(function, *inputs)
+    dispatch_combine.simplify(module.graph)
+    module.graph.lint()
+    module.recompile()
+    torch.testing.assert_close(module(*inputs), function(*inputs))
+    return [str(node.target) for node in module.graph.nodes]
+
+
+@pytest.mark.parametrize(
+    ("test", "is_dropped"),
+    [
+        (lambda ids: ids >= 3, True),
+        (lambda ids: ids > 2, True),
+        (lambda ids: ids == -1, True),
+        (lambda ids: ids < 0, True),
+        (lambda ids: ids >= 2, False),
+        (lambda ids: ids > 1, False),
+        (lambda ids: ids == 2, False),
+        (lambda ids: ids < 1, False),
+        (lambda ids: ids + 1 >= 3, False),
+    ],
+)
+def test_only_a_mask_that_no_id_can_meet_is_dropped(test, is_dropped):
+    def function(a, b, offsets, logits):
+        ids = logits.topk(2).indices.flatten().sort().values
+        return torch._grouped_mm(a, b, offsets).masked_fill(test(ids)[:, None], 0) + 1
+
+    found = simplified(function, ints(30, 32), ints(3, 32, 16), OFFSETS, torch.randn(15, 3))
+    assert ("aten.where.self" not in found) == is_dropped
+
+
+@pytest.mark.parametrize(
+    ("tokens", "rows", "is_gathered"),
+    [
+        (lambda ids: ids.argsort() // 2, 15, True),
+        (lambda ids: ids.argsort().argsort(), 30, True),
+        (lambda ids: ids.argsort() // 2, 16, False),
+        (lambda ids: ids.argsort() // 4, 8, False),
+        (lambda ids: ids.sort().values // 2, 15, False),
+        (lambda ids: ids.view(2, 15).argsort().flatten(), 30, False),
+    ],
+)
+def test_a_scatter_is_a_gather_only_if_each_row_gets_its_share(tokens, rows, is_gathered):
+    def function(a, b, offsets, ids):
+        y = torch._grouped_mm(a, b, offsets)
+        return y.new_zeros(rows, 16).index_put([tokens(ids)], y, accumulate=True)
+
+    found = simplified(function, ints(30, 32), ints(3, 32, 16), OFFSETS, torch.randint(9, (30,)))
+    assert ("aten._unsafe_index.Tensor" in found) == is_gathered
+
+
+@pytest.mark.parametrize("ids", [lambda x: x.flip(0), lambda x: x.clamp(max=1)])
+def test_a_lookup_by_other_ids_is_no_bias_for_each_group(gpu, ids):
+    def function(a, b, bias, logits):
+        own = logits.topk(2).indices.flatten().sort().values
+        return torch._grouped_mm(a, b, models.counted(own)) + bias[ids(own)]
+
+    experts = models.EXPERTS
+    rewritten(function, ints(30, 32), ints(experts, 32, 16), ints(experts, 16), torch.randn(15, 6))
+    assert forms(gpu) == [("filled", 1, ["m,n"])]
+
+
+def problem_of(words):
+    epilogue = "gate * up + x[m]" if "interleaved" in words else "acc + x[n]"
+    layout = "cr" if words == ("k",) else "rr"
+    fields = {"batch": 3, "grouped": True, "_grouping": words, "out_dtype": "fp32"}
+    return ct.GemmProblem(48, 32, 16, "bf16", layout, epilogue, **fields)
+
+
+@pytest.mark.parametrize("words", GROUPINGS, ids="-".join)
+def test_each_grouping_has_a_reference_a_fallback_and_a_row(gpu, words):
+    problem = problem_of(words)
+    reference = Reference(problem, CPU)
+    outs, theirs = reference.poisoned_outputs(), reference.poisoned_outputs()
+    Task(problem).template(CPU).generate().request._program(reference.inputs, outs)
+    assert reference.mismatch(outs) is None
+    eager.compute(Task(problem), reference.inputs, theirs)
+    torch.testing.assert_close(theirs, outs, rtol=0.02, atol=0.05)
+    outs[0][..., -1, -1] += 1
+    assert "wrong result" in reference.mismatch(outs)
+    assert row.from_fields(row.Row.of(problem).to_fields()).problem().to_json() == problem.to_json()
+
+
+def test_a_map_for_groups_along_k_starts_at_any_row(gpu):
+    problem = problem_of(("k",))
+    program = Task(problem).template(CPU).generate().request._program
+    plan = program.plan(Reference(problem, CPU).inputs, None)
+    maps = packing.layout(problem, program.launch, program.runtime_values, plan._bindings).maps
+    found = {each.source: (each.shape, each.strides_bytes) for _, _, each in maps}
+    assert (found["a"], found["b"]) == (((48, 16, 16), (96, 96)), ((32, 16, 16), (64, 64)))
+
+
+def test_grouped_gemm_gathers_tokens(direct):
+    tokens, b = ints(7, 32), ints(3, 32, 16)
+    indices = torch.tensor([-1, 7, -8, 0, 3] * 6, dtype=torch.int32)
+    rows = tokens[indices % 7] * ((indices >= -7) & (indices < 7))[:, None]
+    found = ct.grouped_gemm((tokens, indices), b, OFFSETS, "acc * rows[m]", rows=indices.float())
+    assert torch.equal(found, (torch._grouped_mm(rows, b, OFFSETS) * indices[:, None]).bfloat16())
+
+
+def test_grouped_gemm_cuts_k_where_b_is_a_matrix(direct):
+    a, b = ints(32, 24).T, ints(32, 16)
+    wanted = [a[:, :5] @ b[:5], torch.zeros(24, 16), a[:, 5:30] @ b[5:30]]
+    assert torch.equal(ct.grouped_gemm(a, b, OFFSETS), torch.stack(wanted).bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("a", "message"),
+    [
+        ((ints(7, 32),), "a pair of tokens and indices"),
+        ((ints(7, 32), torch.arange(30)), "indices is torch.int64, but must be torch.int32"),
+        ((ints(7, 32), torch.ones(15, 2).int()), "indices must have one dimension"),
+        ((ints(7, 32), [1, 2]), "indices must be a torch tensor"),
+    ],
+)
+def test_bad_indices_are_named(direct, a, message):
+    with pytest.raises(ct.InvalidInputError, match=message):
+        ct.grouped_gemm(a, ints(3, 32, 16), OFFSETS)
