@@ -119,11 +119,24 @@ def results(function, inputs, is_training):
     return [y, *torch.autograd.grad(y, inputs, seed.to(y))]
 
 
-def assert_right(name, compiled, inputs, is_training):
-    """bf16 rounds five times on the way to a gradient."""
+def errors(name, function, inputs, is_training):
+    """Of each result, from fp64."""
     expected = results(partial(in_fp64, name), [x.double() for x in inputs], is_training)
-    for found, wanted in zip(results(compiled, inputs, is_training), expected, strict=True):
-        assert (found - wanted).norm() <= 0.012 * wanted.norm() + 1e-12
+    pairs = zip(results(function, inputs, is_training), expected, strict=True)
+    return [float((x - wanted).norm() / (wanted.norm() + 1e-10)) for x, wanted in pairs]
+
+
+def assert_right(name, compiled, inputs, is_training):
+    """bf16 rounds five times on the way to a gradient.
+
+    On a GPU, Inductor adds up the gradient of a bias with atomics in bf16, with us or without.
+    """
+    ours = errors(name, compiled, inputs, is_training)
+    limits = [0.012] * len(ours)
+    if is_training and inputs[0].is_cuda and inputs[-1].dim() == 2:
+        theirs = errors(name, torch.compile(MODELS[name][0], dynamic=False), inputs, True)
+        limits[-2:] = (1.5 * each for each in theirs[-2:])
+    assert all(x <= limit for x, limit in zip(ours, limits, strict=True)), (ours, limits)
 
 
 def fp8_layer(a, b, a_scale, b_scale, offsets):

@@ -7,6 +7,7 @@ from torch._inductor.utils import run_and_get_code
 import cutlass_templates as ct
 from cutlass_templates.bench.reference import Reference
 from cutlass_templates.inductor import survey
+from cutlass_templates.inductor.autotune.contenders import subgraph_inputs
 from cutlass_templates.inductor.lowering import eager
 from cutlass_templates.inductor.passes import dispatch_combine, fusion
 from cutlass_templates.inductor.task import Task
@@ -116,7 +117,7 @@ def simplified(function, *inputs):
     module.graph.lint()
     module.recompile()
     torch.testing.assert_close(module(*inputs), function(*inputs))
-    return [str(node.target) for node in module.graph.nodes]
+    return module.graph
 
 
 @pytest.mark.parametrize(
@@ -139,7 +140,7 @@ def test_only_a_mask_that_no_id_can_meet_is_dropped(test, is_dropped):
         return torch._grouped_mm(a, b, offsets).masked_fill(test(ids)[:, None], 0) + 1
 
     found = simplified(function, ints(30, 32), ints(3, 32, 16), OFFSETS, torch.randn(15, 3))
-    assert ("aten.where.self" not in found) == is_dropped
+    assert ("aten.where.self" not in str(found)) == is_dropped
 
 
 @pytest.mark.parametrize(
@@ -159,7 +160,26 @@ def test_a_scatter_is_a_gather_only_if_each_row_gets_its_share(tokens, rows, is_
         return y.new_zeros(rows, 16).index_put([tokens(ids)], y, accumulate=True)
 
     found = simplified(function, ints(30, 32), ints(3, 32, 16), OFFSETS, torch.randint(9, (30,)))
-    assert ("aten._unsafe_index.Tensor" in found) == is_gathered
+    assert ("aten._unsafe_index.Tensor" in str(found)) == is_gathered
+
+
+@pytest.mark.parametrize(("experts", "dtype"), [(256, torch.uint8), (257, torch.int16)])
+def test_ids_are_sorted_in_the_fewest_bytes_that_hold_them(experts, dtype):
+    def function(a, b, offsets, logits):
+        return torch._grouped_mm(a, b, offsets), *logits.topk(2).indices.flatten().sort(stable=True)
+
+    inputs = ints(30, 32), ints(3, 32, 16), OFFSETS, torch.randn(999, experts)
+    (sort,) = (x for x in simplified(function, *inputs).nodes if "sort" in str(x.target))
+    assert sort.args[0].meta["val"].dtype == dtype
+
+
+def test_a_gather_is_timed_on_rows_from_all_over_its_table(gpu):
+    def function(x, indices, b, offsets):
+        return torch._grouped_mm(x.view(-1, 32)[indices // 2], b, offsets)
+
+    rewritten(function, ints(3, 5, 32), torch.randperm(30), ints(3, 32, 16), OFFSETS)
+    (indices,) = (x for x in subgraph_inputs(gpu.subgraphs[0], CPU) if x.dtype == torch.int64)
+    assert 8 < len(indices.unique()) <= 15
 
 
 @pytest.mark.parametrize("ids", [lambda x: x.flip(0), lambda x: x.clamp(max=1)])

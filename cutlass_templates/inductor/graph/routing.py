@@ -4,6 +4,7 @@ import math
 import operator
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from cutlass_templates.inductor.graph import nodes, shapes
@@ -12,6 +13,7 @@ from cutlass_templates.inductor.graph.schemas import arguments
 
 #: With more bins, `histc` might round a whole number of fp32 into its neighbour's.
 _MAX_BINS = 1024
+_INTEGERS = (torch.uint8, torch.int16, torch.int32, torch.int64)
 _KEEP_VALUES = (
     "reshape",
     "view",
@@ -37,9 +39,31 @@ def _part_of(node: Node, name: str, index: int) -> Node | None:
     return call if is_part and nodes.op_name(call := node.all_input_nodes[0]) == name else None
 
 
+def _keeps_values(cast: Node) -> bool:
+    (low, high), dtype = bounds(cast.all_input_nodes[0]), nodes.value(cast).dtype
+    if dtype in _INTEGERS:
+        return bool(torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max)
+    return dtype == torch.float32 and low >= -(2**24) and high <= 2**24
+
+
+def _without_casts(ids: Node) -> Node:
+    while ids.target is nodes.CONVERT and _keeps_values(ids):
+        ids = ids.all_input_nodes[0]
+    return ids
+
+
+def narrowest(ids: Node) -> torch.dtype:
+    """The type of fewest bytes that holds an integer tensor's values."""
+    low, high = bounds(ids)
+    fitting = (x for x in _INTEGERS if torch.iinfo(x).min <= low and high <= torch.iinfo(x).max)
+    return next(fitting, nodes.value(ids).dtype)
+
+
 def bounds(ids: Node) -> tuple[float, float]:
     """The least and the greatest of an integer tensor's values."""
     ids = _source(ids)
+    if (uncast := _without_casts(ids)) is not ids:
+        return bounds(uncast)
     if top := _part_of(ids, "topk", 1):
         size = nodes.value(top.all_input_nodes[0]).shape[arguments(top)["dim"]]
         return 0, shapes.bounds(size)[1] - 1
@@ -138,9 +162,7 @@ def _counted(offsets: Node, groups: Any) -> Node | None:
         return None
     if [arguments(counts)[x] for x in ("bins", "min", "max")] != [groups, 0, groups - 1]:
         return None
-    ids = counts.all_input_nodes[0]
-    if ids.target is nodes.CONVERT and nodes.value(ids).itemsize >= 4:
-        ids = ids.all_input_nodes[0]
+    ids = _without_casts(counts.all_input_nodes[0])
     sort = _part_of(ids, "sort", 0)
     return ids if sort and not arguments(sort)["descending"] and bounds(ids)[0] >= 0 else None
 
@@ -154,4 +176,4 @@ def table_by_group(node: Node, gemm: Node) -> Node | None:
         return None
     if ids.target is aten.clamp_max.default and ids.args[1] == groups - 1:
         ids = ids.all_input_nodes[0]
-    return table if ids is _counted(arguments(gemm)["offs"], groups) else None
+    return table if _without_casts(ids) is _counted(arguments(gemm)["offs"], groups) else None

@@ -4,6 +4,7 @@ It runs while forward and backward are one graph, as only there can backward's i
 the sort that made them.
 """
 
+import operator
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -25,8 +26,9 @@ _TAGS = ("partitioner_tag", "recompute", "ac_graph_id", "seq_nr", "original_aten
 
 
 def _add(like: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+    source = like if nodes.value(like) is not None else like.all_input_nodes[0]
     with like.graph.inserting_before(like):
-        node = nodes.add_node(like.graph, like, target, *args, **kwargs)
+        node = nodes.add_node(like.graph, source, target, *args, **kwargs)
     node.meta |= {key: like.meta[key] for key in _TAGS if key in like.meta}
     return node
 
@@ -166,6 +168,23 @@ def _in_place(node: Node) -> Node | None:
     return None
 
 
+def _narrow_keys(sort: Node) -> None:
+    """A radix sort takes a pass for each byte of its keys."""
+    keys = sort.all_input_nodes[0]
+    if (dtype := routing.narrowest(keys)).itemsize >= nodes.value(keys).itemsize:
+        return
+    narrow = _add(
+        sort, sort.target, _add(sort, nodes.CONVERT, keys, dtype), *sort.args[1:], **sort.kwargs
+    )
+    for old in list(sort.users):
+        new = _add(old, operator.getitem, narrow, old.args[1])
+        if old.args[1] == 0:
+            new = _add(old, nodes.CONVERT, new, nodes.value(keys).dtype)
+        old.replace_all_uses_with(new)
+        sort.graph.erase_node(old)
+    sort.graph.erase_node(sort)
+
+
 def _replace_all(graph: Graph, simpler: Callable[[Node], Node | None]) -> None:
     for node in list(graph.nodes):
         if not node.users or nodes.value(node) is None or not (new := simpler(node)):
@@ -182,3 +201,5 @@ def simplify(graph: Graph) -> None:
     if any(node.target in nodes.GROUPED_GEMMS for node in graph.nodes):
         for simpler in (_unmasked, _gathered, _unrolled):
             _replace_all(graph, simpler)
+        for sort in [node for node in graph.nodes if nodes.op_name(node) == "sort"]:
+            _narrow_keys(sort)

@@ -51,8 +51,9 @@ class _Cut:
         if not any(map(nodes.is_reduction, readers := self._readers(products))) or columns:
             self.inside.update(readers)
         structured = (structured_inputs(x.task, x.inputs).values() for x in rewrite.calls)
-        indices = (found[1] for found in map(routing.looked_up, rewrite.subgraph) if found)
-        self._add_producers({*itertools.chain(*structured), *indices})
+        # Indices are drawn to span their table, so both must be inputs.
+        lookups = filter(None, map(routing.looked_up, rewrite.subgraph))
+        self._add_producers({*itertools.chain(*structured, *lookups)})
 
     def _can_fuse(self, node: Node) -> bool:
         return self._can_time(node) and effects.are_together([node, self._gemm])
