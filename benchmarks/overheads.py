@@ -1,9 +1,10 @@
 """Measures what we cost apart from the kernels themselves.
 
-    python benchmarks/overheads.py [nvcc] [tuning] [host] [--json FILE]
+    python benchmarks/overheads.py [nvcc] [tuning] [memory] [host] [--json FILE]
 
 nvcc    CPU-seconds to build one kernel. It needs no GPU.
 tuning  seconds to tune one GEMM, with an empty cache.
+memory  GPU memory that compiling a large GEMM takes, over that of its operands and result.
 host    microseconds of host time for a warm call, beside eager and the baseline.
 """
 
@@ -34,6 +35,7 @@ PROBLEMS = [
     ct.GemmProblem(4096, 32001, 1024),
     ct.GemmProblem(1, 5120, 2048),
 ]
+LARGE_SIZES = [(8192, 32000, 1024), (16, 128256, 4096)]
 HOST_CALLS, HOST_ROUNDS = 200, 25
 
 
@@ -66,6 +68,25 @@ def tuning() -> dict[str, float]:
 
 
 @torch.no_grad()
+def memory() -> dict[str, float]:
+    result = {}
+    for m, n, k in LARGE_SIZES:
+        x, weight = (torch.randn(rows, k, device="cuda", dtype=torch.bfloat16) for rows in (m, n))
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with (
+            tempfile.TemporaryDirectory() as cache,
+            mock.patch.dict(os.environ, CUTLASS_TEMPLATES_CACHE_DIR=cache),
+        ):
+            y = torch.compile(lambda a, w: F.linear(a, w), backend="cutlass", dynamic=False)(
+                x, weight
+            )
+        added_bytes = torch.cuda.max_memory_allocated() - before
+        result[f"{m}x{n}x{k}"] = added_bytes / (x.nbytes + weight.nbytes + y.nbytes)
+    return result
+
+
+@torch.no_grad()
 def host() -> dict[str, float]:
     """The GEMM is so small that the GPU keeps up, and the calls never wait for it."""
     x, weight = (torch.randn(m, 256, device="cuda", dtype=torch.bfloat16) for m in (16, 256))
@@ -90,7 +111,7 @@ def host() -> dict[str, float]:
     return {k: statistics.median(v) for k, v in samples.items()} | {"our launches": launches}
 
 
-PARTS = {"nvcc": nvcc, "tuning": tuning, "host": host}
+PARTS = {"nvcc": nvcc, "tuning": tuning, "memory": memory, "host": host}
 
 
 def main() -> None:

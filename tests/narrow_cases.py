@@ -1,5 +1,7 @@
 """Hopper kernels for fp8, int8, TF32 and groups that between them cover their code."""
 
+import torch
+
 import cutlass_templates as ct
 from cutlass_templates.space import sm90
 from tests.kernel_cases import config
@@ -39,3 +41,8 @@ def callers(name):
     template = ct.CuteGemmTemplate(problem(name).with_free_sizes(), "h100")
     legal = {each.config for each in sm90.candidates(template.problem, template.device)}
     return [template.generate(each) for each in CONFIGS if each in legal]
+
+
+def lowest(reference):
+    """The least that the result may be, for a problem of one matrix or of groups of rows."""
+    return torch.cat([each.low[0] for each in reference.ranges()])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from cutlass_templates.spec.signature import PAIRED_COLUMNS
 
 NUMBER = 0.75
 _STEPS = 8
+_DRAFT_VALUES = 2**25
 #: Smaller values of e4m3 are subnormal.
 _MIN_FP8_SCALE = 2.0**-4
 
@@ -62,6 +64,30 @@ def is_flag(argument: Argument) -> bool:
     return argument.dtype == DTYPES["bool"] and not any(argument.dims)
 
 
+def _draw(
+    problem: GemmProblem, position: int, generator: torch.Generator, exact: bool, to: torch.Tensor
+) -> torch.Tensor:
+    """Fills a tensor for the input at this position, a slice at a time."""
+    argument = problem.inputs[position]
+    is_operand, rows = argument.role == "operand", torch.atleast_1d(to)
+    for part in rows.split(max(1, _DRAFT_VALUES * len(rows) // max(1, rows.numel()))):
+        draft = torch.empty(part.shape, dtype=torch.float16, device=to.device)
+        if is_8_bit := is_operand and problem.dtype in (*FP8, "int8"):
+            _fill_8_bit(problem, draft, generator, exact)
+        elif is_flag(argument):
+            draft.fill_(1)  # the checker tries 0 too
+        elif not to.dtype.is_floating_point:
+            draft.random_(0, 2 if to.dtype == torch.bool else 4, generator=generator)
+        elif exact:
+            draft.random_(-_STEPS, _STEPS + 1, generator=generator).mul_(2 / _STEPS)
+        else:
+            draft.normal_(generator=generator)
+        if is_operand and position > 0 and not is_8_bit:
+            draft.mul_(2.0 ** -(int(problem.k).bit_length() // 2))
+        part.copy_(draft)
+    return to
+
+
 def make_inputs(
     problem: GemmProblem, device: torch.device, *, exact: bool = False, seed: int = 0
 ) -> list[Any]:
@@ -73,7 +99,6 @@ def make_inputs(
     if not problem.is_concrete:
         raise InvalidInputError(f"the sizes of {problem} must be numbers to run it")
     generator = torch.Generator(device).manual_seed(seed)
-    weight_scale = 2.0 ** -(int(problem.k).bit_length() // 2)
     operands = operands_of(problem)
     values: list[Any] = []
     for position, argument in enumerate(problem.inputs):
@@ -85,27 +110,15 @@ def make_inputs(
             continue
         shape, dtype = operands.shape(argument), tensors.torch_dtype(argument.dtype)
         is_operand = argument.role == "operand"
-        draft = torch.empty(shape, dtype=torch.float16, device=device)
-        if is_8_bit := is_operand and problem.dtype in (*FP8, "int8"):
-            _fill_8_bit(problem, draft, generator, exact)
-        elif is_flag(argument):
-            draft.fill_(1)  # the checker tries 0 too
-        elif not dtype.is_floating_point:
-            draft.random_(0, 2 if dtype == torch.bool else 4, generator=generator)
-        elif exact:
-            draft.random_(-_STEPS, _STEPS + 1, generator=generator).mul_(2 / _STEPS)
-        else:
-            draft.normal_(generator=generator)
-        if is_operand and position > 0 and not is_8_bit:
-            draft.mul_(weight_scale)
-        if is_operand and (packed := operands.pack(argument, draft, generator)) is not None:
+        draw = partial(_draw, problem, position, generator, exact)
+        if is_operand and (packed := operands.pack(argument, draw, generator)) is not None:
             values.append(packed)
         elif is_operand:
-            values.append(_empty_operand(problem, position, device).copy_(draft))
+            values.append(draw(_empty_operand(problem, position, device)))
         elif all(argument.dims) and problem.is_aligned:
-            values.append(tensors.empty_aligned(shape, dtype, device).copy_(draft))
+            values.append(draw(tensors.empty_aligned(shape, dtype, device)))
         else:
-            values.append(draft.to(dtype))
+            values.append(draw(torch.empty(shape, dtype=dtype, device=device)))
     return operands.as_drawn(values)
 
 

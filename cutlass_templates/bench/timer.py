@@ -218,14 +218,13 @@ def measure(
 
     with gpu_lock(), _on_capture_stream(index):
         pool = torch.cuda.graph_pool_handle()
-        result = None
         probes = {}
         for key, run in contenders.items():
             result = run(*sets[0])  # loads, tunes and allocates outside the capture
+            result_bytes = tensor_bytes(result if isinstance(result, list | tuple) else [result])
+            del result
             probes[key] = record(run, sets, len(sets), pool)
-        outputs = result if isinstance(result, list | tuple) else [result]
-        cycle_bytes = len(sets) * (tensor_bytes(sets[0]) + tensor_bytes(outputs))
-        del result, outputs
+        cycle_bytes = len(sets) * (tensor_bytes(sets[0]) + result_bytes)
 
         flush = None
         if cycle_bytes < 2 * l2_bytes:

@@ -1,11 +1,12 @@
 """Checks and times the tuner's candidates on a GPU."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
+from cutlass_templates.bench.fingerprint import fingerprint
 from cutlass_templates.bench.inputs import cut, is_flag, make_inputs, timing_sets
 from cutlass_templates.bench.neighbours import beside_captures, others_may_use_gpu
 from cutlass_templates.bench.reference import SLACK, WIDE_SLACK, Reference
@@ -45,7 +46,7 @@ def _with_flags_off(problem: GemmProblem, device: torch.device) -> list[Any]:
 
 
 class GpuBenchmarker:
-    """It allocates nothing until it is asked, and frees all when it is dropped."""
+    """It holds the inputs of one check or of the timings, and frees all when it is dropped."""
 
     def __init__(
         self, problem: GemmProblem, device: torch.device, siblings: Siblings = ALONE
@@ -59,15 +60,23 @@ class GpuBenchmarker:
         """The printed epilogue is in fp32, whatever the problem, except in a collective kernel."""
         is_wide = draw is _precise_inputs or isinstance(caller.request._job, LibraryJob)
         key = (WIDE_SLACK if is_wide and self._problem.graph.is_wide else SLACK, draw)
+        self._release_all_but(self._references.get(key))
+        vars(self).pop("_sets", None)
         if key not in self._references:
             if driver.is_capturing(self._device.index):
                 raise InvalidInputError("nothing can be tuned while a CUDA graph is being captured")
-            inputs = draw(self._problem, self._device) if draw else None
+            inputs = partial(draw, self._problem, self._device) if draw else None
             self._references[key] = Reference(self._problem, self._device, inputs, key[0])
         return self._references[key]
 
+    def _release_all_but(self, kept: Reference | None) -> None:
+        for each in self._references.values():
+            if each is not kept:
+                each.release()
+
     @cached_property
     def _sets(self) -> list[Sequence[Any]]:
+        self._release_all_but(None)
         return timing_sets(self._problem, self._device, self._siblings)
 
     def check(self, caller: CUTLASSTemplateCaller) -> str | None:
@@ -91,9 +100,9 @@ class GpuBenchmarker:
         outs = self._outputs(reference, program)
         if (reason := reference.mismatch(outs)) or program.loading_b_early is program:
             return reason
-        pairs = zip(outs, self._outputs(reference, program.loading_b_early), strict=True)
-        is_same = all(torch.equal(x.view(torch.uint8), y.view(torch.uint8)) for x, y in pairs)
-        if not is_same:
+        usual = fingerprint(outs)
+        del outs
+        if fingerprint(outs := self._outputs(reference, program.loading_b_early)) != usual:
             return "it gives another result when it loads B early"
         if APPEND in program.launch.args and self._problem.batch == 1:
             return self._append_mismatch(reference, program, outs)

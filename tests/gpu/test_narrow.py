@@ -111,4 +111,4 @@ def test_block_scales_mean_to_torch_what_they_mean_to_us(name):
 def test_the_baseline_computes_the_same(name):
     reference = Reference(cases.problem(name, 3 if "grouped" in name else 1, k=512), CUDA)
     (found,) = LibraryCalls(reference.problem)(*reference.inputs)
-    torch.testing.assert_close(found, reference._low[0][0], rtol=0.02, atol=0.05)
+    torch.testing.assert_close(found, cases.lowest(reference), rtol=0.02, atol=0.05)

@@ -13,6 +13,7 @@ from cutlass_templates.workload.reader import read_workload
 from tests import narrow_models as models
 from tests.host.helpers import command
 from tests.host.stand_in import ints, rewritten
+from tests.narrow_cases import lowest
 from tests.narrow_models import BF16, MODELS, OFFSETS, ROWS, WEIGHTS, M, N
 
 CPU = torch.device("cpu")
@@ -137,7 +138,7 @@ def test_calls_the_reference_and_recorded_rows_agree(direct, name, tf32, tmp_pat
 def test_the_baseline_computes_the_same(name):
     problem = problem_of(name)
     inputs = make_inputs(problem, CPU, exact=True)
-    stages, expected = LibraryCalls(problem), Reference(problem, CPU, inputs)._low[0][0]
+    stages, expected = LibraryCalls(problem), lowest(Reference(problem, CPU, inputs))
     torch.testing.assert_close(stages(*inputs)[0], expected, rtol=0.03, atol=0.06)
     assert stages.is_one_call == (name in ("int8", "tf32"))
 

@@ -189,7 +189,7 @@ TERMS = "acc * g[m // 7, n] + x[n]"
 @pytest.mark.parametrize("name", ["sum", "amax"])
 @pytest.mark.parametrize(("axis", "dim"), [("n", -1), ("m", -2)])
 def test_the_checker_takes_any_order_and_no_wrong_term(name, axis, dim, monkeypatch):
-    monkeypatch.setattr("cutlass_templates.bench.reference._BLOCK_VALUES", 2**16)  # several blocks
+    monkeypatch.setattr(Reference, "_block_values", 2**16)  # several blocks
     problem = ct.GemmProblem(
         1001, 1000, 64, epilogue=f"{name}(tanh({TERMS}) + {TERMS}, {axis})", batch=2
     )

@@ -72,7 +72,8 @@ def _random(wanted: GraphInput, depth: int, generator: torch.Generator) -> torch
     """
     device = generator.device
     span = 1 + sum((n - 1) * step for n, step in zip(wanted.shape, wanted.strides, strict=True))
-    draft = torch.empty(span if all(wanted.shape) else 0, dtype=torch.float16, device=device)
+    dtype = wanted.dtype if wanted.dtype in (torch.bfloat16, torch.float32) else torch.float16
+    draft = torch.empty(span if all(wanted.shape) else 0, dtype=dtype, device=device)
     if wanted.dtype.is_floating_point:
         draft.normal_(std=depth**-0.5 if wanted.dtype.itemsize > 1 else 1, generator=generator)
     elif depth > 1 and wanted.dtype in (torch.uint8, torch.int32):  # packed codes

@@ -1,7 +1,7 @@
 """Dense operands, and the methods that another format may override."""
 
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -12,6 +12,9 @@ from cutlass_templates.runtime import tensors
 from cutlass_templates.spec.dtypes import FP8
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.signature import Argument
+
+#: Fills a tensor with an input's random values, and returns it.
+Draw = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Block(NamedTuple):
@@ -87,8 +90,8 @@ class Operands:
         """A value for one of the format's `extras`. With `exact`, sums must stay exact in fp32."""
         raise NotImplementedError
 
-    def pack(self, argument: Argument, values: torch.Tensor, generator: torch.Generator) -> Any:
-        """An operand made from these random values, or None if it is a plain tensor."""
+    def pack(self, argument: Argument, draw: Draw, generator: torch.Generator) -> Any:
+        """A random operand, or None if it is a plain tensor."""
         return None
 
     # The reference

@@ -8,7 +8,7 @@ import torch
 
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import codes, tensors, tinygemm
-from cutlass_templates.runtime.formats.dense import Block, Folded, Operands
+from cutlass_templates.runtime.formats.dense import Block, Draw, Folded, Operands
 from cutlass_templates.spec.dtypes import DTYPES
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.quantization import TILE_COLUMNS, Quantization, Quantized
@@ -55,11 +55,12 @@ class QuantizedOperands(Operands):
         length = TILE_COLUMNS * words
         return tensors.View((1, length, n // TILE_COLUMNS), (0, 1, length))
 
-    def pack(self, argument: Argument, values: torch.Tensor, generator: torch.Generator) -> Any:
+    def pack(self, argument: Argument, draw: Draw, generator: torch.Generator) -> Any:
         if argument.field == "a" or argument.dtype is None:
             return None
-        shape = (values.shape[1], values.shape[0] * argument.dtype.size_bytes)
-        stored = torch.empty(shape, dtype=torch.uint8, device=values.device)
+        words, n = self.shape(argument)
+        shape = (n, words * argument.dtype.size_bytes)
+        stored = torch.empty(shape, dtype=torch.uint8, device=generator.device)
         stored.random_(generator=generator)
         if self._own.number == "e4m3":
             stored = (stored & (0x80 | _E4M3_DRAWN - 1)) + _E4M3_ONE

@@ -7,7 +7,7 @@ import torch
 
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.runtime import cusparselt, tensors
-from cutlass_templates.runtime.formats.dense import Folded, Operands
+from cutlass_templates.runtime.formats.dense import Draw, Folded, Operands
 from cutlass_templates.runtime.sparse import SparseWeight, pruned
 from cutlass_templates.spec.signature import Argument
 
@@ -33,9 +33,10 @@ class TwoFourOperands(Operands):
         kept = sizes["k"] // 2
         return tensors.View((1, kept, sizes["n"]), (0, 1, kept))
 
-    def pack(self, argument: Argument, values: torch.Tensor, generator: torch.Generator) -> Any:
+    def pack(self, argument: Argument, draw: Draw, generator: torch.Generator) -> Any:
         if argument.field != "b" or argument.dtype is None:
             return None
+        values = draw(torch.empty(self.shape(argument), dtype=torch.half, device=generator.device))
         return SparseWeight(pruned(values, generator).to(tensors.torch_dtype(argument.dtype)))
 
     def baseline(
