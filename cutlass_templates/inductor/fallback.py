@@ -23,6 +23,10 @@ from cutlass_templates.runtime.isolation import supervisor
 from cutlass_templates.spec.problem import GemmProblem
 
 MIN_MULTIPLY_ADDS = 2**24
+#: Of exact fp32 in a microsecond on Hopper. A fusion spares each value's round trip, and a launch.
+_FP32_MULTIPLY_ADDS, _FP32_VALUES_SPARED, _LAUNCH_US = 25e6, 4e5, 2
+#: Our fp32 main loop is behind cuBLAS's, so a fusion must spare this share of the product's time.
+_MIN_FP32_SAVING = 0.1
 #: In the words of torch, the driver and cuBLAS, however the error has been wrapped since.
 _OUT_OF_MEMORY = re.compile("OutOfMemoryError|CUDA error: out of memory|OUT_OF_MEMORY|ALLOC_FAILED")
 _FROZEN_MISS = f"the cache lacks them and {settings.PREFIX}FROZEN is set; ct.report() lists them"
@@ -39,20 +43,35 @@ def require_usable(device: torch.device) -> None:
         raise CantImplementError(f"there are no kernels for {found.name} ({found.arch})")
 
 
-def runs_hoppers_kernels(problem: GemmProblem, device: torch.device) -> bool:
+def _is_hopper(device: torch.device) -> bool:
     """A graph that is surveyed with no GPU counts as one for Hopper."""
     is_known = device.type == "cuda" and driver.has_gpu()
-    is_hopper = not is_known or driver.describe(device.index).capability in HOPPER.capabilities
-    return is_hopper and (HOPPER.multiplies(problem) or QUANTIZED.multiplies(problem))
+    return not is_known or driver.describe(device.index).capability in HOPPER.capabilities
+
+
+def runs_hoppers_kernels(problem: GemmProblem, device: torch.device) -> bool:
+    return _is_hopper(device) and (HOPPER.multiplies(problem) or QUANTIZED.multiplies(problem))
+
+
+def _is_lost_in_fp32(problem: GemmProblem, device: torch.device) -> bool:
+    if problem.dtype != "fp32" or settings.effort() == "max" or not _is_hopper(device):
+        return False
+    multiply_adds = math.prod(problem.sizes().values())
+    spared_us = multiply_adds / max(1, problem.sizes()["k"]) / _FP32_VALUES_SPARED + _LAUNCH_US
+    return spared_us < _MIN_FP32_SAVING * multiply_adds / _FP32_MULTIPLY_ADDS
 
 
 def require_worth_building(problem: GemmProblem, device: torch.device) -> None:
-    """The other kernels take many times as long to build, which a trivial product never repays."""
-    is_trivial = math.prod(problem.sizes().values()) < MIN_MULTIPLY_ADDS
-    if not is_trivial or settings.force() or runs_hoppers_kernels(problem, device):
+    """The other kernels take many times as long to build, which some products never repay."""
+    if settings.force() or runs_hoppers_kernels(problem, device):
         return
-    if not has_registered_template(problem):
-        raise CantImplementError("it is too small to repay the building of collective kernels")
+    reason = None
+    if math.prod(problem.sizes().values()) < MIN_MULTIPLY_ADDS:
+        reason = "it is too small to repay the building of collective kernels"
+    elif _is_lost_in_fp32(problem, device):
+        reason = "no fusion could save enough of this exact fp32 product to beat cuBLAS"
+    if reason and not has_registered_template(problem):
+        raise CantImplementError(reason)
 
 
 def _retry_file() -> Path:

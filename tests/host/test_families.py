@@ -51,6 +51,19 @@ def test_a_trivial_fp32_product_is_left_to_the_baseline(gpu, logged, size, launc
     assert (len(gpu.launches), "too small to repay" in logged.text) == (launches, not launches)
 
 
+@pytest.mark.parametrize(
+    ("k", "name", "value", "launches"),
+    [(256, "", "", 1), (2048, "", "", 0), (2048, "EFFORT", "max", 1), (2048, "FORCE", 1, 1)],
+)
+def test_exact_fp32_is_tried_only_where_a_fusion_could_repay_it(
+    gpu, setting, k, name, value, launches
+):
+    setting(name or "EFFORT", value)
+    a, b = (ints(*shape, dtype=torch.float) for shape in ((1024, k), (k, 1024)))
+    rewritten(lambda a, b: (a @ b).relu(), a, b)
+    assert len(gpu.launches) == launches
+
+
 @pytest.mark.parametrize("gpu", NAMED_DEVICES)
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32", "fp64"])
 @pytest.mark.parametrize("epilogue", [None, "silu(gate) * up + x[m,n]"])

@@ -16,7 +16,7 @@ from cutlass_templates.build import files
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.compat import config
 from cutlass_templates.errors import FrozenMissError
-from cutlass_templates.inductor.autotune import baseline, contenders
+from cutlass_templates.inductor.autotune import baseline, contenders, triton_search
 from cutlass_templates.inductor.autotune.outcome import Outcome
 from cutlass_templates.inductor.autotune.subgraph import Subgraph
 from cutlass_templates.inductor.task import Task
@@ -76,15 +76,20 @@ def run(
         "stacked": task.is_stacked,
         "packed": list(task.packed),
     }
-    options = baseline_options() if against is Against.INDUCTOR else {}
-    general = {**matched, "torch": str(torch.__version__), "options": options}
-    exact = general | ({"subgraph": files.digest(subgraph.text)} if subgraph else {})
     folder = winners.folder(task.template(device))
-    path, general_path = (folder / f"race-{files.digest(each)}.json" for each in (exact, general))
     is_warming = bool(subgraph and subgraph.is_recorded)
+    forms = [baseline_options() if against is Against.INDUCTOR else {}]
+    if against is Against.INDUCTOR and triton_search.is_needless_in(subgraph, task, device):
+        forms.append(forms[0] | triton_search.without_it())  # one with the search stands for it
 
-    others = winners.listed(folder, "race-*.json") if settings.frozen() else ()
-    for each in (path, *([] if is_warming else [general_path]), *others):
+    for options in forms:
+        general = {**matched, "torch": str(torch.__version__), "options": options}
+        exact = general | ({"subgraph": files.digest(subgraph.text)} if subgraph else {})
+        path, general_path = (folder / f"race-{files.digest(x)}.json" for x in (exact, general))
+        for each in (path, *([] if is_warming else [general_path])):
+            if outcome := stored(each, matched):
+                return outcome
+    for each in winners.listed(folder, "race-*.json") if settings.frozen() else ():
         if outcome := stored(each, matched):
             return outcome
     if settings.frozen():
@@ -92,7 +97,7 @@ def run(
             "the cache has no comparison with the baseline, "
             f"and {settings.PREFIX}FROZEN forbids timing"
         )
-    with precision_of(task.problem):
+    with precision_of(task.problem), config.patch(options):
         outcome = measured_once(
             path, exact, partial(_measure, task, ours, against, device, subgraph)
         )

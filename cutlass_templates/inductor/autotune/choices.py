@@ -15,10 +15,17 @@ from cutlass_templates.bench.neighbours import returning_memory
 from cutlass_templates.bench.timer import require_time
 from cutlass_templates.codegen import torch_ops
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
-from cutlass_templates.compat import ExternKernelCaller, V, config, get_algorithm_selector_cache
+from cutlass_templates.compat import (
+    ExternKernelCaller,
+    SubgraphChoiceCaller,
+    TritonTemplateCaller,
+    V,
+    config,
+    get_algorithm_selector_cache,
+)
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import report
-from cutlass_templates.inductor.autotune import benchmark, precedents, selection
+from cutlass_templates.inductor.autotune import benchmark, precedents, selection, triton_search
 from cutlass_templates.inductor.autotune.calibration import BaselineChoices, cublas_among
 from cutlass_templates.inductor.autotune.outcome import Outcome, Route
 from cutlass_templates.inductor.fallback import (
@@ -36,6 +43,12 @@ from cutlass_templates.spec.epilogue.expression import unparse
 from cutlass_templates.spec.epilogue.ir import Builder, Kind
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.workload import recorder
+
+Kept = Callable[[Sequence[Any]], list[Any]]
+
+
+def _without_triton(choices: Sequence[Any]) -> list[Any]:
+    return [x for x in choices if not isinstance(x, TritonTemplateCaller | SubgraphChoiceCaller)]
 
 
 def _hint(size: Any) -> int:
@@ -96,13 +109,11 @@ class _Choice(ExternKernelCaller):  # type: ignore[misc]
         layout: Any,
         others: BaselineChoices,
         on_win: Callable[[], object],
-        is_forced: bool,
     ) -> None:
         dispatch.PLAIN_CHOICE.ordered_kwargs_for_cpp_kernel = ()
         super().__init__(dispatch.PLAIN_CHOICE, inputs, layout, {"spec": spec})
         self.name = ours.name
         self.description = str(ours.config)
-        self.is_forced = is_forced
         self.others = others
         self._on_win = on_win
         self._input_count = len(inputs)
@@ -128,7 +139,8 @@ class Choices:
         self._inner = inner
         self._is_active = is_active
         self._last_node: Any = None
-        self._is_forced = False
+        #: Which of Inductor's choices the last GEMM keeps.
+        self._kept: Kept = list
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -159,12 +171,10 @@ class Choices:
             [id(x) for x in kernel_inputs.nodes()[-2:]],
         )
         if asking == self._last_node:
-            return [] if self._is_forced else theirs
-        self._last_node, self._is_forced = asking, False
-        if ours := _offer(kernel_inputs, theirs):
-            self._is_forced = ours.is_forced
-            return [ours] if self._is_forced else [*theirs, ours]
-        return theirs
+            return self._kept(theirs)
+        self._last_node, self._kept = asking, list
+        ours, self._kept = _offer(kernel_inputs, theirs)
+        return [*self._kept(theirs), *filter(None, [ours])]
 
 
 def _is_for_the_pass(kernel_inputs: Any) -> bool:
@@ -191,7 +201,8 @@ def _times(outcome: Outcome | None) -> dict[str, float]:
     return {"ours_us": outcome.ours_us, "stock_us": outcome.stock_us} if outcome else {}
 
 
-def _offer(kernel_inputs: Any, theirs: Sequence[Any]) -> _Choice | None:
+def _offer(kernel_inputs: Any, theirs: Sequence[Any]) -> tuple[_Choice | None, Kept]:
+    """Our choice, if it beats cuBLAS, and which of Inductor's should meet it."""
     node, device = V.graph.current_node, kernel_inputs.device()
     entry = report.take(node)
     # Other nodes become GEMMs only now, as a 1x1 convolution does.
@@ -213,13 +224,14 @@ def _offer(kernel_inputs: Any, theirs: Sequence[Any]) -> _Choice | None:
         )
         ours, outcome = found.ours, found.outcome
         race = precedents.Race((task,), device, against=benchmark.Against.CUBLAS)
+        kept = _without_triton if triton_search.is_needless_for(node, task, outcome) else list
         if outcome and not outcome.is_won:
             precedents.remember(race)
             record("we are no faster than cuBLAS", **_times(outcome))
             log.logger().info(
                 "%s: left to the baseline, as we are no faster than cuBLAS; %s", task, outcome
             )
-            return None
+            return None, kept
         record("another of Inductor's choices is faster", **_times(outcome))
         log.logger().info(
             "%s: %s joins Inductor's choices; %s", task, ours, outcome or "not compared with cuBLAS"
@@ -235,9 +247,10 @@ def _offer(kernel_inputs: Any, theirs: Sequence[Any]) -> _Choice | None:
 
         spec = dispatch.make_spec(task, [Route(math.inf, ours)])
         layout = kernel_inputs.output_layout(flexible=False)
-        return _Choice(ours, spec, inputs, layout, others, on_win, task.is_forced)
+        choice = _Choice(ours, spec, inputs, layout, others, on_win)
+        return choice, (lambda _: []) if task.is_forced else kept
     record(*reasons)
-    return None
+    return None, list
 
 
 def _with_ours_last(choices: list[Any]) -> list[Any]:

@@ -17,7 +17,7 @@ from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.compat import config, list_mode_options
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import cache_artifacts
-from cutlass_templates.inductor.autotune import baseline, benchmark, ptxas
+from cutlass_templates.inductor.autotune import baseline, benchmark, ptxas, triton_search
 from cutlass_templates.inductor.autotune.benchmark import Against
 from cutlass_templates.inductor.autotune.outcome import Outcome, Route
 from cutlass_templates.inductor.autotune.subgraph import Subgraph
@@ -129,6 +129,7 @@ def prepare(tasks: Sequence[tuple[Task, torch.device, Subgraph | None]]) -> None
         (task, device, subgraph)
         for task, device, subgraph in tasks
         if subgraph and not task.problem.format.packs_b and not loop.stored(task.template(device))
+        if not triton_search.is_needless_in(subgraph, task, device)
     ]
     if len(new) < 2 or "TRITON" not in config.max_autotune_gemm_backends.upper():
         return

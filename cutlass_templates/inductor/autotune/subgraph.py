@@ -84,6 +84,11 @@ class Subgraph:
         return result
 
     @property
+    def computes_b(self) -> bool:
+        """Whether a B of our calls is made within it."""
+        return not self.weight_depths.keys() <= self.inputs.keys()
+
+    @property
     def table_heights(self) -> dict[Name, int]:
         """For each input whose values pick the rows of another, how many that one has."""
         result, statements = {}, self._parsed.statements
