@@ -50,9 +50,12 @@ NAMES = {
     "auto_functionalized": "torch._higher_order_ops.auto_functionalize:auto_functionalized",
     "pytree": "torch.utils._pytree:",
     # Lowering, and Inductor's autotune choices.
+    "ExternKernel": f"{_INDUCTOR}.ir:ExternKernel",
     "ExternKernelCaller": f"{_SELECT}:ExternKernelCaller",
     "ExternKernelChoice": f"{_SELECT}:ExternKernelChoice",
     "FallbackKernel": f"{_INDUCTOR}.ir:FallbackKernel",
+    "MutationOutput": f"{_INDUCTOR}.ir:MutationOutput",
+    "NoneLayout": f"{_INDUCTOR}.ir:NoneLayout",
     "SubgraphChoiceCaller": f"{_INDUCTOR}.codegen.subgraph:SubgraphChoiceCaller",
     "TensorBox": f"{_INDUCTOR}.ir:TensorBox",
     "TritonTemplateCaller": f"{_SELECT}:TritonTemplateCaller",
@@ -60,7 +63,9 @@ NAMES = {
     "as_storage_and_layout": f"{_INDUCTOR}.ir:as_storage_and_layout",
     "extern_kernels": f"{_SELECT}:extern_kernels",
     "get_algorithm_selector_cache": f"{_SELECT}:get_algorithm_selector_cache",
+    "ir_node_to_tensor": f"{_INDUCTOR}.ir:ir_node_to_tensor",
     "is_storage_and_layout": f"{_INDUCTOR}.ir:is_storage_and_layout",
+    "lowerings": f"{_INDUCTOR}.lowering:lowerings",
     "register_lowering": f"{_INDUCTOR}.lowering:register_lowering",
     "CacheArtifactManager": "torch.compiler._cache:CacheArtifactManager",
     # Nested compilations.

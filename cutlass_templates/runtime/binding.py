@@ -42,6 +42,18 @@ def bind(
     problem: GemmProblem, inputs: Sequence[Any], outs: Sequence[torch.Tensor] | None
 ) -> tensors.Binding:
     """Raises InvalidInputError, naming the argument, when the values do not fit the problem."""
+    binding, operands = bind_shapes(problem, inputs, outs), operands_of(problem)
+    values = (*inputs, *(outs or ()))
+    for argument, value in zip((*problem.inputs, *problem.outputs), values, strict=False):
+        if argument.dtype:
+            operands.check_device(argument, value, binding.device)
+    return binding
+
+
+def bind_shapes(
+    problem: GemmProblem, inputs: Sequence[Any], outs: Sequence[torch.Tensor] | None
+) -> tensors.Binding:
+    """As `bind`, for tensors that may be fake."""
     for given, wanted in ((inputs, problem.inputs), (outs, problem.outputs)):
         if given is not None and len(given) != len(wanted):
             names = ", ".join(each.name for each in wanted)
@@ -67,6 +79,4 @@ def bind(
             if axis := argument.reduced_axis:
                 value = value.unsqueeze(-1 if axis == "n" else -2)
         views[argument.field] = operands.view(argument, value, sizes)
-    for argument, value in pairs:
-        operands.check_device(argument, value, a.device)
     return tensors.Binding(sizes, views, out_shape, a.device)

@@ -35,12 +35,12 @@ def slots(problem: GemmProblem, members: int) -> list[Slot]:
     return [*call_slots(problem, members), *(Slot(0, each) for each in problem.partials)]
 
 
-def _field(arg: spec.TensorMapArg | spec.TensorArg) -> str:
+def field_of(arg: spec.TensorMapArg | spec.TensorArg) -> str:
     return arg.name if isinstance(arg, spec.PartialsArg) else arg.source
 
 
 def tma_view(arg: spec.TensorMapArg | spec.TensorArg, binding: Binding) -> View:
-    view = binding.views[_field(arg)]
+    view = binding.views[field_of(arg)]
     return view.transposed() if arg.transposed else view
 
 
@@ -67,28 +67,31 @@ def geometry(launch: spec.Launch, bindings: Sequence[Binding], resident_clusters
     return Geometry(grid, launch.threads, launch.smem_bytes, launch.cluster, launch.dependent)
 
 
-def _tensor_map(arg: spec.TensorMapArg, view: View, size_bytes: int, rounds: bool) -> TensorMap:
-    """TMA only moves bytes, but it can round to TF32, where the tensor cores would truncate."""
+def map_names(problem: GemmProblem, arg: spec.TensorMapArg, argument: Argument) -> tuple[str, str]:
+    """Its type and swizzle. TMA can round to TF32, where the tensor cores would truncate."""
+    assert argument.dtype
+    size_bytes = argument.dtype.size_bytes
     span = arg.box[0] * size_bytes
-    if max(view.shape) > MAX_SIZE:
-        raise CantImplementError(f"{arg.source} has a size of more than {MAX_SIZE}")
     if span % TMA_ALIGNMENT_BYTES or not all(0 < side <= MAX_BOX for side in arg.box):
         raise CantImplementError(
             f"{arg.name} has the box {arg.box}, but TMA takes sides from 1 to {MAX_BOX}, "
             f"and a first side that is a multiple of {TMA_ALIGNMENT_BYTES} bytes"
         )
+    rounds = argument.role == "operand" and problem.dtype == "tf32"
+    kind = "TFLOAT32" if rounds else f"UINT{8 * size_bytes}"
+    return kind, f"{span}B" if span in (32, 64, 128) else "NONE"
+
+
+def _tensor_map(
+    arg: spec.TensorMapArg, view: View, size_bytes: int, names: tuple[str, str]
+) -> TensorMap:
+    if max(view.shape) > MAX_SIZE:
+        raise CantImplementError(f"{arg.source} has a size of more than {MAX_SIZE}")
     shape, strides_bytes = view.shape[::-1], view.tma_strides_bytes(size_bytes) or ()
     if isinstance(arg, spec.SlidingMapArg):
         shape, strides_bytes = (*shape[:2], shape[1]), strides_bytes[:1] * 2
     lines = view.shape[1] % arg.box[1] if isinstance(arg, spec.EdgeMapArg) else 0
-    return TensorMap(
-        arg.source,
-        "TFLOAT32" if rounds else f"UINT{8 * size_bytes}",
-        f"{span}B" if span in (32, 64, 128) else "NONE",
-        shape,
-        strides_bytes,
-        (arg.box[0], lines or arg.box[1], 1),
-    )
+    return TensorMap(arg.source, *names, shape, strides_bytes, (arg.box[0], lines or arg.box[1], 1))
 
 
 def _strides(arg: spec.TensorArg, view: View, size_bytes: int) -> Sequence[int]:
@@ -99,11 +102,16 @@ def _strides(arg: spec.TensorArg, view: View, size_bytes: int) -> Sequence[int]:
     return view.strides
 
 
-def _pack(buffer: bytearray, arg: spec.ArgInfo, at: int, value: Any) -> None:
+def packed(arg: spec.ArgInfo, value: Any) -> bytes:
     try:
-        struct.pack_into(spec.SCALAR_FORMATS[arg.ty], buffer, at, value)
+        return struct.pack(spec.SCALAR_FORMATS[arg.ty], value)
     except (struct.error, OverflowError) as error:
         raise InvalidInputError(f"{arg.name} is {value!r}, which is no {arg.ty}") from error
+
+
+def _pack(buffer: bytearray, arg: spec.ArgInfo, at: int, value: Any) -> None:
+    data = packed(arg, value)
+    buffer[at : at + len(data)] = data
 
 
 def append_offsets(launch: spec.Launch, members: int) -> list[int]:
@@ -130,12 +138,12 @@ def layout(
         for arg, offset in zip(launch.args, offsets, strict=True):
             at = member * size + offset
             if isinstance(arg, spec.TensorMapArg | spec.TensorArg):
-                position, argument = places[member, _field(arg)]
+                position, argument = places[member, field_of(arg)]
                 assert argument.dtype
                 view, size_bytes = tma_view(arg, binding), argument.dtype.size_bytes
                 if isinstance(arg, spec.TensorMapArg):
-                    rounds = argument.role == "operand" and problem.dtype == "tf32"
-                    result.maps.append((position, at, _tensor_map(arg, view, size_bytes, rounds)))
+                    names = map_names(problem, arg, argument)
+                    result.maps.append((position, at, _tensor_map(arg, view, size_bytes, names)))
                 else:
                     strides = _strides(arg, view, size_bytes)
                     struct.pack_into(spec.TENSOR_FORMAT, buffer, at, 0, *strides)

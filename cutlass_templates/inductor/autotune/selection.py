@@ -14,7 +14,7 @@ import torch
 from cutlass_templates import settings
 from cutlass_templates.bench.library_calls import LibraryCalls
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
-from cutlass_templates.compat import config, list_mode_options
+from cutlass_templates.compat import V, config, list_mode_options
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import cache_artifacts
 from cutlass_templates.inductor.autotune import baseline, benchmark, ptxas, triton_search
@@ -82,11 +82,12 @@ def _other_buckets(task: Task, bounds: Bounds) -> dict[float, tuple[Task, str | 
 
 
 def _can_switch(task: Task, symbolic: frozenset[str]) -> bool:
-    """Whether a bucket could run the baseline, which we reproduce only for plain GEMMs."""
+    """Whether a bucket could run the baseline, which we reproduce for plain GEMMs, in Python."""
     is_plain = task.problem.batch == 1 and task.problem.is_plain_product
     is_plain = is_plain and not task.problem.features
     return (
         "m" in symbolic
+        and not V.aot_compilation
         and symbolic <= {"m", "k"}
         and is_plain
         and LibraryCalls(task.problem).loses_no_bits

@@ -23,9 +23,17 @@ def with_import(call: Any) -> None:
 
 
 def define(
-    name: str, returns: str, run: Callable[..., Any], fake: Callable[..., Any], more: str = ""
+    name: str,
+    returns: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    more: str = "",
+    embed: Callable[..., Any] = lambda *_, **__: None,
 ) -> Any:
-    """An operator for a task's node in an FX graph, which is also what exported code calls."""
+    """An operator for a task's node in an FX graph, which C++ wrappers call too.
+
+    `embed` lowers the node to C++ instead, or else gives None.
+    """
     schema = f"{name}(str spec, Tensor[] inputs{more}) -> {returns}"
     _library.define(schema, tags=[torch.Tag.needs_exact_strides])
     _library.impl(name, run, "CompositeExplicitAutograd")
@@ -34,6 +42,8 @@ def define(
     op = getattr(torch.ops.cutlass_templates, name).default
 
     def lower(*args: Any, **kwargs: Any) -> Any:
+        if (embedded := embed(*args, **kwargs)) is not None:
+            return embedded
         outputs = compat.FallbackKernel.create(op, *args, **kwargs)
         if outputs is None:
             return None

@@ -9,11 +9,16 @@ import torch
 from cutlass_templates import compat, log, settings
 from cutlass_templates.build import pool
 from cutlass_templates.compat import ExternKernelChoice
-from cutlass_templates.errors import CapturingError, OtherSizesError, TooFewSMsError
+from cutlass_templates.errors import (
+    CantImplementError,
+    CapturingError,
+    OtherSizesError,
+    TooFewSMsError,
+)
 from cutlass_templates.inductor import cache_artifacts
 from cutlass_templates.inductor.autotune import baseline
 from cutlass_templates.inductor.fallback import report_failure
-from cutlass_templates.inductor.lowering import custom_ops, eager
+from cutlass_templates.inductor.lowering import aoti, custom_ops, eager
 from cutlass_templates.inductor.lowering.call_spec import (
     appends_of,
     kernels_of,
@@ -155,7 +160,7 @@ def cutlass_appending(
     """Gives the result of the one sibling that has no cache."""
     dims = appends_of(spec)
     appends: list[Append | None] = [
-        Append(cache if dim == 2 else cache.transpose(1, 2), at)
+        Append.along(dim, cache, at)
         for cache, at, dim in zip(caches, positions, filter(None, dims), strict=True)
     ]
     appends.insert(kept := dims.index(0), None)
@@ -187,14 +192,41 @@ def run_into(
         eager.compute(task_of(spec), inputs, outs)
 
 
+def _embedded(spec: str, inputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    if aoti.is_exporting(device := inputs[0].get_device()):
+        try:
+            return aoti.lower(spec, programs_of(spec, device), inputs, *args, **kwargs)
+        except CantImplementError as error:
+            log.warn_once(
+                f"this package will need Python and ct.register_ops() for {task_of(spec).title}, "
+                f"since {error}",
+                topic="a package's Python",
+            )
+    return None
+
+
+def _embedded_one(spec: str, *args: Any, **kwargs: Any) -> Any:
+    """The result that is not appended to a cache."""
+    results = _embedded(spec, *args, **kwargs)
+    return results and results[appends_of(spec).index(0) if len(results) > 1 else 0]
+
+
 #: A plain GEMM, as one of Inductor's autotune choices.
 PLAIN_CHOICE = ExternKernelChoice(cutlass_gemm)
 FUSED_OP = custom_ops.define(
-    "fused", "Tensor[]", cutlass_fused, lambda spec, x: task_of(spec).empty_results(x)
+    "fused",
+    "Tensor[]",
+    cutlass_fused,
+    lambda spec, x: task_of(spec).empty_results(x),
+    embed=_embedded,
 )
 #: cpp_wrapper takes a list of one tensor for the tensor itself, and crashes.
 FUSED_ONE_OP = custom_ops.define(
-    "fused_one", "Tensor", cutlass_fused_one, lambda spec, x: task_of(spec).empty_results(x)[0]
+    "fused_one",
+    "Tensor",
+    cutlass_fused_one,
+    lambda spec, x: task_of(spec).empty_results(x)[0],
+    embed=_embedded_one,
 )
 APPENDING_OP = custom_ops.define(
     "appending",
@@ -202,6 +234,7 @@ APPENDING_OP = custom_ops.define(
     cutlass_appending,
     lambda spec, inputs, *_, **__: task_of(spec).empty_results(inputs)[appends_of(spec).index(0)],
     ", Tensor(a!)[] caches, Tensor[] positions",
+    _embedded_one,
 )
 ACCUMULATING_OP = custom_ops.define(
     "accumulating", "()", cutlass_accumulating, lambda *_, **__: None, ", Tensor(a!)[] totals"
@@ -209,7 +242,7 @@ ACCUMULATING_OP = custom_ops.define(
 
 
 def register_ops() -> None:
-    """Defines the operator that a package exported with `inductor_options()` calls.
+    """Defines the operators that an exported package calls, if it does not hold all its kernels.
 
     Call it before such a package is loaded. A process that has compiled with us need not.
     """

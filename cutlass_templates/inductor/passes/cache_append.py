@@ -96,7 +96,7 @@ def _put_of(result: Node, head: int) -> _Put | None:
     wanted[len(before)] = at.shape[0]
     others = [(x.target, x.args) for x in cache.users if x is not put]
     if (
-        cache.op == "placeholder"
+        cache.op in ("placeholder", "get_attr")
         and others == [(aten.copy_.default, (cache, put))]
         and (whole.dtype, whole.device, at.device) == (part.dtype, part.device, part.device)
         and shapes.equal(whole.shape[3], head)
@@ -151,7 +151,7 @@ def _join(call: Node, puts: dict[int, _Put], kept: Node) -> None:
 
 def fuse(graph: Graph) -> None:
     """torch's functional form allows the call one other result, which is Q."""
-    if config.cpp_wrapper:
+    if config.cpp_wrapper and not compat.V.aot_compilation:
         return
     for node in graph.nodes:  # each new call is an effect, which the next one need not wait for
         effects.interval(node)

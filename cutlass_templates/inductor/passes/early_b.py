@@ -29,7 +29,8 @@ def is_unwritten(node: Node) -> bool:
     while nodes.is_view(node) and not nodes.is_reshape(node):
         node = node.all_input_nodes[0]
     readers = (user for view in nodes.reached([node], nodes.is_view) for user in view.users)
-    return _IS_PARAMETER in node.meta and not any(map(effects.has_effect, readers))
+    is_parameter = _IS_PARAMETER in node.meta or node.op == "get_attr"  # as in an exported graph
+    return is_parameter and not any(map(effects.has_effect, readers))
 
 
 def _is_stored_as_read(node: Node) -> bool:
