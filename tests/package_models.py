@@ -1,8 +1,9 @@
-"""Models to export, which between them have every kind of launch. """
+"""Models to export, which between them have every kind of launch."""
 
 import torch
 import torch.nn.functional as F
 
+import cutlass_templates as ct
 from tests import block_models, cache_models, expert_models, quantized_models
 from tests.quantized_models import whole
 
@@ -31,6 +32,7 @@ class Forms(torch.nn.Module):
             *(y.float().amax(0), y.float().square().sum(1)),  # reductions
             quantized_models.woq(x, self.codes, self.scales),
             (x.double().repeat(128, 1) @ self.exact).relu(),  # a shared library
+            ct.gemm(x[None], self.table, "relu(acc) * alpha", alpha=0.5),
         )
 
 
@@ -63,11 +65,15 @@ MODELS = {
 }
 
 
-def exported(name, device="cpu"):
-    """The program, and the inputs of some calls."""
-    make, inputs_at, dims, counts = MODELS[name]
+def built(name, device):
+    """The model, and the inputs of some calls."""
+    make, inputs_at, _, counts = MODELS[name]
     torch.manual_seed(0)
     model = make().to(device).requires_grad_(False)
-    calls = [[each.to(device) for each in inputs_at(count)] for count in counts]
-    shapes = [None if dim is None else {dim: TOKENS} for dim in dims]
+    return model, [[each.to(device) for each in inputs_at(count)] for count in counts]
+
+
+def exported(name, device="cpu"):
+    model, calls = built(name, device)
+    shapes = [None if dim is None else {dim: TOKENS} for dim in MODELS[name][2]]
     return torch.export.export(model, tuple(calls[0]), dynamic_shapes=shapes), calls

@@ -5,7 +5,7 @@ That is done on every call, since a function's closure and globals can change be
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -44,7 +44,7 @@ class _Trace:
         return self.builder.to_bool(value) if is_bool else value
 
     def lower(self, value: Any) -> Any:
-        if isinstance(value, _Symbol):
+        if isinstance(value, Symbol):
             return value._value
         if isinstance(value, torch.Tensor):  # one that the function closes over
             known = (name for name, each in self.inputs.items() if each is value)
@@ -78,17 +78,21 @@ class _Trace:
             name += "_"
         return self.input(name, kind.replace("m", f"m//{repeats}"))
 
-    def apply(self, name: str, *args: Any, **kwargs: Any) -> "_Symbol":
+    def apply(self, name: str, *args: Any, **kwargs: Any) -> "Symbol":
         if name in REDUCTIONS:
-            return _Symbol(self, self._reduce(name, *args, **kwargs))
+            return Symbol(self, self._reduce(name, *args, **kwargs))
         if name == _REPEAT:
-            return _Symbol(self, self._repeat_rows(*args, **kwargs))
+            return Symbol(self, self._repeat_rows(*args, **kwargs))
         lowered = {key: self.lower(value) for key, value in kwargs.items()}
-        return _Symbol(self, torch_ops.apply(self.builder, name, [*map(self.lower, args)], lowered))
+        return Symbol(self, torch_ops.apply(self.builder, name, [*map(self.lower, args)], lowered))
 
 
-class _Symbol:
-    def __init__(self, trace: _Trace, value: Value, input_name: str = "") -> None:
+class Tracer(Protocol):
+    def apply(self, name: str, *args: Any, **kwargs: Any) -> "Symbol": ...
+
+
+class Symbol:
+    def __init__(self, trace: Tracer, value: Any, input_name: str = "") -> None:
         self._trace = trace
         self._input_name = input_name
         self._value = value
@@ -96,16 +100,19 @@ class _Symbol:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        trace = next(x._trace for x in (*args, *kwargs.values()) if isinstance(x, _Symbol))
+        trace = next(x._trace for x in (*args, *kwargs.values()) if isinstance(x, Symbol))
         if func is torch.Tensor.where:
             args = (args[1], args[0], *args[2:])
-        name = func.__name__.strip("_") if func.__name__.startswith("__") else func.__name__
+        name = str(func.__name__)  # only so does Dynamo know it for a constant
+        if name.startswith("__r") and name[3:-2] in (*_OPERATORS, "div"):  # as Dynamo may call it
+            name, args = name[3:-2], args[::-1]
+        name = name.strip("_") if name.startswith("__") else name
         return trace.apply(_OPERATORS.get(name, name), *args, **kwargs)
 
-    def where(self, condition: Any, other: Any) -> "_Symbol":
+    def where(self, condition: Any, other: Any) -> "Symbol":
         return self._trace.apply("where", condition, self, other)
 
-    def __getattr__(self, name: str) -> Callable[..., "_Symbol"]:
+    def __getattr__(self, name: str) -> Callable[..., "Symbol"]:
         if name not in torch_ops.TORCH_OPS and name not in (*REDUCTIONS, _REPEAT):
             raise AttributeError(f"an epilogue cannot use `.{name}`")
         return lambda *args, **kwargs: self._trace.apply(name, self, *args, **kwargs)
@@ -114,16 +121,16 @@ class _Symbol:
         raise InvalidInputError("an epilogue cannot branch on its values; use torch.where")
 
 
-def _operator(name: str, reflected: bool) -> Callable[..., _Symbol]:
-    def method(self: _Symbol, *other: Any) -> _Symbol:
+def _operator(name: str, reflected: bool) -> Callable[..., Symbol]:
+    def method(self: Symbol, *other: Any) -> Symbol:
         return self._trace.apply(name, *((*other, self) if reflected else (self, *other)))
 
     return method
 
 
 for _python, _torch in _OPERATORS.items():
-    setattr(_Symbol, f"__{_python}__", _operator(_torch, reflected=False))
-    setattr(_Symbol, f"__r{_python}__", _operator(_torch, reflected=True))
+    setattr(Symbol, f"__{_python}__", _operator(_torch, reflected=False))
+    setattr(Symbol, f"__r{_python}__", _operator(_torch, reflected=True))
 
 
 def trace(
@@ -135,8 +142,8 @@ def trace(
 ) -> tuple[str, dict[str, Any]]:
     """The expression of `function(*products, **inputs)`, and the inputs that it uses."""
     state = _Trace(inputs, is_fp64, operands)
-    args = [_Symbol(state, state.builder.product(name)) for name in products]
-    kwargs = {name: _Symbol(state, state.input(name), name) for name in inputs}
+    args = [Symbol(state, state.builder.product(name)) for name in products]
+    kwargs = {name: Symbol(state, state.input(name), name) for name in inputs}
     try:
         result = function(*args, **kwargs)
     except (TypeError, AttributeError) as error:
@@ -148,7 +155,7 @@ def trace(
         )
         raise InvalidInputError(f"the epilogue failed when called as f{wanted}: {error}") from error
     results = result if isinstance(result, list | tuple) else [result]
-    if not all(isinstance(each, _Symbol) for each in results):
+    if not all(isinstance(each, Symbol) for each in results):
         raise InvalidInputError("the epilogue must return values computed from its arguments")
     graph = state.builder.finish([each._value for each in results])
     return unparse(graph), {each.name: state.inputs[each.name] for each in graph.inputs}

@@ -66,7 +66,8 @@ def grouped_gemm(
         fast_accum: As for `fp8_gemm`.
         inputs: The epilogue's. An `[n]` input of (groups, 1, n) has a row for each group.
     """
-    extras, grouping = {"offsets": offsets}, tuple[str, ...]()
+    extras = {"offsets": offsets}
+    grouping: tuple[str, ...] = ()
     if isinstance(a, tuple | list):
         if len(a) != 2:
             raise InvalidInputError("a must be a matrix, or a pair of tokens and indices")

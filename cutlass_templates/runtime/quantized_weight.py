@@ -145,7 +145,8 @@ def unwrapped(
     a: torch.Tensor, weights: Sequence[Any]
 ) -> tuple[list[torch.Tensor], dict[str, torch.Tensor], str]:
     """For the B or the gated pair of a call: the codes, the extras by name, and the format."""
-    first, extras = weights[0], dict[str, torch.Tensor]()
+    first = weights[0]
+    extras: dict[str, torch.Tensor] = {}
     for name, each in zip(("gate", "up") if len(weights) > 1 else "b", weights, strict=False):
         if not isinstance(each, QuantizedWeight) or each._text != first._text:
             raise InvalidInputError("both weights of a gated pair must have one quantised format")

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_templates as ct
-from cutlass_templates.direct import call
+from cutlass_templates.direct import plans
 from cutlass_templates.inductor.autotune import benchmark
 from tests.contract_cases import Contract, ours
 from tests.gpu.helpers import assert_exact, exact, ints, our_launches, randn
@@ -73,8 +73,8 @@ class TestApproximations:
     @pytest.fixture(autouse=True)
     def _family(self, family, setting):
         setting("FAMILY", family)
-        call._plans.clear()
-        call._programs.clear()
+        plans._plans.clear()
+        plans._programs.clear()
 
     @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
     def test_at_the_end_of_the_range(self, dtype):

@@ -8,7 +8,7 @@ import torch
 
 import cutlass_templates as ct
 from cutlass_templates import log
-from cutlass_templates.direct import call
+from cutlass_templates.direct import plans
 from tests.gpu.families import CALLERS
 from tests.gpu.helpers import assert_exact, exact, ints
 
@@ -20,8 +20,8 @@ def untuned(setting, shared_cache, cache_dir):
     setting("CACHE_DIR", cache_dir)
     setting("BASE_CACHE_DIRS", shared_cache)
     setting("EFFORT", "fast")
-    call._plans.clear()
-    call._programs.clear()
+    plans._plans.clear()
+    plans._programs.clear()
 
 
 def together(work):

@@ -6,7 +6,7 @@ import torch
 
 from cutlass_templates import log
 from cutlass_templates.bench.timer import Timing
-from cutlass_templates.direct import call
+from cutlass_templates.direct import plans
 from cutlass_templates.inductor import survey
 from cutlass_templates.inductor.autotune import baseline, benchmark, choices, contenders
 from cutlass_templates.inductor.autotune.subgraph import Subgraph
@@ -86,8 +86,8 @@ class StandIn:
             monkeypatch.setattr(driver, "has_gpu", lambda: True)
             monkeypatch.setattr(driver, "current_index", lambda: 0)
             monkeypatch.setattr(benchmark, "_measure", run_comparison)
-            call._plans.clear()
-            call._programs.clear()
+            plans._plans.clear()
+            plans._programs.clear()
         else:
             built = Future()
             built.set_result(None)

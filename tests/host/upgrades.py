@@ -11,7 +11,7 @@ from cutlass_templates.codegen import sources, template
 from cutlass_templates.codegen.families import dsl
 from cutlass_templates.codegen.families.gemv import GemvTemplate
 from cutlass_templates.codegen.families.quantized import QuantizedTemplate
-from cutlass_templates.direct import call
+from cutlass_templates.direct import plans
 from cutlass_templates.inductor import cache_artifacts
 from cutlass_templates.inductor.lowering import dispatch
 from tests.host.helpers import command
@@ -24,7 +24,7 @@ CLASSES += (GemvTemplate, QuantizedTemplate)
 def forget():
     """Leaves this process with no more than a new one would have."""
     torch.compiler.reset()
-    for table in (call._plans, call._programs, dispatch._abandoned, log.counters, log._warned):
+    for table in (plans._plans, plans._programs, dispatch._abandoned, log.counters, log._warned):
         table.clear()
     cache_artifacts._merged.clear()
     dispatch.programs_of.cache_clear()

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.codecache import AotCodeCompiler
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import cutlass_templates as ct
@@ -200,6 +201,29 @@ def compile_case(gpu, function, examples, options):
     return {"report": report, "code": "\n".join(gpu.code), "nested": list(gpu.nested_code)}
 
 
+class Exported(torch.nn.Module):
+    def forward(self, *inputs):
+        return only_gemms(*inputs)
+
+
+def compile_package(gpu):
+    x, *rest = (gpu.empty(x.shape, x.stride(), x.dtype) for x in block_inputs(128)[:4])
+    shapes = [({1: torch.export.Dim("tokens", min=65, max=256)}, None, None, None)]
+    exported = torch.export.export(Exported(), (x, *rest), dynamic_shapes=shapes)
+    sources = []
+
+    def keep(_graph, source, *_, **__):
+        sources.append(source)
+        return []
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(AotCodeCompiler, "compile", keep)
+        torch._inductor.aot_compile(
+            exported.module(), (x, *rest), options=ct.inductor_options(None)
+        )
+    return {"code": sources[0]}
+
+
 def compile_loss_steps(gpu):
     """The work between the GEMMs of a head that has every option."""
     head = Head(vocabulary=1003, width=64, has_bias=True, cap=30.0, trains=(True,) * 3)
@@ -220,6 +244,7 @@ def main(path, *names):
     gpu, results = FakeGpu(), {}
     runs = {name: partial(compile_case, gpu, *case) for name, case in CASES.items()}
     runs["loss steps"] = partial(compile_loss_steps, gpu)
+    runs["package"] = partial(compile_package, gpu)
     for name in names or runs:
         try:
             results[name] = runs[name]()

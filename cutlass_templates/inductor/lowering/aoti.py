@@ -8,7 +8,7 @@ import torch
 from cutlass_templates import compat
 from cutlass_templates.build.files import digest
 from cutlass_templates.codegen import host_launcher
-from cutlass_templates.compat import ExternKernel, V
+from cutlass_templates.compat import ExternKernel, V, config
 from cutlass_templates.errors import require
 from cutlass_templates.inductor.lowering import call_spec
 from cutlass_templates.runtime.append import Append
@@ -153,6 +153,8 @@ def lower(
 ) -> list[Any]:
     """The call's results. Raises CantImplementError if only Python can make it."""
     require(not V.graph.is_const_graph, "it is folded into a constant when the package loads")
+    is_run_first = "cuda" in V.graph.device_types and not config.triton.autotune_at_compile_time
+    require(not is_run_first, "triton.autotune_at_compile_time is off")
     inputs, caches, positions = ([*map(_stored, each)] for each in (inputs, caches, positions))
     with V.graph.fake_mode, V.graph.sizevars.shape_env.suppress_guards():
         call = _Call(spec, routes, inputs, caches, positions)

@@ -9,6 +9,7 @@ import torch
 from cutlass_templates import compat, log, settings
 from cutlass_templates.build import pool
 from cutlass_templates.compat import ExternKernelChoice
+from cutlass_templates.direct import operators  # noqa: F401  (defines those of ct.gemm)
 from cutlass_templates.errors import (
     CantImplementError,
     CapturingError,

@@ -24,6 +24,7 @@ from cutlass_templates.inductor.passes import (
     attention_masks,
     cache_append,
     counters,
+    direct_calls,
     early_b,
     epilogue,
     extraction,
@@ -230,6 +231,7 @@ def fuse(graph: Graph) -> None:
             _prebuild(graph, policy)
         rewrite_driver.run(graph, policy)
     unsupported.record(graph)
+    direct_calls.embed(graph)
     padding.restore(nodes.gemms_in(graph))
     gemv.decompose(graph)
     early_b.allow(graph)
