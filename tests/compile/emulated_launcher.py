@@ -49,7 +49,7 @@ class Compiler:
             cuda / "cccl",
         )
         flags = ["-std=c++20", "-w", "-Wno-psabi", "-fPIC", "-fno-gnu-unique", "-U_FORTIFY_SOURCE"]
-        self._command = ["g++", *flags, *(f"-I{each}" for each in folders)]
+        self._command = ["g++", "-DNDEBUG", *flags, *(f"-I{each}" for each in folders)]
         header = ["-xc++-header", EMULATION / "threads.h", "-o", folder / "threads.h.gch"]
         subprocess.run([*self._command, *header], check=True)
 

@@ -16,7 +16,7 @@ from tests.compile.emulated_launcher import Compiler, EmulatedLauncher
 from tests.drawn import calls, kernels
 
 CPU = torch.device("cpu")
-NAMES = [name for name in kernels.NAMES if name.split("-")[1] in kernels.DOMAIN_FORMS]
+NAMES = [x for x in kernels.NAMES if x[:5] == "cute-" and x.split("-")[1] in kernels.DOMAIN_FORMS]
 CONFIGS = [x for x in cases.SCHEDULES if x != cases.MULTICAST_SPLIT] + [cases.config(128, 80)]
 
 

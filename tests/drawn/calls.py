@@ -136,7 +136,8 @@ class Call:
         before, after = (self.values.choice([0, 0, 1, 3, 64]) * unit for _ in range(2))
         span = 1 + sum(max(0, n - 1) * step for n, step in zip(shape, strides, strict=True))
         count = (before + span + after) * dtype.itemsize
-        if order and fill == POISON and getattr(self.caller.config, "is_multistage", False):
+        is_copied = getattr(self.caller.config, "is_multistage", False)
+        if order and fill == POISON and (is_copied or "gathered" in self.problem._grouping):
             count += -count % self._alignment_bytes  # it loads whole vectors: see docs/testing.md
         buffer = torch.full((count,), fill, dtype=torch.uint8, device=self.device)
         return buffer, buffer.view(dtype).as_strided(shape, strides, before)

@@ -318,6 +318,13 @@ def test_it_must_be_faster_or_save_memory(tokens, ours_us, is_taken, monkeypatch
     assert bool(entry().kernel) == is_taken == ("head_loss" in traced[0])
 
 
+def test_the_report_scales_a_chunks_times_to_all_the_tokens(monkeypatch, setting):
+    setting("FORCE", 0)
+    monkeypatch.setattr(selection, "compare", lambda *_: benchmark.Outcome(9.0, 10.0))
+    ours(loss_models.torchtitan)(*inputs(shape=(3, 128)))
+    assert (entry().ours_us, entry().stock_us) == (27.0, 30.0)
+
+
 CAPPED = head.Head(
     vocabulary=203,
     width=64,

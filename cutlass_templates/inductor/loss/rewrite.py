@@ -63,10 +63,10 @@ def _select(found: Match, title: str) -> tuple[Decision, str | None]:
     decision = Decision(
         gemm=title, fused=head.epilogue, kernel=kernel.name, config=str(kernel.config)
     )
-    if outcome and tokens == found.tokens:
-        decision = replace(decision, ours_us=outcome.ours_us, stock_us=outcome.stock_us)
-    elif outcome:
-        notes.append(f"at {tokens} tokens: {outcome}")
+    if outcome:
+        times = (each * found.tokens / tokens for each in (outcome.ours_us, outcome.stock_us))
+        decision = replace(decision, ours_us=next(times), stock_us=next(times))
+        notes += [f"its times are scaled from those at {tokens} tokens"] * (tokens != found.tokens)
     return replace(decision, notes=tuple(notes)), selection.spec_of(head, kernel)
 
 
