@@ -68,8 +68,10 @@ def run_call(
 ) -> Any:
     """`extras` are the problem's, by name."""
     if torch.compiler.is_compiling():
-        if stream is None and in_graph.takes(a, b, epilogue, out, inputs, extras):
-            return in_graph.call(a, b, epilogue, out, out_dtype, inputs, extras, variant)
+        if stream is None:
+            traced = in_graph.call(a, b, epilogue, out, out_dtype, inputs, extras, variant)
+            if traced is not None:
+                return traced
         return torch.compiler.disable(run_call)(
             a, b, epilogue, out, out_dtype, stream, inputs, extras, variant
         )

@@ -7,6 +7,7 @@ import ast
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,9 @@ from cutlass_templates.direct.tracing import Symbol
 from cutlass_templates.errors import CantImplementError, InvalidInputError
 
 FORMAT = 1
+# Dynamo cannot trace every union of types.
+_WHOLE, _CONTAINERS = (Integral, torch.SymInt), (dict, list, tuple)
+_LEAVES = (str, Real, torch.SymInt, torch.Tensor, torch.dtype)
 _parsed = lru_cache(maxsize=1024)(ast.literal_eval)
 
 
@@ -36,11 +40,13 @@ def _encoded(value: Any, tensors: list[torch.Tensor], numbers: list[float]) -> A
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return "tensor", len(tensors) - 1
-    if isinstance(value, float):
-        numbers.append(value)
-        return "number", len(numbers) - 1
-    if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, _WHOLE):
         return operator.index(value)  # it may be symbolic
+    if isinstance(value, Real):
+        numbers.append(float(value))
+        return "number", len(numbers) - 1
     if isinstance(value, torch.dtype):
         return "dtype", str(value).removeprefix("torch.")
     if isinstance(value, dict):
@@ -48,6 +54,14 @@ def _encoded(value: Any, tensors: list[torch.Tensor], numbers: list[float]) -> A
     if isinstance(value, list | tuple):
         return [_encoded(each, tensors, numbers) for each in value]
     return value
+
+
+def can_encode(value: Any) -> bool:
+    """Dynamo takes one of NumPy's numbers for an array, which has no encoding."""
+    if isinstance(value, _CONTAINERS):
+        parts = value.values() if isinstance(value, dict) else value
+        return all(can_encode(each) for each in parts)
+    return value is None or isinstance(value, _LEAVES)
 
 
 def encode(*fields: Any) -> tuple[str, list[torch.Tensor], list[float]]:

@@ -16,10 +16,9 @@ def _is_dense(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not isinstance(value, SparseSemiStructuredTensor)
 
 
-def takes(
+def _takes(
     a: Any, b: Any, epilogue: Any, out: Any, inputs: Mapping[str, Any], extras: Mapping[str, Any]
 ) -> bool:
-    """Any other call runs outside the graph, where its faults are reported too."""
     weights = b if isinstance(b, list | tuple) else (b,)
     are_quantized = all(isinstance(each, QuantizedWeight) for each in weights) and not extras
     return (
@@ -34,7 +33,7 @@ def takes(
 
 
 def call(
-    a: torch.Tensor,
+    a: Any,
     b: Any,
     epilogue: Any,
     out: Any,
@@ -43,6 +42,9 @@ def call(
     extras: Mapping[str, Any],
     variant: Variant,
 ) -> Any:
+    """None for a call that must run outside the graph, where its faults are reported too."""
+    if not _takes(a, b, epilogue, out, inputs, extras):
+        return None
     weights, outs = b if isinstance(b, list | tuple) else (b,), as_outputs(out)
     if isinstance(weights[0], QuantizedWeight):
         weights, extras, form = unwrapped(a, weights)
@@ -54,6 +56,8 @@ def call(
     values = {name: x if _is_dense(x) else float(x) for name, x in inputs.items()}
     values.update(extras)
     fields = (a, weights, epilogue, values, out_dtype, variant, list(extras))
+    if not description.can_encode(fields):
+        return None
     results = operators.GEMM(*description.encode(*fields))
     if outs is not None:
         operators.require_room(outs, results)

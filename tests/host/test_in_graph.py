@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,7 @@ from tests.host.stand_in import ints
 W, OTHER, BIAS, TABLE = ints(32, 128).T, ints(32, 128, seed=1).T, ints(32), ints(32, seed=2)
 OFFSETS, PICKS = (torch.tensor(x, dtype=torch.int32) for x in ([3, 8], [5, 0, 1, 1, 7, 2, 3, 4]))
 GROUPS, FP8 = ints(2, 32, 128).mT, torch.float8_e4m3fn
-QUANTIZED = ct.QuantizedWeight(W, "int8")
+QUANTIZED, HALF = ct.QuantizedWeight(W, "int8"), np.float64(0.5)
 
 
 def into(x):
@@ -78,7 +79,7 @@ def test_it_is_exported(direct, name):
     "epilogue",
     [
         lambda y: (TABLE - y, TABLE / y, 1 - y, 2**y, TABLE**y, y / TABLE, -y),
-        lambda y: (TABLE < y, y <= 0.5, 1 >= y, (y > 0) & (y != 3)),  # noqa: SIM300
+        lambda y: (TABLE < y, torch.le(y, 0.5), (y > 0) & (y < 3)),  # noqa: SIM300
         lambda y: (y.where(y > 0, TABLE), TABLE.where(y > 0, y), torch.where(y > 0, 1.0, y)),
         lambda y: (F.silu(y), F.gelu(y, approximate="tanh"), F.leaky_relu(y, 0.25), F.relu(y)),
         lambda y: (torch.sub(TABLE, y, alpha=2), y.to(torch.float16), torch.amax(y, dim=-2)),
@@ -94,6 +95,28 @@ def test_dynamo_reads_a_function_as_eager_does(direct, monkeypatch, epilogue):
     function(ints(8, 128))
     torch.compile(function, backend="eager", fullgraph=True)(ints(8, 128))
     assert len(texts) > 1 and set(texts) == {texts[0]}
+
+
+@pytest.mark.parametrize("epilogue", [lambda y: (y <= 1, y >= 1, y != 1), lambda y: ~(y == 1)])
+def test_a_function_that_dynamo_may_not_trace_is_right_all_the_same(direct, epilogue):
+    def function(x):
+        return ct.gemm(x + 1, W, epilogue)
+
+    found = torch.compile(function, backend="aot_eager")(x := ints(8, 128))
+    torch.testing.assert_close(found, epilogue((x + 1) @ W))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: ct.gemm(x, W, out_dtype="fp32"),
+        lambda x: ct.gemm(x, W, lambda acc: acc * HALF),
+        CALLS["folded"],
+    ],
+)
+def test_inductor_takes_what_eager_takes(direct, call):
+    found = torch.compile(lambda x: call(x + 1) * 2, backend="cutlass")(x := ints(8, 128))
+    torch.testing.assert_close(found, call(x + 1) * 2, rtol=0, atol=0)
 
 
 def test_a_number_that_changes_is_not_stale(direct):

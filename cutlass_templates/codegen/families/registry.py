@@ -83,7 +83,7 @@ def candidate_families(
         try:
             members[family] = family.template(problem, device, siblings)
         except CantImplementError as error:
-            if family is not QUANTIZED or problem._quantized or name in named:
+            if family is not QUANTIZED or problem._quantized or set(named) == {name}:
                 refusals[name] = str(error)
     entered = [family for family in members if not named or family.name in named]
     if not entered:
