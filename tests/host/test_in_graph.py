@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.virtualized import V
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import cutlass_templates as ct
 from cutlass_templates.direct import tracing
+from cutlass_templates.inductor.passes import direct_calls
 from tests.host.stand_in import ints
 
 W, OTHER, BIAS, TABLE = ints(32, 128).T, ints(32, 128, seed=1).T, ints(32), ints(32, seed=2)
@@ -117,6 +120,20 @@ def test_a_function_that_dynamo_may_not_trace_is_right_all_the_same(direct, epil
 def test_inductor_takes_what_eager_takes(direct, call):
     found = torch.compile(lambda x: call(x + 1) * 2, backend="cutlass")(x := ints(8, 128))
     torch.testing.assert_close(found, call(x + 1) * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("start", ["", "a = rms_norm(a, 1, 1e-6); "])
+def test_under_aotinductor_it_is_a_tuned_call_with_its_numbers_built_in(direct, start):
+    def function(x):
+        return ct.gemm(x, W, start + "y = acc * s; y * y + t0", s=-0.5, t0=2)
+
+    exported = torch.export.export(Module(function), (x := ints(1, 128),)).run_decompositions()
+    graph = make_fx(exported.module(), tracing_mode="fake", _allow_non_fake_inputs=True)(x)
+    with V.set_aot_compilation(True):
+        direct_calls.embed(graph.graph)
+    graph.recompile()
+    assert "fused_one" in graph.code and "matrix_gemm.default" not in graph.code
+    torch.testing.assert_close(graph(x), function(x), rtol=0, atol=0)
 
 
 def test_a_number_that_changes_is_not_stale(direct):

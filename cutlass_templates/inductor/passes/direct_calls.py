@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 
 from cutlass_templates import compat, log
 from cutlass_templates.direct import description, operators
+from cutlass_templates.direct.problem_inference import graph_of
 from cutlass_templates.errors import CantImplementError, require
 from cutlass_templates.inductor.autotune import selection
 from cutlass_templates.inductor.fallback import runs_hoppers_kernels
@@ -17,6 +18,7 @@ from cutlass_templates.inductor.graph import nodes, shapes
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime.tensors import allows_tf32
+from cutlass_templates.spec.epilogue.expression import unparse
 from cutlass_templates.spec.problem import SIZE_NAMES
 
 
@@ -24,9 +26,11 @@ def _with_constants(call: description.Description) -> description.Description:
     """A compiled call takes only tensors."""
     numbers = {name: x for name, x in call.inputs.items() if isinstance(x, float)}
     require(all(map(math.isfinite, numbers.values())), "one of its numbers is not finite")
-    statements = "".join(f"{name} = {value!r}; " for name, value in numbers.items())
+    graph = graph_of(call.epilogue)
+    statements, at = unparse(graph).split("; "), int(bool(graph.norm))  # a norm must come first
+    statements[at:at] = (f"{name} = {value!r}" for name, value in numbers.items())
     inputs = {name: x for name, x in call.inputs.items() if name not in numbers}
-    return call._replace(epilogue=statements + (call.epilogue or "acc"), inputs=inputs)
+    return call._replace(epilogue="; ".join(statements), inputs=inputs)
 
 
 def _embed(node: Node) -> None:
