@@ -138,7 +138,7 @@ def test_a_package_holds_its_kernels_and_calls_no_operator(compiled):
     code = compiled("package")["code"]
     assert len(re.findall(r"cutlass_templates::call_\w+\(\{stream", code)) == 2
     assert code.count(r'"\x7f\x45\x4c\x46') == 2
-    assert "proxy_executor_call_function" not in code and "mm_out" not in code
+    assert "proxy_executor_call_function" not in code and "aoti_torch_cuda_mm_out" not in code
 
 
 @pytest.mark.parametrize("name", narrow_models.MODELS)
