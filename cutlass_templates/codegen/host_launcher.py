@@ -15,7 +15,6 @@ from cutlass_templates.runtime import packing
 from cutlass_templates.runtime.program import Program
 from cutlass_templates.spec import launch as spec
 from cutlass_templates.spec.collective import AlignedArg
-from cutlass_templates.spec.problem import TMA_ALIGNMENT_BYTES
 
 HEADER = TEMPLATES / "aoti" / "launcher.h"
 NAMESPACE = "cutlass_templates"
@@ -100,9 +99,7 @@ class _Launching:
         for position, (_, each) in enumerate(self._slots):
             if arg := maps.get(each.field):
                 is_stored = each.role == "output"
-                alignment, has_whole_rows = TMA_ALIGNMENT_BYTES, is_stored
-                if isinstance(arg, AlignedArg):
-                    alignment, has_whole_rows = arg.alignment_bytes, arg.has_whole_rows
+                alignment, has_whole_rows = packing.alignment_of(arg, is_stored)
                 is_read = not is_stored or problem.format.has_row_groups
                 flags = ", ".join(map(_flag, (has_whole_rows, is_read, is_stored)))
                 yield f"call.align({position}, {_flag(arg.transposed)}, {alignment}, {flags});"

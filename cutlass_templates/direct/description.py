@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from cutlass_templates.direct.problem_inference import Variant
-from cutlass_templates.direct.tracing import Symbol
-from cutlass_templates.errors import CantImplementError, InvalidInputError
+from cutlass_templates.direct.tracing import Symbol, returned
+from cutlass_templates.errors import CantImplementError
 
 FORMAT = 1
 # Dynamo cannot trace every union of types.
@@ -114,10 +114,7 @@ def recorded(function: Callable[..., Any], products: int, names: Sequence[str]) 
     notes = _Steps(products + len(names))
     named = {name: Symbol(notes, products + i) for i, name in enumerate(names)}
     result = function(*[Symbol(notes, i) for i in range(products)], **named)
-    results = result if isinstance(result, list | tuple) else [result]
-    if not all(isinstance(each, Symbol) for each in results):
-        raise InvalidInputError("the epilogue must return values computed from its arguments")
-    return notes.steps, [_noted(each) for each in results]
+    return notes.steps, [_noted(each) for each in returned(result)]
 
 
 def replayed(epilogue: Any) -> Callable[..., Any]:

@@ -133,6 +133,14 @@ for _python, _torch in _OPERATORS.items():
     setattr(Symbol, f"__r{_python}__", _operator(_torch, reflected=True))
 
 
+def returned(result: Any) -> Sequence[Symbol]:
+    """The symbols that an epilogue function gave."""
+    results = result if isinstance(result, list | tuple) else [result]
+    if not all(isinstance(each, Symbol) for each in results):
+        raise InvalidInputError("the epilogue must return values computed from its arguments")
+    return results
+
+
 def trace(
     function: Callable[..., Any],
     products: tuple[str, ...],
@@ -154,8 +162,5 @@ def trace(
             ]
         )
         raise InvalidInputError(f"the epilogue failed when called as f{wanted}: {error}") from error
-    results = result if isinstance(result, list | tuple) else [result]
-    if not all(isinstance(each, Symbol) for each in results):
-        raise InvalidInputError("the epilogue must return values computed from its arguments")
-    graph = state.builder.finish([each._value for each in results])
+    graph = state.builder.finish([each._value for each in returned(result)])
     return unparse(graph), {each.name: state.inputs[each.name] for each in graph.inputs}

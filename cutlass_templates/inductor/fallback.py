@@ -74,6 +74,13 @@ def require_worth_building(problem: GemmProblem, device: torch.device) -> None:
         raise CantImplementError(reason)
 
 
+def warn_package_needs_python(call: str, error: CantImplementError) -> None:
+    log.warn_once(
+        f"this package will need Python and ct.register_ops() for {call}, since {error}",
+        topic="a package's Python",
+    )
+
+
 def _retry_file() -> Path:
     return Path(inductor_cache_dir(), "cutlass_templates_retry")
 

@@ -44,6 +44,13 @@ def tma_view(arg: spec.TensorMapArg | spec.TensorArg, binding: Binding) -> View:
     return view.transposed() if arg.transposed else view
 
 
+def alignment_of(arg: spec.TensorMapArg | AlignedArg, is_stored: bool) -> tuple[int, bool]:
+    """The bytes that a tensor's rows must start on, and whether they must end there too."""
+    if isinstance(arg, AlignedArg):
+        return arg.alignment_bytes, arg.has_whole_rows
+    return TMA_ALIGNMENT_BYTES, is_stored
+
+
 def _evaluate(size: Any, binding: Binding, resident_clusters: int) -> int:
     if isinstance(size, int):
         return size

@@ -13,7 +13,7 @@ from cutlass_templates.runtime import tensors
 from cutlass_templates.runtime.append import NOTHING, Append, append_by_torch
 from cutlass_templates.runtime.binding import bind
 from cutlass_templates.runtime.launcher import Launcher
-from cutlass_templates.runtime.packing import call_slots, tma_view
+from cutlass_templates.runtime.packing import alignment_of, call_slots, tma_view
 from cutlass_templates.runtime.reducing_launcher import ReducingLauncher
 from cutlass_templates.spec.collective import AlignedArg
 from cutlass_templates.spec.epilogue.ops import REDUCTIONS
@@ -153,9 +153,7 @@ class Plan:
                 self._allocators.append(_allocator(binding, each.dims, dtype, layout))
             if arg := maps.get(each.field):
                 view = tma_view(arg, binding)
-                alignment, needs_whole_rows = TMA_ALIGNMENT_BYTES, is_stored
-                if isinstance(arg, AlignedArg):
-                    alignment, needs_whole_rows = arg.alignment_bytes, arg.has_whole_rows
+                alignment, needs_whole_rows = alignment_of(arg, is_stored)
                 suits = view.tma_strides_bytes(size, alignment)
                 if needs_whole_rows and not view.has_whole_rows(size, alignment):
                     suits = None

@@ -69,16 +69,20 @@ class Subgraph:
         found = self._parsed.statements.values()
         return [(each.target, each.args[0]) for each in found if isinstance(each.target, Task)]
 
+    def _without_views(self, name: Name) -> Name:
+        statements = self._parsed.statements
+        while name in statements and getattr(statements[name].target, "is_view", False):
+            name = statements[name].args[0]
+        return name
+
     @property
     def weight_depths(self) -> dict[Name, int]:
         """The K of each input that our calls take as a B, directly or through views."""
-        result, statements = {}, self._parsed.statements
+        result = {}
         for task, names in self.calls:
             for name, argument in zip(names, itertools.cycle(task.problem.inputs)):
-                while name in statements and getattr(statements[name].target, "is_view", False):
-                    name = statements[name].args[0]
                 if argument.role in ("operand", "addend") and argument.dims[1].endswith("n"):
-                    result[name] = int(
+                    result[self._without_views(name)] = int(
                         task.problem._declared_sizes[argument.dims[0].partition("//")[0]]
                     )
         return result
@@ -91,14 +95,10 @@ class Subgraph:
     @property
     def table_heights(self) -> dict[Name, int]:
         """For each input whose values pick the rows of another, how many that one has."""
-        result, statements = {}, self._parsed.statements
-        for each in statements.values():
+        result = {}
+        for each in self._parsed.statements.values():
             if each.target in nodes.LOOKUPS and each.args[0] in self.inputs:
-                indices = pytree.tree_leaves(each.args)[-1]
-                while indices in statements and getattr(
-                    statements[indices].target, "is_view", False
-                ):
-                    indices = statements[indices].args[0]
+                indices = self._without_views(pytree.tree_leaves(each.args)[-1])
                 result[indices] = self.inputs[each.args[0]].shape[0]
         return result
 

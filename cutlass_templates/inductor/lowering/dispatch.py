@@ -18,7 +18,7 @@ from cutlass_templates.errors import (
 )
 from cutlass_templates.inductor import cache_artifacts
 from cutlass_templates.inductor.autotune import baseline
-from cutlass_templates.inductor.fallback import report_failure
+from cutlass_templates.inductor.fallback import report_failure, warn_package_needs_python
 from cutlass_templates.inductor.lowering import aoti, custom_ops, eager
 from cutlass_templates.inductor.lowering.call_spec import (
     appends_of,
@@ -198,11 +198,7 @@ def _embedded(spec: str, inputs: Sequence[Any], *args: Any, **kwargs: Any) -> An
         try:
             return aoti.lower(spec, programs_of(spec, device), inputs, *args, **kwargs)
         except CantImplementError as error:
-            log.warn_once(
-                f"this package will need Python and ct.register_ops() for {task_of(spec).title}, "
-                f"since {error}",
-                topic="a package's Python",
-            )
+            warn_package_needs_python(task_of(spec).title, error)
     return None
 
 

@@ -3,17 +3,17 @@
 import math
 import operator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
-from cutlass_templates import compat, log
+from cutlass_templates import compat
 from cutlass_templates.direct import description, operators
 from cutlass_templates.direct.problem_inference import graph_of
 from cutlass_templates.errors import CantImplementError, require
 from cutlass_templates.inductor.autotune import selection
-from cutlass_templates.inductor.fallback import runs_hoppers_kernels
+from cutlass_templates.inductor.fallback import runs_hoppers_kernels, warn_package_needs_python
 from cutlass_templates.inductor.graph import nodes, shapes
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.inductor.task import Task
@@ -34,9 +34,10 @@ def _with_constants(call: description.Description) -> description.Description:
 
 
 def _embed(node: Node) -> None:
-    text, sources, numbers = map_arg(node.args, lambda each: each)
-    fakes = [nodes.value(each) for each in sources]  # type: ignore[arg-type, union-attr]
-    call = _with_constants(description.decode(text, fakes, numbers))  # type: ignore[arg-type]
+    arguments: Any = node.args
+    text, sources, numbers = arguments
+    fakes = [nodes.value(each) for each in sources]
+    call = _with_constants(description.decode(text, fakes, numbers))
     (problem, inputs), device = operators.problem_of(call), call.a.device
     if problem.dtype == "fp32" and problem.layout == "rc" and allows_tf32():
         rounded = replace(problem, dtype="tf32")
@@ -49,7 +50,7 @@ def _embed(node: Node) -> None:
     sizes = task.operands.sizes(inputs)
     symbolic = frozenset(name for name in SIZE_NAMES if isinstance(sizes[name], torch.SymInt))
     found = selection.decide(task, symbolic, device, against=None, bounds=shapes.bounds(sizes["m"]))
-    node_of = dict(zip(map(id, fakes), sources, strict=True))  # type: ignore[arg-type]
+    node_of = dict(zip(map(id, fakes), sources, strict=True))
     node.target = dispatch.FUSED_OP
     node.args = (dispatch.make_spec(task, found.routes), [node_of[id(each)] for each in inputs])
     node.meta["eager_input_vals"] = ((node.args[0], inputs), {})
@@ -66,8 +67,4 @@ def embed(graph: Graph) -> None:
             try:
                 _embed(node)
             except CantImplementError as error:
-                log.warn_once(
-                    f"this package will need Python and ct.register_ops() for a ct.gemm, "
-                    f"since {error}",
-                    topic="a package's Python",
-                )
+                warn_package_needs_python("a ct.gemm", error)
