@@ -140,10 +140,15 @@ def test_the_last_norm_reads_fp32_if_the_stream_is_in_fp32(gpu, deferred):
     assert sums(gpu.problems)[-1] == ("fp32", "fp32")
 
 
-def test_a_norm_that_pays_only_with_a_16_bit_stream_is_still_fused(gpu, deferred):
-    gpu.ours_us = lambda task, against: 1.0 if task.dtypes[:2] == [torch.bfloat16] * 2 else 9.0
+@pytest.mark.parametrize(("behind_us", "is_wide"), [(0.9, True), (1.1, False)])
+def test_a_stream_stays_in_fp32_for_the_cost_of_its_bytes(
+    gpu, deferred, monkeypatch, behind_us, is_wide
+):
+    """The two smaller rewrites save 1 us each, and fp32 is worth 1 us."""
+    monkeypatch.setattr(residual, "_BYTES_PER_US", 4 * 8 * 64)
+    gpu.ours_us = lambda task, against: 8 + behind_us if task.problem.reduced_outputs else 9.0
     fused(stream, *drawn(8))
-    assert sums(gpu.problems) == [(*NARROW[0], "bf16", "fp32")] * 2 + NARROW[2:]
+    assert [x[1] for x in sums(gpu.problems)] == ["fp32" if is_wide else "bf16"] * 2 + ["bf16"]
 
 
 def test_what_is_timed_has_no_cast_to_store(gpu, deferred):

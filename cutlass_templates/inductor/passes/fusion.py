@@ -147,7 +147,7 @@ class _Compiling:
             return None
         if rewrite.smaller and won.selections[0].outcome:
             own_us, smaller_us = won.saving_us, self._smaller_saving_us(rewrite)
-            if own_us < smaller_us:
+            if own_us + rewrite.allowance_us < smaller_us:
                 notes.append(
                     f"a smaller fusion saves {smaller_us:.1f} us, "
                     f"and {rewrite.calls[0].task} only {own_us:.1f} us"

@@ -26,7 +26,15 @@ from cutlass_templates.inductor.graph import (
 )
 from cutlass_templates.inductor.graph.nodes import aten
 from cutlass_templates.inductor.graph.norms import RowNorm
-from cutlass_templates.inductor.passes import early_b, epilogue, gated, heads, horizontal, matcher
+from cutlass_templates.inductor.passes import (
+    early_b,
+    epilogue,
+    gated,
+    heads,
+    horizontal,
+    matcher,
+    residual,
+)
 from cutlass_templates.inductor.passes.covering import cover
 from cutlass_templates.inductor.passes.rewrite import Rewrite
 from cutlass_templates.inductor.passes.translation import Rules
@@ -72,7 +80,7 @@ def _producer(x: Node) -> tuple[Node, list[Node]]:
 
 
 def _deferred(norm: RowNorm, edited: WithoutNorm, consumers: Sequence[Node]) -> list[Rewrite]:
-    """With the residual in fp32 where it can be, and then in 16 bits, should that not pay."""
+    """With the residual in fp32 where it can be."""
     require(
         all(nodes.value(x).dtype == torch.bfloat16 for x in consumers),
         "only bf16 has the range to hold a row before it is scaled",
@@ -91,9 +99,10 @@ def _deferred(norm: RowNorm, edited: WithoutNorm, consumers: Sequence[Node]) -> 
     # A LayerNorm's sums must be those of its rounded input, which is A.
     if not norm.is_centred and not any(set(x.sources) & set(members) for x in following):
         wide = matcher.widened(region, rules, may_be_large=True)
-    regions = [region] if wide is region else [wide, region]
-    inners = ([epilogue.rewrite_of(Task(x.problem), [x]), *following] for x in regions)
-    return [replace(edited.rewrite(x, edited.replaced), smaller=smaller) for x in inners]
+    inner = [epilogue.rewrite_of(Task(wide.problem), [wide]), *following]
+    allowance_us = 0.0 if wide is region else residual.cost_us(norm.input)
+    rewrite = edited.rewrite(inner, edited.replaced)
+    return [replace(rewrite, smaller=smaller, allowance_us=allowance_us)]
 
 
 def _in_kernel(norm: RowNorm, edited: WithoutNorm, consumers: Sequence[Node]) -> list[Rewrite]:

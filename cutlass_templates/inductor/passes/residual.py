@@ -4,6 +4,7 @@ A call stores the sum in fp32, and the user's node becomes a cast of that. Induc
 out of the kernels that read it, and so does a later epilogue.
 """
 
+import math
 from collections.abc import Sequence
 
 from torch.fx import Graph, Node
@@ -16,6 +17,13 @@ from cutlass_templates.inductor.task import sum_order_for
 
 #: A stream of more values would slow the norm kernel that passes over it.
 MAX_SMALL_VALUES = 2**19
+#: About what an epilogue's loads and stores sustain.
+_BYTES_PER_US = 2e6
+
+
+def cost_us(total: Node) -> float:
+    """What fp32 adds to reading one such sum and storing the next: two bytes a value for each."""
+    return 4 * math.prod(map(shapes.hint, nodes.value(total).shape)) / _BYTES_PER_US
 
 
 def _is_sum(node: Node) -> bool:

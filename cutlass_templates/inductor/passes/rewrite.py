@@ -78,6 +78,8 @@ class Rewrite:
     results: Mapping[Node, Value]
     #: What would be tried for its GEMMs in its place. It is taken only if it saves more than they.
     smaller: tuple["Rewrite", ...] = ()
+    #: How much less than they it may save, for being more precise.
+    allowance_us: float = 0.0
 
     @property
     def gemms(self) -> list[Node]:
