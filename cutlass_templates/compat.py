@@ -46,6 +46,7 @@ NAMES = {
     "SCALED_MM": "torch:ops.aten._scaled_mm.default",
     "SCALED_MM_V2": "torch:ops.aten._scaled_mm_v2.default",
     "UNSAFE_INDEX": "torch:ops.aten._unsafe_index.Tensor",
+    "UNSAFE_INDEX_PUT": "torch:ops.aten._unsafe_index_put.default",
     "UNSAFE_VIEW": "torch:ops.aten._unsafe_view.default",
     "auto_functionalized": "torch._higher_order_ops.auto_functionalize:auto_functionalized",
     "pytree": "torch.utils._pytree:",

@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 
 WIDTH, INNER, EXPERTS, TOP = 64, 96, 6, 2
 
@@ -137,6 +138,32 @@ def assert_right(name, compiled, inputs, is_training):
         theirs = errors(name, torch.compile(MODELS[name][0], dynamic=False), inputs, True)
         limits[-2:] = (1.5 * each for each in theirs[-2:])
     assert all(x <= limit for x, limit in zip(ours, limits, strict=True)), (ours, limits)
+
+
+def routed(scores, chosen, x, weights):
+    """A router's picks, in a graph that reads experts."""
+    values, indices = scores.topk(chosen)
+    return values, indices, (weights[indices.flatten()] * x).sum(-1)
+
+
+def tied_scores(tokens, experts, dtype, device="cpu"):
+    """With many equal ones, infinities, and NaNs of both signs."""
+    generator = torch.Generator().manual_seed(experts)
+    scores = (torch.randn(tokens, experts, generator=generator) * 3).round() / 7
+    scores[0], scores[1], scores[2] = -torch.inf, torch.nan, -scores[2].abs() - 1
+    scores[3, 1], scores[3, 3], scores[3, 5] = torch.inf, -torch.nan, torch.nan
+    return (scores + 0.0).to(device, dtype)
+
+
+def assert_picks_as_a_stable_sort(tokens, experts, chosen, dtype, device):
+    scores = tied_scores(tokens, experts, dtype, device)
+    rest = [torch.ones(shape, device=device) for shape in ((8,), (experts, 2, 8))]
+    compiled = torch.compile(routed, backend="cutlass", dynamic=False)
+    (values, indices, _), (code,) = run_and_get_code(compiled, scores, chosen, *rest)
+    assert "aten.topk.default(" not in code.partition("def call(")[2]
+    wanted = [x[:, :chosen].to(device) for x in scores.cpu().sort(descending=True, stable=True)]
+    torch.testing.assert_close([values, indices], wanted, rtol=0, atol=0, equal_nan=True)
+    return scores, indices
 
 
 def fp8_layer(a, b, a_scale, b_scale, offsets):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import cutlass_templates as ct
+from cutlass_templates.inductor.passes import dispatch_combine
 from tests import expert_models as models
 from tests.gpu.helpers import our_launches, randn
 
@@ -49,6 +50,25 @@ def test_one_cuda_graph_serves_any_routing(setting):
         held[1].copy_(models.inputs_of("stacked", 700, routing)[1])
         graph.replay()
         models.assert_right("stacked", lambda *_: out, held, False)
+
+
+@pytest.mark.parametrize(
+    ("experts", "chosen", "dtype"),
+    [(8, 2, torch.float32), (32, 4, torch.bfloat16), (384, 8, torch.float32)],
+)
+def test_a_router_picks_the_experts_that_torch_picks(experts, chosen, dtype):
+    scores, indices = models.assert_picks_as_a_stable_sort(999, experts, chosen, dtype, "cuda")
+    assert torch.equal(indices.sort().values, scores.topk(chosen).indices.sort().values)
+
+
+def test_scattered_tokens_reach_every_row(setting, monkeypatch):
+    setting("FORCE", 1)
+    monkeypatch.setattr(dispatch_combine, "MIN_SCATTERED_BYTES", 0)
+    compiled = torch.compile(models.MODELS["stacked"][0], backend="cutlass")
+    for routing in models.ROUTINGS:
+        inputs = models.inputs_of("stacked", 700, routing, "cuda")
+        poison_free_memory()
+        models.assert_right("stacked", compiled, inputs, True)
 
 
 def test_a_decode_step_is_right():

@@ -173,6 +173,58 @@ def test_ids_are_sorted_in_the_fewest_bytes_that_hold_them(experts, dtype):
     assert sort.args[0].meta["val"].dtype == dtype
 
 
+@pytest.mark.parametrize(
+    ("experts", "chosen", "dtype"),
+    [(8, 8, torch.float32), (60, 4, torch.bfloat16), (9, 1, torch.float16)],
+)
+def test_a_router_picks_as_a_stable_sort_does(gpu, experts, chosen, dtype):
+    models.assert_picks_as_a_stable_sort(20, experts, chosen, dtype, "cpu")
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        lambda x: x.topk(2, largest=False),
+        lambda x: x.topk(2, 0),
+        lambda x: x.double().topk(2),
+        lambda x: x.topk(17),
+    ],
+)
+def test_any_other_topk_stays(gpu, top):
+    def function(scores, weights):
+        return weights[top(scores).indices.flatten()]
+
+    assert "topk" in str(rewritten(function, torch.randn(32, 32), torch.randn(32, 2, 8)).graph)
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_tokens_that_are_copied_are_read_once(gpu, monkeypatch, is_training):
+    monkeypatch.setattr(dispatch_combine, "MIN_SCATTERED_BYTES", 0)
+    gpu.ours_us = lambda task, against: 11.0 if "gathered" in task.problem._grouping else 1.0
+    found, real = [], dispatch_combine._scattered
+    monkeypatch.setattr(
+        dispatch_combine, "_scattered", lambda x: found.append(real(x)) or found[-1]
+    )
+    compiled = torch.compile(models.MODELS["stacked"][0], backend="cutlass")
+    for tokens in (50, 7):
+        inputs = models.inputs_of("stacked", tokens)
+        for each in inputs[:2]:
+            torch._dynamo.mark_dynamic(each, 0)
+        models.assert_right("stacked", compiled, inputs, is_training)
+    assert sum(map(bool, found)) == 1
+
+
+def test_a_table_with_more_tokens_than_shares_is_not_scattered(gpu, monkeypatch):
+    def function(x, ids, b, offsets):
+        return torch._grouped_mm(x[ids.argsort() // 2], b, offsets)
+
+    monkeypatch.setattr(dispatch_combine, "MIN_SCATTERED_BYTES", 0)
+    gpu.ours_us = lambda task, against: 11.0
+    for tokens, is_scattered in ((15, True), (16, False)):
+        found = rewritten(function, ints(tokens, 32), torch.randperm(30), ints(3, 32, 16), OFFSETS)
+        assert ("_unsafe_index_put" in str(found.graph)) == is_scattered
+
+
 def test_a_gather_is_timed_on_rows_from_all_over_its_table(gpu):
     def function(x, indices, b, offsets):
         return torch._grouped_mm(x.view(-1, 32)[indices // 2], b, offsets)

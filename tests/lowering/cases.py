@@ -174,6 +174,14 @@ CASES = {
         f"experts {name}": (expert_models.MODELS[name][0], expert_models.inputs_of(name, 64), {})
         for name in ("interleaved", "scattered", "decoded")
     },
+    "router": (
+        expert_models.MODELS["stacked"][0],
+        [
+            torch.empty(64, 32) if i == 1 else x
+            for i, x in enumerate(expert_models.inputs_of("stacked", 64))
+        ],
+        {},
+    ),
     "padded": (padded_qkv, block_inputs(4), {}),
     **{
         name: (*convolution_models.MODELS[name][:2], SEARCH) for name in ("as tokens", "bottleneck")

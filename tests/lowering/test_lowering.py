@@ -65,6 +65,13 @@ def test_experts_are_two_launches_and_one_pointwise_kernel_with_no_atomics(compi
     assert "tl.atomic" not in code and "device_assert" not in code.rpartition("@triton.jit")[2]
 
 
+def test_a_routers_softmax_and_its_picks_are_one_kernel(compiled):
+    kernels, _, calls = compiled("router")["code"].partition("def call(")
+    assert "aten.topk.default(" not in calls
+    (only,) = (each for each in kernels.split("@triton.jit") if "max2(" in each)
+    assert "exp(" in only
+
+
 def test_a_decode_step_reads_its_experts_weights_in_place(compiled):
     assert library_calls(compiled("experts decoded")["code"]) == []
 

@@ -1,7 +1,7 @@
 """Simplifies the work that takes tokens to their experts and back. None of it is timed.
 
-It runs while forward and backward are one graph, as only there can backward's indices be traced to
-the sort that made them.
+`simplify` runs while forward and backward are one graph, as only there can backward's indices be
+traced to the sort that made them.
 """
 
 import operator
@@ -21,6 +21,8 @@ from cutlass_templates.inductor.graph.schemas import arguments
 #: A token's results are added one by one if it has no more experts than this.
 _MAX_TERMS = 16
 _END = 2**63 - 1
+#: A smaller table of tokens stays in L2 while its copies are written.
+MIN_SCATTERED_BYTES = 2**23
 #: They tell the partitioner which pass a node is of, and whether to compute it again.
 _TAGS = ("partitioner_tag", "recompute", "ac_graph_id", "seq_nr", "original_aten")
 
@@ -41,12 +43,16 @@ def _unmasked(node: Node) -> Node | None:
     return kept if is_own and not nodes.is_view(kept) else None
 
 
+def _length(like: Node, vector: Node) -> int | Node:
+    size = nodes.value(vector).shape[0]
+    return size if isinstance(size, int) else _add(like, aten.sym_size.int, vector, 0)
+
+
 def _inverse(like: Node, order: Node) -> Node:
     made = (x for x in order.users if x.target is aten.index_put.default and x < like)
     if known := routing.inverted(order) or next((x for x in made if routing.inverted(x)), None):
         return known
-    size = nodes.value(order).shape[0]
-    size = size if isinstance(size, int) else _add(like, aten.sym_size.int, order, 0)
+    size = _length(like, order)
     kind = {"dtype": torch.int64, "device": nodes.value(order).device}
     places = _add(
         like, torch.ops.prims.iota.default, size, start=0, step=1, requires_grad=False, **kind
@@ -168,6 +174,31 @@ def _in_place(node: Node) -> Node | None:
     return None
 
 
+def _scattered(node: Node) -> Node | None:
+    """`tokens[order // k]` reads each token k times, far apart. A scatter reads it once."""
+    tokens, indices = routing.looked_up(node) or (node, None)
+    if not indices or not (found := routing.as_shares(indices)) or nodes.value(node).dim() != 2:
+        return None
+    (order, count), (rows, width) = found, nodes.value(tokens).shape
+    is_large = shapes.hint(rows * width) * nodes.value(tokens).itemsize >= MIN_SCATTERED_BYTES
+    is_whole = shapes.equal(nodes.value(order).shape[0], count * rows) and isinstance(width, int)
+    is_stored = not any(nodes.is_fusible_by_inductor(x) or nodes.is_view(x) for x in node.users)
+    if not (count > 1 and is_large and is_whole and is_stored and effects.can_repeat(order, node)):
+        return None
+    add, places = partial(_add, node), _inverse(node, order)
+    for later in [x for x in order.users if x > node and routing.inverted(x) is order]:
+        if effects.can_repeat(places, later) and all(x.op != "output" for x in later.users):
+            later.replace_all_uses_with(places)
+            nodes.erase_from([later], nodes.is_pure_tensor)
+    kind = {"dtype": nodes.value(node).dtype, "device": nodes.value(node).device}
+    empty = add(aten.empty.memory_format, [_length(node, order), width], **kind)
+    shares, each = (
+        add(aten.view.default, places, [-1, count]),
+        add(aten.unsqueeze.default, tokens, 1),
+    )
+    return add(compat.UNSAFE_INDEX_PUT, empty, [shares], each)
+
+
 def _narrow_keys(sort: Node) -> None:
     """A radix sort takes a pass for each byte of its keys."""
     keys = sort.all_input_nodes[0]
@@ -194,6 +225,11 @@ def _replace_all(graph: Graph, simpler: Callable[[Node], Node | None]) -> None:
         if is_alike and shapes.is_contiguous(old) and shapes.is_contiguous(own):
             node.replace_all_uses_with(new)
         nodes.erase_from([node, new], nodes.is_pure_tensor)
+
+
+def scatter_tokens(graph: Graph) -> None:
+    """After the rewrites, one of which may have taken the lookup into a GEMM."""
+    _replace_all(graph, _scattered)
 
 
 def simplify(graph: Graph) -> None:

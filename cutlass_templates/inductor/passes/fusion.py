@@ -25,6 +25,7 @@ from cutlass_templates.inductor.passes import (
     cache_append,
     counters,
     direct_calls,
+    dispatch_combine,
     early_b,
     epilogue,
     extraction,
@@ -35,6 +36,7 @@ from cutlass_templates.inductor.passes import (
     quantized,
     residual,
     rewrite_driver,
+    router,
     shared_masks,
     tables,
     unsupported,
@@ -215,7 +217,7 @@ def _mark_quantized(graph: Graph, policy: _Compiling) -> None:
 
 
 def fuse(graph: Graph) -> None:
-    policy = _Compiling()
+    policy, routers = _Compiling(), router.find(graph)
     attention_masks.drop(graph)
     shared_masks.share(graph)
     grouped_query.drop_repeats(graph)
@@ -237,6 +239,9 @@ def fuse(graph: Graph) -> None:
     early_b.allow(graph)
     cache_append.fuse(graph)
     accumulation.fuse(graph)
+    dispatch_combine.scatter_tokens(graph)
+    for each in routers:
+        router.unroll(each)
     counters.join(graph)
     tables.store(graph)
     rounding.keep_in_templates(graph)
