@@ -9,6 +9,7 @@ import torch
 from cutlass_templates.errors import InvalidInputError
 from cutlass_templates.spec.epilogue.domains import WHOLE
 from cutlass_templates.spec.epilogue.ir import Epilogue
+from cutlass_templates.spec.signature import result_shape
 
 
 def needs_folding(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -60,3 +61,10 @@ def fold(
     if into_rows:
         return a.flatten(0, -2), list(weights), result, (*lead, m, n)
     return folded("a", a), [folded("b", each) for each in weights], result, (*lead, m, n)
+
+
+def unfolded(
+    results: Sequence[torch.Tensor], epilogue: Epilogue, product_shape: tuple[int, ...]
+) -> list[torch.Tensor]:
+    dims = (epilogue.stored_domain(i).dims for i in range(len(results)))
+    return [x.view(result_shape(own, product_shape)) for x, own in zip(results, dims, strict=True)]

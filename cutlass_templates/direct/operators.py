@@ -43,10 +43,8 @@ def _gemm(text: str, values: Tensors, numbers: Sequence[float]) -> list[torch.Te
     if (is_quantized or not extras) and folding.needs_folding(a, weights[0]):
         a, weights, inputs, shape = folding.fold(a, weights, graph, inputs)
     fields = (a, weights, epilogue, dict(inputs), out_dtype, variant, extras)
-    return [
-        each.view(result_shape(graph.stored_domain(i).dims, shape)) if shape else each
-        for i, each in enumerate(MATRIX_GEMM(*encode(*fields)))
-    ]
+    results: list[torch.Tensor] = MATRIX_GEMM(*encode(*fields))
+    return folding.unfolded(results, graph, shape) if shape else results
 
 
 def _matrix_gemm(text: str, values: Tensors, numbers: Sequence[float]) -> list[torch.Tensor]:

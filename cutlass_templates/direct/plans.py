@@ -80,14 +80,14 @@ def _run_folded(
 ) -> Sequence[torch.Tensor]:
     graph = problem_inference.graph_of(epilogue)
     a, weights, inputs, product_shape = folding.fold(a, weights, graph, inputs)
-    dims = [graph.stored_domain(i).dims for i in range(len(graph.outputs))]
-    shapes = [result_shape(each, product_shape) for each in dims]
     if outs is None:
         results = run(a, weights, epilogue, inputs, None, out_dtype, variant, extras)
-        return [result.view(shape) for result, shape in zip(results, shapes, strict=True)]
+        return folding.unfolded(results, graph, product_shape)
     problem_inference.check_output_count(outs, graph)
     flat = []
-    for out, own, shape in zip(outs, dims, shapes, strict=True):
+    for i, out in enumerate(outs):
+        own = graph.stored_domain(i).dims
+        shape = result_shape(own, product_shape)
         tensors.check_output("out", tensors.require_tensor("out", out), shape)
         flat.append(out.detach().reshape(result_shape(own, (*a.shape[:-1], product_shape[-1]))))
     results = run(a, weights, epilogue, inputs, flat, out_dtype, variant, extras)

@@ -12,6 +12,7 @@ from cutlass_templates.spec.collective import CollectiveConfig
 from cutlass_templates.spec.config import GemmConfig
 from cutlass_templates.spec.device import CAPABILITIES
 from cutlass_templates.spec.dsl_config import CuteDSLGemmConfig
+from cutlass_templates.spec.features import Feature
 from cutlass_templates.spec.gemv_config import GemvConfig
 from cutlass_templates.spec.quantized_config import QuantizedConfig
 
@@ -64,6 +65,7 @@ QUANTIZED = Family(
     capabilities=(90,),
     dtypes=quantized_space.DTYPES,
     features=quantized.QuantizedTemplate._features,
+    speciality=Feature.QUANTIZED,
     check_types=quantized_space.check_types,
 )
 #: Ours, in order of preference. The first that supports a problem names its folder of winners.

@@ -38,6 +38,8 @@ class Family:
     #: The types of A and B. Empty if all its problems are an earlier family's too.
     dtypes: tuple[str, ...] = ()
     features: frozenset[Feature] = frozenset()
+    #: If it is only for problems with this feature, its refusal of any other is not worth a word.
+    speciality: Feature | None = None
     #: Raises CantImplementError for types and layouts that it takes on no GPU.
     check_types: Callable[[GemmProblem], None] = lambda problem: None
     #: For its template of a problem, where another family is the primary one.

@@ -2,7 +2,7 @@
 
 from cutlass_templates import settings
 from cutlass_templates.codegen.families import registered
-from cutlass_templates.codegen.families.built_in import FAMILIES, QUANTIZED
+from cutlass_templates.codegen.families.built_in import FAMILIES
 from cutlass_templates.codegen.families.candidates import CandidateFamilies
 from cutlass_templates.codegen.families.family import Family
 from cutlass_templates.codegen.families.user_template import TaggedConfig, template_or_none
@@ -83,7 +83,7 @@ def candidate_families(
         try:
             members[family] = family.template(problem, device, siblings)
         except CantImplementError as error:
-            if family is not QUANTIZED or problem._quantized or set(named) == {name}:
+            if family.speciality in (None, *problem.features) or set(named) == {name}:
                 refusals[name] = str(error)
     entered = [family for family in members if not named or family.name in named]
     if not entered:
