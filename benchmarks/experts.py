@@ -55,10 +55,9 @@ def beside_sonic(layer: Any, x: torch.Tensor) -> str:
             y = forward(x)
         return y.requires_grad and torch.autograd.grad(y, [x, *module.parameters()], x.detach())
 
-    kind = {"kernel_backend_moe": sonicmoe.KernelBackendMoE.sonicmoe}
     steps = {
         "ours": partial(step, layer, ours),
-        "SonicMoE": partial(step, sonic, lambda x: sonic(x, **kind)[0]),
+        "SonicMoE": partial(step, sonic, lambda x: sonic(x, is_inference_mode=not layer.training)[0]),
     }
     for each in steps.values():
         each()

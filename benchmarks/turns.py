@@ -3,11 +3,13 @@
 import contextlib
 import fcntl
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.select_algorithm import AlgorithmSelectorCache
 
 from cutlass_templates.bench import timer
 from cutlass_templates.tune.gpu_benchmarker import GpuBenchmarker
@@ -15,6 +17,8 @@ from cutlass_templates.tune.gpu_benchmarker import GpuBenchmarker
 #: Inductor takes the least of many times. Processes have the GPU in slices of about 2 ms, so some
 #: launches of a kernel this short are never interrupted.
 _SHORT_MS = 1.0
+#: How long Inductor times one kernel. At its own 25, the searches alone keep the GPU busy.
+_TIMING_MS = 8
 
 
 class _Turn:
@@ -23,20 +27,26 @@ class _Turn:
     def __init__(self, path: Path) -> None:
         self._file, self._queue = path.open("w"), path.with_suffix(".queue").open("w")
         self._threads = threading.RLock()
-        self._depth = 0
+        #: How the file is locked at each depth.
+        self._kinds = [fcntl.LOCK_UN]
+
+    @property
+    def is_held(self) -> bool:
+        return len(self._kinds) > 1
 
     def __enter__(self, kind: int = fcntl.LOCK_EX) -> None:
         self._threads.acquire()
-        self._depth += 1
-        if self._depth == 1:
+        held = self._kinds[-1]
+        self._kinds.append(held if held == fcntl.LOCK_EX else kind)
+        if self._kinds[-1] != held:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
             fcntl.flock(self._queue, fcntl.LOCK_EX)  # or those who share could keep it for ever
             fcntl.flock(self._file, kind)
             fcntl.flock(self._queue, fcntl.LOCK_UN)
 
     def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        if not self._depth:
-            fcntl.flock(self._file, fcntl.LOCK_UN)
+        if self._kinds.pop() != self._kinds[-1]:
+            fcntl.flock(self._file, self._kinds[-1])
         self._threads.release()
 
     @contextlib.contextmanager
@@ -48,18 +58,31 @@ class _Turn:
             self.__exit__()
 
 
-def take_turns(path: Path) -> None:
-    """From now on. Our checks, and Inductor's timings of short kernels, share a turn."""
+def take_turns(path: Path, timing_ms: int = _TIMING_MS) -> None:
+    """From now on. Our checks, and Inductor's timings of short kernels, share a turn.
+
+    A search of GEMMs takes one turn for all its choices, or each would wait for every other job.
+    """
     turn = timer._lock = _Turn(path)
-    theirs = benchmarker.benchmark_gpu
+    one = partial(benchmarker.benchmark_gpu, max_benchmark_duration=timing_ms)
+    all_choices = AlgorithmSelectorCache.benchmark_choices
 
     def benchmark_gpu(*args: Any, **kwargs: Any) -> Any:
+        is_in_search = turn.is_held
         with turn.shared():
-            time_ms = theirs(*args, **kwargs)
-        if time_ms < _SHORT_MS:
+            time_ms = one(*args, **kwargs)
+        if time_ms < _SHORT_MS or is_in_search:
             return time_ms
         with turn:
-            return theirs(*args, **kwargs)
+            return one(*args, **kwargs)
+
+    def benchmark_choices(choices: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        with turn.shared():
+            if min(all_choices(choices[:1], *args, **kwargs).values(), default=0) < _SHORT_MS:
+                return all_choices(choices, *args, **kwargs)
+        with turn:
+            return all_choices(choices, *args, **kwargs)
 
     benchmarker.benchmark_gpu = benchmark_gpu
+    AlgorithmSelectorCache.benchmark_choices = staticmethod(benchmark_choices)  # type: ignore[method-assign,assignment]
     GpuBenchmarker.check = turn.shared()(GpuBenchmarker.check)  # type: ignore[method-assign]
