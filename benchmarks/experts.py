@@ -57,7 +57,9 @@ def beside_sonic(layer: Any, x: torch.Tensor) -> str:
 
     steps = {
         "ours": partial(step, layer, ours),
-        "SonicMoE": partial(step, sonic, lambda x: sonic(x, is_inference_mode=not layer.training)[0]),
+        "SonicMoE": partial(
+            step, sonic, lambda x: sonic(x, is_inference_mode=not layer.training)[0]
+        ),
     }
     for each in steps.values():
         each()

@@ -27,26 +27,20 @@ class _Turn:
     def __init__(self, path: Path) -> None:
         self._file, self._queue = path.open("w"), path.with_suffix(".queue").open("w")
         self._threads = threading.RLock()
-        #: How the file is locked at each depth.
-        self._kinds = [fcntl.LOCK_UN]
-
-    @property
-    def is_held(self) -> bool:
-        return len(self._kinds) > 1
+        self.depth = 0
 
     def __enter__(self, kind: int = fcntl.LOCK_EX) -> None:
         self._threads.acquire()
-        held = self._kinds[-1]
-        self._kinds.append(held if held == fcntl.LOCK_EX else kind)
-        if self._kinds[-1] != held:
-            fcntl.flock(self._file, fcntl.LOCK_UN)
+        self.depth += 1
+        if self.depth == 1:
             fcntl.flock(self._queue, fcntl.LOCK_EX)  # or those who share could keep it for ever
             fcntl.flock(self._file, kind)
             fcntl.flock(self._queue, fcntl.LOCK_UN)
 
     def __exit__(self, *_: object) -> None:
-        if self._kinds.pop() != self._kinds[-1]:
-            fcntl.flock(self._file, self._kinds[-1])
+        self.depth -= 1
+        if not self.depth:
+            fcntl.flock(self._file, fcntl.LOCK_UN)
         self._threads.release()
 
     @contextlib.contextmanager
@@ -64,24 +58,25 @@ def take_turns(path: Path, timing_ms: int = _TIMING_MS) -> None:
     A search of GEMMs takes one turn for all its choices, or each would wait for every other job.
     """
     turn = timer._lock = _Turn(path)
-    one = partial(benchmarker.benchmark_gpu, max_benchmark_duration=timing_ms)
-    all_choices = AlgorithmSelectorCache.benchmark_choices
+    time_one = partial(benchmarker.benchmark_gpu, max_benchmark_duration=timing_ms)
+    time_all = AlgorithmSelectorCache.benchmark_choices
 
     def benchmark_gpu(*args: Any, **kwargs: Any) -> Any:
-        is_in_search = turn.is_held
+        is_in_search = turn.depth > 0
         with turn.shared():
-            time_ms = one(*args, **kwargs)
+            time_ms = time_one(*args, **kwargs)
         if time_ms < _SHORT_MS or is_in_search:
             return time_ms
         with turn:
-            return one(*args, **kwargs)
+            return time_one(*args, **kwargs)
 
     def benchmark_choices(choices: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        with turn.shared():
-            if min(all_choices(choices[:1], *args, **kwargs).values(), default=0) < _SHORT_MS:
-                return all_choices(choices, *args, **kwargs)
+        if not any(each.name.startswith("cutlass_") for each in choices):
+            with turn.shared():
+                if min(time_all(choices[:1], *args, **kwargs).values(), default=0) < _SHORT_MS:
+                    return time_all(choices, *args, **kwargs)
         with turn:
-            return all_choices(choices, *args, **kwargs)
+            return time_all(choices, *args, **kwargs)
 
     benchmarker.benchmark_gpu = benchmark_gpu
     AlgorithmSelectorCache.benchmark_choices = staticmethod(benchmark_choices)  # type: ignore[method-assign,assignment]

@@ -47,10 +47,10 @@ class Call:
             first = self.members[0][0]
             shared = {x: first[x] for x in first if (x == "a") == (siblings.axis == "n")}
             own = self._sizes()[siblings.axis]
-            if (sizes["batch"] or 1) > largest:
+            if (sizes["batch"] or 1) > largest:  # or the reference would take tens of gigabytes
                 own = min(
-                    own, self.problem.graph.head or 16
-                )  # or the reference would take tens of gigabytes
+                    own, sizes["m"] if siblings.axis == "m" else self.problem.graph.head or 16
+                )
             self.members.append(self._member(sizes | {siblings.axis: own}, shared))
 
     def _size(self, tile, most, multiple):
@@ -94,6 +94,8 @@ class Call:
             sizes[axis] = sizes[axis] or 1
         if head := problem.graph.head:
             sizes["n"] += -sizes["n"] % head
+            if (sizes["batch"] or 1) > self.largest:
+                sizes["m"] = min(sizes["m"], 4)
         if problem.graph.norm:
             sizes["k"] = max(8, sizes["k"] // 8 * 8)
         if "gathered" in problem._grouping:

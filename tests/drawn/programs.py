@@ -32,7 +32,8 @@ PRODUCTS = [
     "F.silu(F.linear($y.to(N), $w)) * F.linear($y.to(N), $w)",
     "a = $y.to(N); F.gelu(F.linear(a, $w, $b)) * F.linear(a, $w)",
     "a, b = F.linear($y.to(N), $ww, $bb).chunk(2, -1); F.silu(a) * b",
-    "a = $y.to(N); torch.cat([F.linear(a, $w), F.linear(a, $w)], -1).flip(-1)[..., ::2]",
+    # Not `flip`: Inductor's own backward of that, a stepped slice and heads reads out of bounds.
+    "a = $y.to(N); torch.cat([F.linear(a, $w), F.linear(a, $w)], -1).roll(1, -1)[..., ::2]",
     "torch.addmm($z.to(N).flatten(0, 1), $y.to(N).flatten(0, 1), $w, alpha=0.5).view_as(x)",
     "a = $y.to(N); (a @ $z.to(N).mT * 0.05).softmax(-1) @ a",
     "$y.to(W) @ $w.t().to(W)",

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import cutlass_templates as ct
 from cutlass_templates.direct import plans
-from cutlass_templates.inductor.autotune import benchmark
+from cutlass_templates.inductor.autotune import benchmark, choices
 from tests.contract_cases import Contract, ours
 from tests.gpu.helpers import assert_exact, exact, ints, our_launches, randn
 from tests.switches import deterministic, without_split_k
@@ -41,7 +41,7 @@ def test_a_product_of_one_row_is_as_wide_as_it_was_written(ours_us, monkeypatch)
 
 def test_triton_rounds_the_product_that_it_keeps(monkeypatch):
     monkeypatch.setattr(benchmark, "run", lambda *_: benchmark.Outcome(100.0, 10.0))
-    monkeypatch.setattr("cutlass_templates.inductor.autotune.choices._offer", lambda *_: None)
+    monkeypatch.setattr(choices, "_offer", lambda *_: (None, list))
     a = torch.full((64, 32), 64, dtype=torch.float16, device="cuda")
     options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
     compiled = torch.compile(lambda: (a @ a.T) * 0.25, backend="cutlass", options=options)
