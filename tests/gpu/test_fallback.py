@@ -25,9 +25,9 @@ def own_cache(setting, shared_cache, cache_dir):
 
 def test_a_model_that_leaves_no_room_to_tune_runs_on_the_baseline(own_cache, setting, logged):
     setting("STRICT", 0)
-    a, b = ints(8192, 72), ints(8192, 72).T
+    a, b = ints(64, 4096), ints(65536, 4096).T
     torch.cuda.empty_cache()
-    allowed = torch.cuda.memory_reserved() + 600 * 2**20  # the baseline's own search takes over 400
+    allowed = torch.cuda.memory_reserved() + 300 * 2**20  # tuning needs a B of its own, of 512
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     try:
         found = torch.compile(function, backend="cutlass")(a, b)
