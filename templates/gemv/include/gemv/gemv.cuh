@@ -137,13 +137,12 @@ __device__ __forceinline__ void gemv(const typename Fusion::Params* members) {
   const uint64_t policy = evict_first();
   const uint32_t depth = params.depth;
 
-  // With `early_b`, no kernel that may still be running writes B or the gain.
   let_next_kernel_start();
-  if (!params.early_b) wait_for_previous_kernel();
   constexpr int kSums = kLines + Norm::kApplies;  // the last is of the row's squares
   float sums[kSums] = {};
-#pragma unroll 1
-  for (uint32_t first = 0; first < depth; first += G::kUnroll * kStep) {
+  // A's loads are best issued among B's, which only an early step cannot do.
+  const auto step = [&](auto is_early, uint32_t first) {
+    constexpr bool kIsEarly = decltype(is_early)::value;
     Packet weights[G::kUnroll][kLines], gains[G::kUnroll], row[G::kUnroll];
 #pragma unroll
     for (int i = 0; i < G::kUnroll; ++i) {
@@ -151,12 +150,15 @@ __device__ __forceinline__ void gemv(const typename Fusion::Params* members) {
 #pragma unroll
         for (int line = 0; line < kLines; ++line) weights[i][line].stream(lines[line] + k, policy);
         if constexpr (Norm::kHasGain) gains[i].load(params.gain.row(at.batch, 0) + k);
+        if constexpr (!kIsEarly) row[i].load(a + k);
       }
     }
-    if (first == 0) wait_for_previous_kernel();
+    if constexpr (kIsEarly) {
+      wait_for_previous_kernel();
 #pragma unroll
-    for (int i = 0; i < G::kUnroll; ++i) {
-      if (const uint32_t k = first + i * kStep + threadIdx.x * Packet::kValues; k < depth) row[i].load(a + k);
+      for (int i = 0; i < G::kUnroll; ++i) {
+        if (const uint32_t k = first + i * kStep + threadIdx.x * Packet::kValues; k < depth) row[i].load(a + k);
+      }
     }
     // Behind the weights' loads, so that the two waits overlap.
     if (first == 0) ending.load();
@@ -176,7 +178,17 @@ __device__ __forceinline__ void gemv(const typename Fusion::Params* members) {
 #pragma unroll
       for (int line = 0; line < kLines; ++line) sums[line] = weights[i][line].add_dot(x, sums[line]);
     }
+  };
+  uint32_t first = 0;
+  // With `early_b`, no kernel that may still be running writes B or the gain.
+  if (params.early_b) {
+    step(std::true_type{}, 0);
+    first = G::kUnroll * kStep;
+  } else {
+    wait_for_previous_kernel();
   }
+#pragma unroll 1
+  for (; first < depth; first += G::kUnroll * kStep) step(std::false_type{}, first);
 
   __shared__ float partial[kSums][G::kWarps];
 #pragma unroll
