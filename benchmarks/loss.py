@@ -40,6 +40,7 @@ def beside_quack(inputs: list[torch.Tensor]) -> str:
     from quack.linear_cross_entropy import chunked_linear_cross_entropy
 
     def stepping(function: Any) -> Any:
+        @torch.enable_grad()
         def step(x: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor) -> Any:
             leaves = [each.detach().requires_grad_() for each in (x, weight)]
             return torch.autograd.grad(function(*leaves, labels), leaves)
