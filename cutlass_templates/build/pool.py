@@ -49,18 +49,45 @@ class _Pool:
         self._lock = threading.RLock()
         self._executor: ThreadPoolExecutor | None = None
         self._pending: dict[str, Future[Binary]] = {}
+        #: The jobs that have not started, by their keys: those that are waited for, and the rest.
+        self._needed: dict[str, CompileJob] = {}
+        self._foreseen: dict[str, CompileJob] = {}
         self._memory = threading.Condition()
         self._budget_bytes, self._taken_bytes, self._is_exiting = math.inf, 0, False
 
     def submit(self, job: CompileJob) -> Future[Binary]:
         with self._lock:
+            future = self.prefetch(job)
+            if self._foreseen.pop(job.key, None):
+                self._needed[job.key] = job
+            return future
+
+    def prefetch(self, job: CompileJob) -> Future[Binary]:
+        with self._lock:
             if (future := self._pending.get(job.key)) is None or future.done():
                 if self._executor is None:
                     self._executor = ThreadPoolExecutor(worker_count(), THREAD_PREFIX)
                     self._budget_bytes = math.inf if settings.jobs() else _free_bytes()
-                future = self._pending[job.key] = self._executor.submit(self._build, job)
-                future.add_done_callback(lambda _: self._pending.pop(job.key, None))
+                self._executor.submit(self._build_next)
+                future = self._pending[job.key] = Future()
+                self._needed.pop(job.key, None)  # it is there if it was cancelled
+                self._foreseen[job.key] = job
             return future
+
+    def _build_next(self) -> None:
+        with self._lock:
+            if not (waiting := self._needed or self._foreseen):
+                return  # a job that was cancelled and submitted again has two turns
+            job = waiting.pop(next(iter(waiting)))
+            future = self._pending[job.key]
+        try:
+            if future.set_running_or_notify_cancel():
+                future.set_result(self._build(job))
+        except BaseException as error:
+            future.set_exception(error)
+        with self._lock:
+            if self._pending.get(job.key) is future:
+                del self._pending[job.key]
 
     def _build(self, job: CompileJob) -> Binary:
         """Waits until there is memory for it. One that is larger than the budget runs alone."""
@@ -83,5 +110,8 @@ class _Pool:
             future.cancel()
 
 
+_pool = _Pool()
 #: Starts to build a job, unless that is under way. A failure is not remembered.
-submit = _Pool().submit
+submit = _pool.submit
+#: The same for a job that nobody waits for yet. All those that are submitted go before it.
+prefetch = _pool.prefetch

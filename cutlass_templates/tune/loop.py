@@ -112,10 +112,10 @@ def prebuild(template: CUTLASSTemplate, effort: str | None = None) -> None:
         return
     past = _past(template, _effort(effort), None)
     if due := _due_for_check(past):
-        pool.submit(due.request._job)
+        pool.prefetch(due.request._job)
     elif not _first_checked(past):
         for config in to_build(template, effort, None):
-            pool.submit(template.generate(config).request._job)
+            pool.prefetch(template.generate(config).request._job)
 
 
 def passes_check(caller: Caller, benchmarker: Benchmarker, gpu_index: int | None) -> bool:

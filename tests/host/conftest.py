@@ -95,6 +95,7 @@ def no_dsl(monkeypatch):
 def own_pool(monkeypatch):
     """Its threads start in this test, and end with it."""
     monkeypatch.setattr(pool, "submit", (fresh := pool._Pool()).submit)
+    monkeypatch.setattr(pool, "prefetch", fresh.prefetch)
     yield
     if fresh._executor:
         fresh._executor.shutdown()

@@ -226,3 +226,35 @@ def test_large_builds_take_a_larger_share(machine, own_pool, monkeypatch, gpu, g
     running = len(started)
     go_on.set()
     assert (running, [each.result(120) for each in builds]) == (at_once, [True] * 20)
+
+
+def test_a_build_that_is_waited_for_goes_before_those_that_are_foreseen(
+    fake_nvcc, own_pool, setting, monkeypatch
+):
+    setting("JOBS", 1)
+    job = ct.CuteGemmTemplate(PROBLEM, "h100").generate().request._job
+    jobs = [replace(job, flags=(str(i),)) for i in range(5)]
+    started, go_on = [], threading.Event()
+    monkeypatch.setattr(pool, "get_binary", lambda job: started.append(job) or go_on.wait(120))
+    builds = [pool.prefetch(jobs[0])]
+    wait_for(lambda: started)
+    builds += map(pool.prefetch, jobs[1:4])
+    assert [pool.submit(jobs[i]) is builds[i] for i in (3, 0)] == [True, True]
+    builds.append(pool.submit(jobs[4]))
+    go_on.set()
+    assert all(each.result(120) for each in builds)
+    assert [*map(jobs.index, started)] == [0, 3, 4, 1, 2]
+
+
+def test_a_build_that_was_cancelled_can_be_asked_for_again(
+    fake_nvcc, own_pool, setting, monkeypatch
+):
+    setting("JOBS", 1)
+    first = ct.CuteGemmTemplate(PROBLEM, "h100").generate().request._job
+    second, started, go_on = replace(first, flags=("2",)), [], threading.Event()
+    monkeypatch.setattr(pool, "get_binary", lambda job: started.append(job) or go_on.wait(120))
+    pool.submit(first)
+    assert pool.submit(second).cancel()
+    again = pool.prefetch(second)
+    go_on.set()
+    assert again.result(120) and started == [first, second]
