@@ -14,6 +14,7 @@ HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() ==
 def pytest_addoption(parser):
     parser.addoption("--fuzz-seconds", type=float, default=0, help="for each test of test_fuzz.py")
     parser.addoption("--kernel-cache", help="keep GPU tests' kernels in this folder between runs")
+    parser.addoption("--first-release", help="a folder with its files, where git has no history")
     parser.addoption("--every-config", action="store_true", help="test all configs, not a sample")
     parser.addoption("--seed", type=int, default=0, help="draws the differential test's cases")
     parser.addoption("--programs", type=int, help="how many the compiler's differential test draws")
