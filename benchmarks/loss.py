@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._inductor import config
 
 import cutlass_templates as ct
 from cutlass_templates.bench.timer import measure
@@ -63,7 +64,10 @@ def main() -> None:
         parser.error(f"there is no case {', '.join(sorted(unknown))}")
     for name in args.cases or CASES:
         inputs = draw(*CASES[name])
-        result = ct.compare(loss_of, *inputs)
+        tokens, _, vocabulary = CASES[name]
+        is_huge = tokens * vocabulary >= 2**31  # Triton's GEMMs would fault on an address
+        with config.patch({"max_autotune_gemm_backends": "ATEN"} if is_huge else {}):
+            result = ct.compare(loss_of, *inputs)
         print(f"\n{name}: {'x'.join(map(str, CASES[name]))}", result, result.report, sep="\n")
         if args.quack:
             print(beside_quack(inputs), flush=True)
