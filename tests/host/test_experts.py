@@ -225,6 +225,29 @@ def test_a_table_with_more_tokens_than_shares_is_not_scattered(gpu, monkeypatch)
         assert ("_unsafe_index_put" in str(found.graph)) == is_scattered
 
 
+def _of_kept_tokens(x, keep):
+    x = x[keep]
+    return x[x[:, :2].flatten().argsort() // 2]
+
+
+@pytest.mark.parametrize(
+    ("lookup", "inputs"),
+    [
+        (_of_kept_tokens, (torch.arange(160.0).view(20, 8), torch.arange(20) % 3 > 0)),
+        (lambda x, i: x.gather(0, i), (torch.tensor(2.0), torch.zeros(3, dtype=torch.long))),
+    ],
+)
+def test_a_lookup_of_another_kind_costs_its_graph_no_fusion(gpu, lookup, inputs):
+    def function(a, b, *rest):
+        return (a @ b).relu(), lookup(*rest)
+
+    inputs = ints(30, 32), ints(32, 16), *inputs
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        found = torch.compile(function, backend="cutlass", fullgraph=True)(*inputs)
+    torch.testing.assert_close(found, function(*inputs))
+    assert [x.epilogue for x in gpu.problems] == ["max(acc, 0.0)"]
+
+
 def test_a_gather_is_timed_on_rows_from_all_over_its_table(gpu):
     def function(x, indices, b, offsets):
         return torch._grouped_mm(x.view(-1, 32)[indices // 2], b, offsets)

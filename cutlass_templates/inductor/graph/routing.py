@@ -137,7 +137,7 @@ def looked_up(node: Any) -> tuple[Node, Node] | None:
         table, (indices,) = node.args
     elif getattr(node, "target", None) is aten.gather.default and node.args[1] == 0:
         table = node.args[0]
-        indices = row_indices(node.args[2], nodes.value(table).shape[-1])
+        indices = row_indices(node.args[2], (1, *nodes.value(table).shape)[-1])
     if not table or not indices or nodes.value(indices).dim() != 1:
         return None
     return (table, indices) if nodes.value(indices).itemsize > 1 else None  # or it is a mask

@@ -4,6 +4,7 @@
 traced to the sort that made them.
 """
 
+import contextlib
 import operator
 from collections.abc import Callable
 from functools import partial, reduce
@@ -14,6 +15,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from cutlass_templates import compat
+from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor.graph import effects, nodes, rounding, routing, shapes
 from cutlass_templates.inductor.graph.nodes import aten
 from cutlass_templates.inductor.graph.schemas import arguments
@@ -174,13 +176,19 @@ def _in_place(node: Node) -> Node | None:
     return None
 
 
+def _is_large(tokens: Any) -> bool:
+    with contextlib.suppress(CantImplementError):  # their number may depend on the data
+        return bool(shapes.hint(tokens.numel()) * tokens.itemsize >= MIN_SCATTERED_BYTES)
+    return False
+
+
 def _scattered(node: Node) -> Node | None:
     """`tokens[order // k]` reads each token k times, far apart. A scatter reads it once."""
     tokens, indices = routing.looked_up(node) or (node, None)
     if not indices or not (found := routing.as_shares(indices)) or nodes.value(node).dim() != 2:
         return None
     (order, count), (rows, width) = found, nodes.value(tokens).shape
-    is_large = shapes.hint(rows * width) * nodes.value(tokens).itemsize >= MIN_SCATTERED_BYTES
+    is_large = _is_large(nodes.value(tokens))
     is_whole = shapes.equal(nodes.value(order).shape[0], count * rows) and isinstance(width, int)
     is_stored = not any(nodes.is_fusible_by_inductor(x) or nodes.is_view(x) for x in node.users)
     if not (count > 1 and is_large and is_whole and is_stored and effects.can_repeat(order, node)):
