@@ -83,10 +83,12 @@ def test_siblings_index_their_parameters_in_place(axis, layout, config):
 def test_a_gemv_has_all_its_weights_in_flight_before_it_uses_one(name):
     template, config = kernels.draw(name, 0)
     binary = get_binary(template.generate(config).request._job)
-    # It waits for the previous kernel before its weights' loads or, with `early_b`, after them.
-    before, *_, after = parts = sass(binary.path).split("ACQBULK")
+    # With `early_b` it loads only weights before it waits. Else it jumps over that to another wait.
+    early, between, after = sass(binary.path).split("ACQBULK")
     loads = len(template.problem.graph.products) * config.columns * config.unroll
-    assert len(parts) == 3 and "LDG" not in before
+    assert re.findall(r"LDG\S*|FFMA", early) == ["LDG.E.NA.128"] * loads
+    _, label, to_the_wait = re.split(r"\n(\.L_\w+):(?!.*\n\.L_)", between, flags=re.DOTALL)
+    assert f"BRA `({label})" in early.partition("LDG")[0] and "LDG" not in to_the_wait
     assert after.partition("FFMA")[0].count("LDG.E.NA.128") == loads
     assert " 0 bytes stack frame" in binary.report
 
