@@ -17,7 +17,7 @@ from cutlass_templates.tune.gpu_benchmarker import GpuBenchmarker
 #: Inductor takes the least of many times. Processes have the GPU in slices of about 2 ms, so some
 #: launches of a kernel this short are never interrupted.
 _SHORT_MS = 1.0
-#: How long Inductor times one kernel. At its own 25, the searches alone keep the GPU busy.
+#: How long Inductor times one kernel. Its own 25 would keep the other jobs waiting longer.
 _TIMING_MS = 8
 
 
@@ -52,13 +52,13 @@ class _Turn:
             self.__exit__()
 
 
-def take_turns(path: Path, timing_ms: int = _TIMING_MS) -> None:
+def take_turns(path: Path) -> None:
     """From now on. Our checks, and Inductor's timings of short kernels, share a turn.
 
     A search of GEMMs takes one turn for all its choices, or each would wait for every other job.
     """
     turn = timer._lock = _Turn(path)
-    time_one = partial(benchmarker.benchmark_gpu, max_benchmark_duration=timing_ms)
+    time_one = partial(benchmarker.benchmark_gpu, max_benchmark_duration=_TIMING_MS)
     time_all = AlgorithmSelectorCache.benchmark_choices
 
     def benchmark_gpu(*args: Any, **kwargs: Any) -> Any:

@@ -4,7 +4,6 @@ A call stores the sum in fp32, and the user's node becomes a cast of that. Induc
 out of the kernels that read it, and so does a later epilogue.
 """
 
-import math
 from collections.abc import Sequence
 
 from torch.fx import Graph, Node
@@ -23,7 +22,7 @@ _BYTES_PER_US = 2e6
 
 def cost_us(total: Node) -> float:
     """What fp32 adds to reading one such sum and storing the next: two bytes a value for each."""
-    return 4 * math.prod(map(shapes.hint, nodes.value(total).shape)) / _BYTES_PER_US
+    return 4 * shapes.hint(nodes.value(total).numel()) / _BYTES_PER_US
 
 
 def _is_sum(node: Node) -> bool:

@@ -77,9 +77,10 @@ def _selected(top: Node) -> tuple[Node, Node]:
 
 def find(graph: Graph) -> list[Node]:
     """None in training, where backward may run torch's kernel again, which orders ties its way."""
-    if compat.is_training(graph) or not any(map(_reads_experts, graph.nodes)):
+    tops = graph.find_nodes(op="call_function", target=aten.topk.default)
+    if not tops or compat.is_training(graph) or not any(map(_reads_experts, graph.nodes)):
         return []
-    return list(filter(_is_short, graph.find_nodes(op="call_function", target=aten.topk.default)))
+    return list(filter(_is_short, tops))
 
 
 def unroll(top: Node) -> None:
