@@ -1,17 +1,14 @@
 """What the first release makes on this GPU, with the real nvcc, runs under this one."""
 
-import json
-import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from tests.gpu.places import COMMAND, FROZEN, ROOT, Places
+
 REVISION = "d7bd8a7"
-ROOT = Path(__file__).parents[2]
-COMMAND = ["-m", "cutlass_templates.cli.main"]
-FROZEN = {"FROZEN": 1, "NVCC": "/no/such/nvcc"}
+SETTINGS = {"EFFORT": "fast", "FORCE": 1, "STRICT": 1}
 #: Both releases run these. Each checks its results, and prints its launches and its work.
 COMMON = """
 import json, pickle, sys, torch
@@ -59,24 +56,6 @@ check(lambda a, b: request._program([a, b.T])[0])
 """
 
 
-class Release:
-    """Runs in `folder`, where each place has caches of its own."""
-
-    def __init__(self, source, folder):
-        self._source, self._folder = source, folder
-
-    def __call__(self, place, *arguments, **settings):
-        settings |= {"CACHE_DIR": self._folder / place, "EFFORT": "fast", "FORCE": 1, "STRICT": 1}
-        env = {k: v for k, v in os.environ.items() if not k.startswith("CUTLASS_TEMPLATES_")}
-        env |= {f"CUTLASS_TEMPLATES_{name}": str(value) for name, value in settings.items()}
-        env["TORCHINDUCTOR_CACHE_DIR"] = str(self._folder / f"inductor-{place}")
-        env["PYTHONPATH"] = f"{self._source}{os.pathsep}{env.get('PYTHONPATH', '')}"
-        return subprocess.check_output([sys.executable, *arguments], env=env, cwd=self._folder)
-
-    def script(self, place, text, **settings):
-        return json.loads(self(place, "-c", text, **settings).splitlines()[-1])
-
-
 @pytest.fixture(scope="module")
 def first_source(request, tmp_path_factory):
     if given := request.config.getoption("--first-release"):
@@ -93,12 +72,12 @@ def first_source(request, tmp_path_factory):
 def today(first_source, tmp_path_factory):
     """This release, in a folder that holds what the first one made."""
     folder = tmp_path_factory.mktemp("made")
-    first = Release(first_source, folder)
+    first = Places(folder, first_source, **SETTINGS)
     first.script("recording", COMPILED, RECORD=folder / "work.csv")
     assert [first.script("first", x)["ours"] for x in (DIRECT, COMPILED)] == [3, 1]
     assert Path(first.script("first", SAVE)).is_relative_to(first_source)
     first("first", *COMMAND, "cache", "export", "bundle.zip")
-    return Release(ROOT, folder)
+    return Places(folder, **SETTINGS)
 
 
 def test_its_bundle_serves_frozen_with_no_nvcc(today):

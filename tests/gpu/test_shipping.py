@@ -1,9 +1,8 @@
 import json
-import os
-import subprocess
-import sys
 
 import pytest
+
+from tests.gpu.places import COMMAND, FROZEN, Places
 
 SCRIPT = """
 import json, torch
@@ -48,42 +47,33 @@ with torch.no_grad():
 fused = " ".join(each.fused or "" for each in ct.report() if each.kernel)
 print(json.dumps({"fused": fused, "copies": copies, "work": log.counters}))
 """
-COMMAND = ["-m", "cutlass_templates.cli.main"]
-FROZEN = {"FROZEN": 1, "NVCC": "/no/such/nvcc"}
 
 
 @pytest.fixture
 def python(tmp_path):
-    def run(place, *arguments, **settings):
-        settings |= {"CACHE_DIR": tmp_path / place, "EFFORT": "default"}
-        env = {f"CUTLASS_TEMPLATES_{name}": str(value) for name, value in settings.items()}
-        env["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path / f"inductor-{place}")
-        output = subprocess.check_output([sys.executable, *arguments], env=os.environ | env)
-        return output.splitlines()[-1]
-
-    return run
+    return Places(tmp_path, STRICT=1)
 
 
 def ship(python, folder, script, top):
     """Leaves the cache in "moved". Gives what the recorded run printed, and what `warm` did."""
-    recorded = python("recording", "-c", script, RECORD=folder / "work.jsonl")
+    recorded = python.script("recording", script, RECORD=folder / "work.jsonl")
     warmed = python("warming", *COMMAND, "warm", folder / "work.jsonl", "--top", top, "--json")
     python("warming", *COMMAND, "cache", "export", folder / "bundle")
     python("imported", *COMMAND, "cache", "import", folder / "bundle")
     (folder / "imported").rename(folder / "moved")
-    return json.loads(recorded), json.loads(warmed)
+    return recorded, json.loads(warmed)
 
 
 def test_record_warm_ship_and_run_frozen_with_no_nvcc(python, tmp_path):
     recorded, warmed = ship(python, tmp_path, SCRIPT, top="3")
     assert (recorded["ours"], recorded["work"].get("benchmarked")) == (1, None)
     assert warmed["tuned"] == 4
-    assert json.loads(python("moved", "-c", SCRIPT, FORCE=1, **FROZEN)) == {"ours": 3, "work": {}}
-    assert json.loads(python("moved", "-c", SCRIPT, **FROZEN))["work"] == {}
+    assert python.script("moved", SCRIPT, FORCE=1, **FROZEN) == {"ours": 3, "work": {}}
+    assert python.script("moved", SCRIPT, **FROZEN)["work"] == {}
 
 
 def test_norms_rotations_and_the_append_are_served_frozen(python, tmp_path):
     ship(python, tmp_path, BLOCKS_SCRIPT, top="1")
-    frozen = json.loads(python("moved", "-c", BLOCKS_SCRIPT, FORCE=1, **FROZEN))
+    frozen = python.script("moved", BLOCKS_SCRIPT, FORCE=1, **FROZEN)
     assert (frozen["copies"], frozen["work"]) == ([], {})
     assert all(each in frozen["fused"] for each in ("rms_norm", "swap", ", n)"))
