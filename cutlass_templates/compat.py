@@ -70,6 +70,7 @@ NAMES = {
     "register_lowering": f"{_INDUCTOR}.lowering:register_lowering",
     "CacheArtifactManager": "torch.compiler._cache:CacheArtifactManager",
     # Nested compilations.
+    "AsyncCompile": f"{_INDUCTOR}.async_compile:AsyncCompile",
     "CompileContext": "torch._guards:CompileContext",
     "ConstantSource": "torch._dynamo.source:ConstantSource",
     "DisableAutocast": "torch._C:_DisableAutocast",
@@ -105,7 +106,8 @@ OPTIONAL_NAMES = {
 }
 #: The options of Inductor that we read or set.
 OPTIONS = (
-    *("_pre_fusion_custom_pass", "post_grad_custom_post_pass", "post_grad_custom_pre_pass"),
+    *("_pre_fusion_custom_pass", "_post_fusion_custom_pass"),
+    *("post_grad_custom_post_pass", "post_grad_custom_pre_pass"),
     *("max_autotune", "max_autotune_conv_backends", "max_autotune_gemm"),
     *("max_autotune_gemm_backends", "coordinate_descent_tuning", "shape_padding"),
     *("distributed_max_autotune_gemm", "pipeline_max_autotune_gemm", "cpp_wrapper", "freezing"),

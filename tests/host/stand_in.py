@@ -8,7 +8,7 @@ from cutlass_templates import log
 from cutlass_templates.bench.timer import Timing
 from cutlass_templates.direct import plans
 from cutlass_templates.inductor import survey
-from cutlass_templates.inductor.autotune import baseline, benchmark, choices, contenders
+from cutlass_templates.inductor.autotune import baseline, benchmark, choices, contenders, head_start
 from cutlass_templates.inductor.autotune.subgraph import Subgraph
 from cutlass_templates.inductor.loss import gradients, selection
 from cutlass_templates.inductor.lowering import dispatch
@@ -69,9 +69,7 @@ class StandIn:
 
         for module in (attention_masks, choices, fusion, grouped_query, row_masks, selection):
             monkeypatch.setattr(module, "require_usable", lambda device: None)
-        monkeypatch.setattr(
-            benchmark, "give_head_start", lambda task, *_: self.head_starts.append(task)
-        )
+        monkeypatch.setattr(head_start, "_start", lambda x: self.head_starts.append(x.tasks[0]))
         monkeypatch.setattr(driver, "describe", lambda index: named_device("h100"))
         monkeypatch.setattr(tensors, "require_on_gpu", lambda *_: None)
         monkeypatch.setattr(program.Plan, "_launch", launch)

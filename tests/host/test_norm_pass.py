@@ -6,8 +6,10 @@ import torch.nn.functional as F
 
 import cutlass_templates as ct
 from cutlass_templates.inductor import survey
+from cutlass_templates.inductor.autotune import benchmark
 from cutlass_templates.inductor.passes import fusion
 from cutlass_templates.inductor.passes import norm as norm_pass
+from cutlass_templates.tune import api
 from tests.block_models import (
     LAYER_NORMS,
     NORMS,
@@ -183,6 +185,42 @@ def test_it_must_save_more_than_both_gemms_would_apart(gpu):
     run(chain(llama_norm), *drawn())
     assert not any(map(has_norm, gpu.problems))
     assert "a smaller fusion saves 8.0 us" in notes()
+
+
+@pytest.mark.parametrize(
+    ("plain_us", "normed_us", "is_fused"),
+    [(5.0, 5.8, True), (5.0, 6.2, False), (50.0, 50.8, False)],
+)
+def test_a_short_gemv_takes_a_norm_that_costs_it_less_than_a_launch(
+    gpu, monkeypatch, plain_us, normed_us, is_fused
+):
+    """The plain one seems to save more, as Inductor has picked a slow kernel for its baseline."""
+
+    def compare(task, *_):
+        ours_us, saved_us = (normed_us, 1.0) if has_norm(task.problem) else (plain_us, 5.0)
+        return benchmark.Outcome(ours_us, ours_us + saved_us)
+
+    monkeypatch.setattr(benchmark, "run", compare)
+    run(chain(llama_norm), *drawn(rows=1))
+    assert has_norm(gpu.problems[-1]) == is_fused
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_only_the_fusion_that_is_taken_is_tuned_for_other_sizes(gpu, monkeypatch, is_fused):
+    tuned = set()
+
+    def tune(template, *_):
+        tuned.add((template.problem.m, has_norm(template.problem), template.problem.n))
+        return template.generate()
+
+    monkeypatch.setattr(api, "tuned", tune)
+    gpu.ours_us = lambda task, against: 3.0 if has_norm(task.problem) else 6.0 + 3 * is_fused
+    inputs = drawn()
+    for each in inputs[:2]:
+        torch._dynamo.mark_dynamic(each, 1)
+    run(chain(llama_norm), *inputs)
+    producers = {(m, is_normed) for m, is_normed, n in tuned if n == 64}
+    assert producers == {(6, not is_fused), *((m, is_fused) for m in (6, 64, 192, 768, 4096))}
 
 
 def test_fp16_could_overflow_before_the_row_is_scaled(gpu):

@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import AotCodeCompiler
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import cutlass_templates as ct
+from cutlass_templates.inductor.autotune import head_start
 from cutlass_templates.inductor.loss import gradients, softmax
 from cutlass_templates.inductor.loss.head import Head
 from cutlass_templates.inductor.lowering import dispatch
@@ -248,10 +250,31 @@ def compile_loss_steps(gpu):
     return {"nested": list(gpu.nested_code)}
 
 
+def compile_with_workers(gpu):
+    """The sources that Triton's workers get in the head start, and after it."""
+    sources = {"ahead": [], "later": []}
+    now = [sources["later"]]
+
+    def give(races, real=head_start.give):
+        now.append(sources["ahead"])
+        real(races)
+        now.pop()
+
+    options = {"max_autotune": True, "max_autotune_gemm_backends": "ATEN"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(head_start, "give", give)
+        patch.setattr(AsyncCompile, "use_process_pool", lambda *_: True)
+        patch.setattr(AsyncCompile, "wakeup", lambda *_: None)
+        patch.setattr(AsyncCompile, "triton", lambda _, __, source: now[-1].append(source))
+        compile_case(gpu, block, block_inputs(128), {"options": options})
+    return sources
+
+
 def main(path, *names):
     gpu, results = FakeGpu(), {}
     runs = {name: partial(compile_case, gpu, *case) for name, case in CASES.items()}
     runs["loss steps"] = partial(compile_loss_steps, gpu)
+    runs["workers"] = partial(compile_with_workers, gpu)
     runs["package"] = partial(compile_package, gpu)
     for name in names or runs:
         try:

@@ -72,6 +72,11 @@ def test_a_routers_softmax_and_its_picks_are_one_kernel(compiled):
     assert "exp(" in only
 
 
+def test_the_head_start_hands_the_workers_the_very_kernels_that_the_comparisons_need(compiled):
+    sources = compiled("workers")
+    assert len(set(sources["ahead"]) & set(sources["later"])) == len(sources["ahead"]) == 3
+
+
 def test_a_decode_step_reads_its_experts_weights_in_place(compiled):
     assert library_calls(compiled("experts decoded")["code"]) == []
 

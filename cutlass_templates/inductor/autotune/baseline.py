@@ -103,18 +103,29 @@ def as_compiled(task: Task, inputs: Sequence[Any], **options: Any) -> Baseline:
     return lambda a, gate, _up, *rest: compiled(a, stacked_weight(gate), *rest)
 
 
-class _Lowered(BaseException):
+class _Stopped(BaseException):
     """Not an `Exception`, which Inductor would report as its own failure."""
 
 
-def _stop(_nodes: object) -> NoReturn:
-    raise _Lowered
+def _stop(_: object) -> NoReturn:
+    raise _Stopped
 
 
 def lower_only(compile_with: Callable[..., Baseline]) -> None:
     """Takes a compilation only as far as lowering, which hands Triton's candidates to workers."""
-    with contextlib.suppress(_Lowered):
+    with contextlib.suppress(_Stopped):
         compile_with(_pre_fusion_custom_pass=_stop)
+
+
+def _stop_at_the_wrapper(nodes: list[Any]) -> list[Any]:
+    V.graph.wrapper_code.generate = _stop
+    return nodes
+
+
+def generate_only(compile_with: Callable[..., Baseline]) -> None:
+    """Takes it on until its kernels are with the workers, which leave them in Triton's cache."""
+    with contextlib.suppress(_Stopped):
+        compile_with(_post_fusion_custom_pass=_stop_at_the_wrapper)
 
 
 def _stop_descending(nodes: list[Any]) -> list[Any]:

@@ -40,6 +40,10 @@ def baseline_options() -> dict[str, Any]:
     return {name: getattr(config, name) for name in BASELINE_OPTIONS}
 
 
+def path_of(folder: Path, key: dict[str, Any]) -> Path:
+    return folder / f"race-{files.digest(key)}.json"
+
+
 def stored(path: Path, wanted: dict[str, Any]) -> Outcome | None:
     record = winners.read(path) or {}
     ours_us, stock_us, spread_us = map(record.get, ("ours_us", "stock_us", "spread_us"))
@@ -82,14 +86,13 @@ def run(
     if against is Against.INDUCTOR and triton_search.is_needless_in(subgraph, task, device):
         forms.append(forms[0] | triton_search.without_it())  # one with the search stands for it
 
-    for options in forms:
+    def keys(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """That of this subgraph, and that of the task in any subgraph."""
         general = {**matched, "torch": str(torch.__version__), "options": options}
-        exact = general | ({"subgraph": files.digest(subgraph.text)} if subgraph else {})
-        path, general_path = (folder / f"race-{files.digest(x)}.json" for x in (exact, general))
-        for each in (path, *([] if is_warming else [general_path])):
-            if outcome := stored(each, matched):
-                return outcome
-    for each in winners.listed(folder, "race-*.json") if settings.frozen() else ():
+        return general | ({"subgraph": files.digest(subgraph.text)} if subgraph else {}), general
+
+    paths = [path_of(folder, key) for x in forms for key in keys(x)[: 1 if is_warming else 2]]
+    for each in [*paths, *(winners.listed(folder, "race-*.json") if settings.frozen() else ())]:
         if outcome := stored(each, matched):
             return outcome
     if settings.frozen():
@@ -97,20 +100,14 @@ def run(
             "the cache has no comparison with the baseline, "
             f"and {settings.PREFIX}FROZEN forbids timing"
         )
-    with precision_of(task.problem), config.patch(options):
-        outcome = measured_once(
-            path, exact, partial(_measure, task, ours, against, device, subgraph)
-        )
+    exact, general = keys(forms[-1])
+    timing = partial(_measure, task, ours, against, device, subgraph)
+    with precision_of(task.problem), config.patch(forms[-1]):
+        outcome = measured_once(path_of(folder, exact), exact, timing)
     # The recording took each rewrite to win, so a later graph's neighbours may differ.
-    if is_warming and not stored(general_path, matched):
-        winners.write(general_path, general | asdict(outcome))
+    if is_warming and not stored(path := path_of(folder, general), matched):
+        winners.write(path, general | asdict(outcome))
     return outcome
-
-
-def give_head_start(task: Task, device: torch.device, subgraph: Subgraph) -> None:
-    """Starts the builds of a later comparison with Inductor."""
-    with precision_of(task.problem):
-        contenders.start_building(subgraph, device)
 
 
 def _measure(

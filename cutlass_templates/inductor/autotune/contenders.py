@@ -1,7 +1,7 @@
 """The two sides of a comparison, as functions, and inputs to time them on."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -113,6 +113,16 @@ def _compiled_before(
     return baseline.nested_compile(before, inputs, **_options(subgraph) | options)
 
 
+def _after(
+    subgraph: Subgraph, specs: Mapping[Task, str], device: torch.device
+) -> Callable[..., Any]:
+    def run(task: Task, inputs: Sequence[torch.Tensor]) -> Any:
+        operator = dispatch.FUSED_ONE_OP if result_count(task) == 1 else dispatch.FUSED_OP
+        return operator(specs[task], inputs)
+
+    return subgraph.function("after", device, run)
+
+
 def of_subgraph(
     subgraph: Subgraph, first: CUTLASSTemplateCaller, device: torch.device
 ) -> Contenders:
@@ -127,12 +137,7 @@ def of_subgraph(
     # A later call is judged as it runs in its layer, where it loads its weights behind the first.
     specs |= {task: call_spec.with_early_b(specs[task]) for task in tasks if task != tasks[0]}
 
-    def run(task: Task, inputs: Sequence[torch.Tensor]) -> Any:
-        operator = dispatch.FUSED_ONE_OP if result_count(task) == 1 else dispatch.FUSED_OP
-        return operator(specs[task], inputs)
-
-    inputs = subgraph_inputs(subgraph, device)
-    after: Callable[..., Any] = subgraph.function("after", device, run)
+    inputs, after = subgraph_inputs(subgraph, device), _after(subgraph, specs, device)
     if subgraph.needs_inductor:
         after = baseline.nested_compile(after, inputs, **_options(subgraph))
     return beside_baseline(after, subgraph, inputs, device)
@@ -149,7 +154,20 @@ def beside_baseline(
     return Contenders(after, partial(_compiled_before, subgraph, inputs, device), sets)
 
 
-def start_building(subgraph: Subgraph, device: torch.device) -> None:
+def start_search(subgraph: Subgraph, device: torch.device) -> None:
     """Hands Triton's candidates for a later comparison to Inductor's workers."""
     inputs = subgraph_inputs(subgraph, device)
     baseline.lower_only(partial(_compiled_before, subgraph, inputs, device))
+
+
+def start_kernels(subgraph: Subgraph, device: torch.device, has_search: bool) -> None:
+    """Hands them the pointwise kernels and reductions. A search would have to end first."""
+    inputs = subgraph_inputs(subgraph, device)
+    if not has_search:
+        baseline.generate_only(partial(_compiled_before, subgraph, inputs, device))
+    if subgraph.needs_inductor:
+        specs = {task: dispatch.make_spec(task, ()) for task, _ in subgraph.calls}
+        after = _after(subgraph, specs, device)
+        baseline.generate_only(
+            partial(baseline.nested_compile, after, inputs, **_options(subgraph))
+        )

@@ -5,7 +5,7 @@ symbolic each bucket that it can reach gets its own kernel and comparison before
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.compat import V, config, list_mode_options
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import cache_artifacts
-from cutlass_templates.inductor.autotune import baseline, benchmark, ptxas, triton_search
+from cutlass_templates.inductor.autotune import baseline, benchmark, ptxas
 from cutlass_templates.inductor.autotune.benchmark import Against
 from cutlass_templates.inductor.autotune.outcome import Outcome, Route
 from cutlass_templates.inductor.autotune.subgraph import Subgraph
@@ -118,28 +118,10 @@ def compare(
     return Tuned(task, ours, outcome)
 
 
-def prepare(tasks: Sequence[tuple[Task, torch.device, Subgraph | None]]) -> None:
-    """Lets Triton's candidates for all these tasks build side by side, as they would without us.
-
-    One comparison after another would wait each time for the slowest of Triton's kernels.
-    """
-    searches = config.max_autotune or config.max_autotune_gemm
-    if settings.frozen() or not searches:
-        return
-    new = [
-        (task, device, subgraph)
-        for task, device, subgraph in tasks
-        if subgraph and not task.problem.format.packs_b and not loop.stored(task.template(device))
-        if not triton_search.is_needless_in(subgraph, task, device)
-    ]
-    if len(new) < 2 or "TRITON" not in config.max_autotune_gemm_backends.upper():
-        return
-    first, device, _ = new[0]
-    with baseline.real_tensors(device):  # Inductor's workers start up meanwhile
-        api.tuned(first.template(device), device)
-    for task, device, subgraph in new:
-        with baseline.real_tensors(device):
-            benchmark.give_head_start(task, device, subgraph)
+def prebuild_buckets(task: Task, bounds: Bounds, device: torch.device) -> None:
+    """For a task whose M is symbolic."""
+    for each, effort in _other_buckets(task, bounds).values():
+        loop.prebuild(each.template(device), effort)
 
 
 def decide(
@@ -157,8 +139,8 @@ def decide(
     """
     own_limit = _bucket_of(task)
     others = _other_buckets(task, bounds) if "m" in symbolic else {}
-    for each, effort in others.values():
-        loop.prebuild(each.template(device), effort)
+    if others:
+        prebuild_buckets(task, bounds, device)
     first = compare(task, against, device, subgraph=subgraph)
     ours, outcome = first.ours, first.outcome
     left = Selection(ours, outcome, ())

@@ -27,6 +27,10 @@ def _backends() -> list[str]:
     return [each.strip() for each in config.max_autotune_gemm_backends.upper().split(",")]
 
 
+def is_on() -> bool:
+    return bool(config.max_autotune or config.max_autotune_gemm) and "TRITON" in _backends()
+
+
 def without_it() -> dict[str, str]:
     """Inductor's options."""
     return {"max_autotune_gemm_backends": ",".join(x for x in _backends() if x != "TRITON")}
@@ -37,8 +41,8 @@ def is_needless(task: Task, device: torch.device, is_b_computed: bool = False) -
     problem, sizes = task.problem, task.problem.sizes()
     has_rows = sizes["m"] >= _MIN_SIDE or (problem.layout[0] == "r" and not is_b_computed)
     return (
-        (config.max_autotune or config.max_autotune_gemm)
-        and {"ATEN", "TRITON"} <= set(_backends())
+        is_on()
+        and "ATEN" in _backends()
         and settings.effort() != "max"
         and problem.dtype in ("bf16", "fp16")
         and isinstance(problem.format, Dense | Normed | Summed)

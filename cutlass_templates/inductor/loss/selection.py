@@ -11,7 +11,6 @@ import torch.nn.functional as F
 
 from cutlass_templates import settings
 from cutlass_templates.bench.timer import set_count, tensor_bytes
-from cutlass_templates.build import files
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import DeviceError, require
 from cutlass_templates.inductor.autotune import baseline, benchmark
@@ -150,7 +149,7 @@ def compare(
         "kernel": kernel.name,
         "torch": str(torch.__version__),
     }
-    path = winners.folder(head.task.template(device)) / f"race-{files.digest(key)}.json"
+    path = benchmark.path_of(winners.folder(head.task.template(device)), key)
     if (outcome := benchmark.stored(path, key)) or settings.frozen():
         return outcome
     with baseline.real_tensors(device):

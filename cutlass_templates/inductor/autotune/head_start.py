@@ -1,0 +1,42 @@
+"""Lets Triton's kernels for all of a graph's comparisons build side by side, and beside ours.
+
+One comparison after another would wait each time for the slowest of its own.
+"""
+
+from collections.abc import Iterable
+
+from cutlass_templates import compat, settings
+from cutlass_templates.bench.library_calls import precision_of
+from cutlass_templates.compat import config
+from cutlass_templates.inductor.autotune import baseline, contenders, triton_search
+from cutlass_templates.inductor.autotune.precedents import Race
+from cutlass_templates.tune import api, loop
+
+
+def _is_new(race: Race) -> bool:
+    task = race.tasks[0]
+    return not task.problem.format.packs_b and not loop.stored(task.template(race.device))
+
+
+def _start(race: Race) -> None:
+    task, subgraph, device = race.tasks[0], race.subgraph, race.device
+    assert subgraph
+    is_needless = triton_search.is_needless_in(subgraph, task, device)
+    options = triton_search.without_it() if is_needless else {}
+    with baseline.real_tensors(device), precision_of(task.problem), config.patch(options):
+        if triton_search.is_on():
+            contenders.start_search(subgraph, device)
+        if compat.AsyncCompile.use_process_pool():
+            contenders.start_kernels(subgraph, device, has_search=triton_search.is_on())
+
+
+def give(races: Iterable[Race]) -> None:
+    """For the comparisons that are likely, in their order."""
+    new = [] if settings.frozen() else [x for x in races if x.subgraph and _is_new(x)]
+    if len(new) < 2:
+        return
+    first = new[0]
+    with baseline.real_tensors(first.device):  # Inductor's workers start up meanwhile
+        api.tuned(first.tasks[0].template(first.device), first.device)
+    for race in new:
+        _start(race)
