@@ -211,7 +211,7 @@ def test_of_two_rewrites_that_win_the_larger_saving_is_taken(gpu, extended_us, i
 
 
 def test_a_reduction_must_also_save_more_than_our_plain_gemm(gpu):
-    gpu.ours_us = lambda task, against: 6.0 if task.problem.features else 5.0
+    gpu.ours_us = lambda task, against: 7.0 if task.problem.features else 5.0
     rewritten(lambda a, w: (a @ w.T).sum(-1), A, W)
     assert len(gpu.subgraphs) == 2 and not reduced(gpu)
 

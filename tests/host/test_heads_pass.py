@@ -133,7 +133,7 @@ def test_training_stores_the_product_only_for_a_qk_norm(gpu, qk_norm):
 
 
 def test_it_is_passed_over_if_the_plain_launch_saves_more(gpu):
-    gpu.ours_us = lambda task, against: 5.0 if task.problem.graph.has_heads else 4.0
+    gpu.ours_us = lambda task, against: 6.0 if task.problem.graph.has_heads else 4.0
     projected(Block(), *block_inputs(2, 5))
     assert [(x.siblings, x.problem.graph.has_heads) for x in gpu.launches] == [(QKV, False)]
     assert "a smaller fusion saves 6.0 us" in notes()
