@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_templates as ct
+from cutlass_templates.inductor.autotune import subgraph_text
+from cutlass_templates.inductor.passes.rewrite import Rewrite
 from cutlass_templates.spec.siblings import Siblings
 from tests.block_models import NORMS, OTHER_ROTATIONS, ROTATIONS, Block, block_inputs, error, halves
 from tests.host.stand_in import ints
@@ -40,11 +42,16 @@ def assert_one_launch(gpu):
 
 
 @pytest.mark.parametrize("name", ROTATIONS)
-def test_each_rotation_is_in_the_launch_of_q_k_and_v(gpu, name):
+def test_each_rotation_is_in_the_launch_of_q_k_and_v(gpu, monkeypatch, name):
+    # For timing, shared and tiled tables are drawn at random. Here both sides compute them.
+    build = Rewrite.build
+    monkeypatch.setattr(subgraph_text, "_OTHER_FUSIBLE", (*subgraph_text._OTHER_FUSIBLE, "repeat"))
+    monkeypatch.setattr(Rewrite, "build", lambda *args, shared=None: build(*args))
     projected(Block(rotate=ROTATIONS[name]), *block_inputs(2, 5))
     assert_one_launch(gpu)
     assert gpu.problems[0].graph.swap_distance
-    gpu.assert_sides_agree(gpu.subgraphs[-1])
+    (rotating,) = (x for x in gpu.subgraphs if x.calls[0][0].problem.graph.has_heads)
+    gpu.assert_sides_agree(rotating)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma", "torch", "by a sum and a division"])
