@@ -129,11 +129,6 @@ class JointPass(CustomGraphPass):  # type: ignore[misc]
         return CutlassPass(self.chained).uuid()
 
 
-def autotunes(options: Mapping[str, Any]) -> bool:
-    """Whether the user, with these options, asks Inductor to search for GEMMs."""
-    return any(options.get(x, getattr(config, x)) for x in ("max_autotune", "max_autotune_gemm"))
-
-
 def options_beside(present: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """What we add to the options that are `present`: those of a mode, and those `given`."""
     ptxas.share_with_workers()
@@ -142,7 +137,9 @@ def options_beside(present: Mapping[str, Any], given: Mapping[str, Any]) -> dict
     if "unsplit" in _sum_orders():
         # These change the graph with M: they pad a GEMM, and turn one row's into a sum.
         added |= {"shape_padding": False, "coordinate_descent_tuning": False}
-    searches = autotunes(present)
+    searches = any(
+        present.get(x, getattr(config, x)) for x in ("max_autotune", "max_autotune_gemm")
+    )
     if not searches:
         added |= {"max_autotune_gemm_backends": "ATEN", "max_autotune_conv_backends": "ATEN"}
         added |= {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stats": False}
@@ -188,14 +185,11 @@ def _compile_or_leave(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> An
 
 
 def compile_graph(
-    gm: torch.fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any], effort: str
+    gm: torch.fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any]
 ) -> Any:
-    """`effort` holds unless the user has set one, also for a backward graph that compiles later."""
-    inner = settings.usual_effort(effort)(_compile_or_leave)
-    with settings.usual_effort(effort):
-        with falling_back("the graph", []), returning_memory(), config.patch(options):
-            row_masks.move_to_results(gm)
-        with keeping_workers(), returning_memory(), config.patch(options):
-            returned = loss_rewrite.fuse_losses(gm)
-        compiled = compile_fx(gm, example_inputs, inner, config_patches=options)
+    with falling_back("the graph", []), returning_memory(), config.patch(options):
+        row_masks.move_to_results(gm)
+    with keeping_workers(), returning_memory(), config.patch(options):
+        returned = loss_rewrite.fuse_losses(gm)
+    compiled = compile_fx(gm, example_inputs, _compile_or_leave, config_patches=options)
     return returned_logits.with_gradients(compiled, returned)

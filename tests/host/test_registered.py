@@ -209,14 +209,7 @@ class Twin(SimpleGemmTemplate):
 @pytest.fixture
 def specs(monkeypatch):
     found, make = [], dispatch.make_spec
-
-    def made(task, routes):
-        spec = make(task, routes)
-        if routes:  # those of the look ahead have none
-            found.append(spec)
-        return spec
-
-    monkeypatch.setattr(dispatch, "make_spec", made)
+    monkeypatch.setattr(dispatch, "make_spec", lambda *x: found.append(make(*x)) or found[-1])
     return found
 
 

@@ -63,14 +63,10 @@ def _at_bucket(task: Task, limit: float) -> Task:
     return task.at(min(BUCKETS[limit], max(1, most)))
 
 
-def narrower_effort() -> str | None:
-    """For a kernel that may never run. None is the setting's."""
-    return "fast" if settings.effort() == "default" else None
-
-
 def bucket_tasks(task: Task, symbolic: frozenset[str]) -> list[tuple[Task, str | None]]:
     """The task at each bucket's M, in the order of BUCKETS, with the effort that it gets."""
-    return [(_at_bucket(task, limit), narrower_effort()) for limit in BUCKETS if "m" in symbolic]
+    effort = "fast" if settings.effort() == "default" else None
+    return [(_at_bucket(task, limit), effort) for limit in BUCKETS if "m" in symbolic]
 
 
 def _other_buckets(task: Task, bounds: Bounds) -> dict[float, tuple[Task, str | None]]:
@@ -135,18 +131,17 @@ def decide(
     subgraph: Subgraph | None = None,
     against: Against | None = Against.INDUCTOR,
     bounds: Bounds = (0, math.inf),
-    effort: str | None = None,
 ) -> Selection:
     """`symbolic` names the sizes that may differ in later calls.
 
     The first call of a rewrite is timed in its `subgraph`. Any others stand or fall with that one,
-    and so are compared `against` nothing. `effort` is for the size in hand.
+    and so are compared `against` nothing.
     """
     own_limit = _bucket_of(task)
     others = _other_buckets(task, bounds) if "m" in symbolic else {}
     if others:
         prebuild_buckets(task, bounds, device)
-    first = compare(task, against, device, effort, subgraph)
+    first = compare(task, against, device, subgraph=subgraph)
     ours, outcome = first.ours, first.outcome
     left = Selection(ours, outcome, ())
     is_alone = against and (subgraph is None or len(subgraph.calls) == 1)
@@ -161,8 +156,8 @@ def decide(
             return left
         if not second.is_won:
             routes = [Route(own_limit, None, second)]
-    for limit, (each, its_effort) in others.items():
-        found = compare(each, per_bucket, device, its_effort)
+    for limit, (each, effort) in others.items():
+        found = compare(each, per_bucket, device, effort)
         is_lost = found.outcome and not found.outcome.is_won
         routes.append(Route(limit, None if is_lost else found.ours, found.outcome))
     if not any(route.kernel for route in routes):

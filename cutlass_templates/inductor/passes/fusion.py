@@ -68,13 +68,13 @@ class _Compiling:
     def __init__(self) -> None:
         #: Hears of each GEMM that is settled.
         self.advance: Callable[[], None] = lambda: None
-        self.comparisons = Comparisons()
+        self._comparisons = Comparisons()
 
     def require(self, gemm: Node) -> None:
         require_usable(nodes.value(gemm).device)
 
     def take(self, rewrite: Rewrite, notes: list[str]) -> Mapping[Call, str] | None:
-        if isinstance(won := self.comparisons.decide(rewrite), str):
+        if isinstance(won := self._comparisons.decide(rewrite), str):
             notes.append(won)
             return None
         chosen = dict(zip(rewrite.calls, won.selections, strict=True))
@@ -92,7 +92,7 @@ class _Compiling:
 
 
 def _served(graph: Graph, policy: _Compiling) -> set[Node]:
-    calls = (x.calls[0] for x in rewrite_driver.preview(graph, policy))
+    calls = (x.calls[0] for _, x in rewrite_driver.preview(graph, policy) if x)
     return {gemm for call in calls if epilogue.has_kernels(call) for gemm in call.gemms}
 
 
@@ -126,7 +126,7 @@ def fuse(graph: Graph) -> None:
     with progress("tuning a graph's GEMMs", len([*convolutions.products_in(graph)])) as advance:
         policy.advance = advance
         with falling_back("the graph", []):
-            policy.comparisons.likely = prefetch.start(graph, policy.require)
+            prefetch.start(graph, policy)
         rewrite_driver.run(graph, policy)
     unsupported.record(graph)
     direct_calls.embed(graph)

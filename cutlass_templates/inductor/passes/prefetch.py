@@ -1,30 +1,23 @@
-"""Starts all of a graph's likely builds at once, so that they run while the first are timed.
-
-A call's types depend on the rewrites before it, as where a residual stays in fp32. So the passes
-run ahead on a copy of the graph, as if each rewrite won.
-"""
+"""Starts all of a graph's likely builds at once, so that they run while the first are timed."""
 
 import contextlib
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch.fx import Graph, Node
 
-from cutlass_templates import settings
 from cutlass_templates.errors import CutlassTemplatesError
 from cutlass_templates.inductor.autotune import head_start, selection
 from cutlass_templates.inductor.autotune.precedents import Race
 from cutlass_templates.inductor.graph import nodes, products
-from cutlass_templates.inductor.lowering import dispatch
-from cutlass_templates.inductor.passes import comparisons, rewrite_driver
-from cutlass_templates.inductor.passes.rewrite import Call, Rewrite
+from cutlass_templates.inductor.passes import (
+    rewrite_driver,
+)
+from cutlass_templates.inductor.passes.comparisons import race_of, subgraph_of
+from cutlass_templates.inductor.passes.rewrite import Rewrite
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.tune import loop
-
-#: Layers with the same calls have the same comparisons, but for the first one's neighbours.
-_LAYERS = 2
 
 
 def _plain_task(gemm: Node) -> Task | None:
@@ -37,65 +30,32 @@ def _plain_task(gemm: Node) -> Task | None:
     return Task(replace(products.plain_problem(gemm), epilogue="acc + x0[n]" if has_bias else None))
 
 
-class _Foreseeing:
-    """It passes over our own errors, which the real run will meet and report."""
-
-    def __init__(self, require: Callable[[Node], None]) -> None:
-        self._require = require
-        #: With the effort of each one's first task.
-        self.races: dict[Race, str | None] = {}
-        self.winners: set[Task] = set()
-        self.with_buckets: dict[tuple[Task, selection.Bounds, torch.device], None] = {}
-        self._seen: Counter[tuple[Task, ...]] = Counter()
-        self._started: set[tuple[Task, torch.device, str | None]] = set()
-
-    def require(self, gemm: Node) -> None:
-        self._require(gemm)
-
-    def _start(self, task: Task, device: torch.device, effort: str | None = None) -> None:
-        if (task, device, effort) not in self._started:
-            loop.prebuild(task.template(device), effort)
-            self._started.add((task, device, effort))
-
-    def _start_race(self, rewrite: Rewrite, effort: str | None = None) -> Race:
-        race = comparisons.race_of(rewrite)
-        for i, task in enumerate(race.tasks):
-            self._start(task, race.device, None if i else effort)
-        self.races.setdefault(race, effort)
-        return race
-
-    def _foresee(self, rewrite: Rewrite) -> None:
-        for task, call in zip(self._start_race(rewrite).tasks, rewrite.calls, strict=True):
-            self.winners.add(call.task)
-            if "m" in call.symbolic:
-                self.with_buckets.setdefault((task, call.bounds, call.device))
-        for rival in comparisons.rivals(rewrite):
-            self._start_race(rival, selection.narrower_effort())
-
-    def take(self, rewrite: Rewrite, notes: list[str]) -> Mapping[Call, str] | None:
-        self._seen[tasks := tuple(call.task for call in rewrite.calls)] += 1
-        if self._seen[tasks] <= _LAYERS:
-            with contextlib.suppress(CutlassTemplatesError):
-                self._foresee(rewrite)
-        if not self.winners.issuperset(tasks):
-            return None
-        return {call: dispatch.make_spec(call.task, ()) for call in rewrite.calls}
-
-    def leave(self, gemm: Node, notes: list[str]) -> None:
+def _races(rewrite: Rewrite) -> Iterator[tuple[Rewrite, Race]]:
+    """Its own, and then those of the smaller rewrites that it must beat."""
+    for each in (tried := [rewrite]):
+        tried += () if each.calls[0].task.is_forced else each.smaller
         with contextlib.suppress(CutlassTemplatesError):
-            self.require(gemm)
-            if plain := _plain_task(gemm):
-                self._start(plain, nodes.value(gemm).device)
+            yield each, race_of(each, subgraph_of(each))
 
 
-def start(graph: Graph, require: Callable[[Node], None]) -> set[Task]:
-    """Gives the tasks that will run if no rewrite loses. `require` is the policy's."""
-    if settings.frozen():
-        return set()
-    rewrite_driver.run(nodes.copy_of(graph), ahead := _Foreseeing(require))
-    for task, bounds, device in ahead.with_buckets:
+def start(graph: Graph, policy: rewrite_driver.Policy) -> None:
+    tasks: dict[tuple[Task, torch.device], None] = {}
+    with_buckets: dict[tuple[Task, selection.Bounds, torch.device], None] = {}
+    races: dict[Race, None] = {}
+    for gemm, rewrite in rewrite_driver.preview(graph, policy, layers=2):  # the first may differ
+        if not rewrite and (plain := _plain_task(gemm)):
+            tasks.setdefault((plain, nodes.value(gemm).device))
+        for each, race in _races(rewrite) if rewrite else ():
+            races.setdefault(race)
+            for task, call in zip(race.tasks, each.calls, strict=True):
+                tasks.setdefault((task, call.device))
+                if each is rewrite and "m" in call.symbolic:
+                    with_buckets.setdefault((task, call.bounds, call.device))
+    for task, device in tasks:
+        with contextlib.suppress(CutlassTemplatesError):
+            loop.prebuild(task.template(device))
+    for task, bounds, device in with_buckets:
         with contextlib.suppress(CutlassTemplatesError):
             selection.prebuild_buckets(task, bounds, device)
     with contextlib.suppress(CutlassTemplatesError):
-        head_start.give(ahead.races)
-    return ahead.winners
+        head_start.give(races)
