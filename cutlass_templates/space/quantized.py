@@ -34,12 +34,21 @@ _OTHER_REGISTERS = 20
 _LAUNCH_REGISTERS = 32
 #: From this many rows on, a stage of A is one box, so that the ring has enough of them.
 _TALL_TILE = 96
+#: Sliced-K is searched up to this many rows. Beyond, a narrow tile reads too much of A.
+_MAX_SLICED_TILE = 32
 
 _SEARCH_SPACE = [
     QuantizedConfig(
-        tile_m=m, tile_n=n, tile_k=k, warpgroups=groups, split_k=splits, ctas_per_sm=ctas
+        tile_m=m,
+        tile_n=n,
+        tile_k=k,
+        warpgroups=groups,
+        split_k=splits,
+        ctas_per_sm=ctas,
+        sliced_k=slices,
     )
-    for m, n, k, groups, splits, ctas in itertools.product(
+    for slices, m, n, k, groups, splits, ctas in itertools.product(
+        (1, 2, 3, 4),
         (8, 16, 32, 48, 64, 96, 128, 192, 256),
         (64, 128, 192, 256),
         (128, 256),
@@ -48,6 +57,7 @@ _SEARCH_SPACE = [
         (1, 2, 3, 4),
     )
     if k == TILE_DEPTH or m < _TALL_TILE
+    if slices == 1 or (m <= _MAX_SLICED_TILE and groups % slices == 0)
 ]
 
 
@@ -139,13 +149,13 @@ def _line_registers(own: Quantization, groups: int) -> int:
 
 
 def _stages(
-    sizes_bytes: tuple[int, int], depths: tuple[int, int], room_bytes: int, lead: int
+    sizes_bytes: tuple[int, int], depths: tuple[int, int], room_bytes: int, lead: int, most: int
 ) -> list[int]:
-    """Of weights and of tokens. The weights' ring reaches `lead` times as far along K."""
+    """Of weights and of tokens, for one slice. The weights reach `lead` times as far along K."""
     counts = [2, max(2, 3 * BOX_DEPTH // depths[1])]
     room_bytes -= counts[0] * sizes_bytes[0] + counts[1] * sizes_bytes[1]
     require(room_bytes >= 0, "its stages do not fit shared memory")
-    while roomy := [i for i in (0, 1) if sizes_bytes[i] <= room_bytes and counts[i] < _MAX_STAGES]:
+    while roomy := [i for i in (0, 1) if sizes_bytes[i] <= room_bytes and counts[i] < most]:
         ring = min(roomy, key=lambda i: counts[i] * depths[i] * (lead if i else 1))
         counts[ring] += 1
         room_bytes -= sizes_bytes[ring]
@@ -159,7 +169,10 @@ def derive(problem: GemmProblem, config: QuantizedConfig, device: Device) -> Ker
     require(config.tile_n in (64, 128, 192, 256), "tile_n must be 64, 128, 192 or 256")
     require(config.tile_k in (TILE_DEPTH, 2 * TILE_DEPTH), "tile_k must be 128 or 256")
     require(config.split_k <= _MAX_SPLITS, f"split_k must be {_MAX_SPLITS} or less")
-    blocks, rest = divmod(lines, _LINE_BLOCK * config.warpgroups)
+    slices = config.sliced_k
+    require(config.warpgroups % slices == 0, "sliced_k must divide the number of warpgroups")
+    require(slices == 1 or config.tile_m < _TALL_TILE, f"sliced-K needs under {_TALL_TILE} rows")
+    blocks, rest = divmod(lines, _LINE_BLOCK * config.warpgroups // slices)
     require(blocks in (1, 2) and not rest, "each warpgroup must have 64 or 128 weight rows")
     require(config.tile_n % (problem.graph.head or 1) == 0, "a tile must hold whole heads")
     require(config.warpgroups <= 4, "it can have up to 4 warpgroups")
@@ -175,10 +188,11 @@ def derive(problem: GemmProblem, config: QuantizedConfig, device: Device) -> Ker
     sizes_bytes = weight_bytes + 16 * (not own.is_tiled), 2 * config.tile_m * token_depth
     share_bytes = (device.smem_bytes + _RESERVED_BYTES) // config.ctas_per_sm // 1024 * 1024
     room_bytes = share_bytes - _RESERVED_BYTES - _BARRIER_BYTES
-    sums_bytes = 4 * config.tile_m * (lines + 4)
+    sums_bytes = 4 * slices * config.tile_m * (lines + 4)
     require(sums_bytes <= room_bytes, "its sums do not fit shared memory")
     lead = 1 if config.tile_m >= _TALL_TILE else 2
-    stages = _stages(sizes_bytes, (config.tile_k, token_depth), room_bytes, lead)
+    depths, most = (config.tile_k, token_depth), _MAX_STAGES // slices
+    stages = [slices * x for x in _stages(sizes_bytes, depths, room_bytes // slices, lead, most)]
     rings_bytes = stages[0] * sizes_bytes[0] + stages[1] * sizes_bytes[1]
     scale_lines = _MAX_SCALE_LINES if config.tile_n % _MAX_SCALE_LINES == 0 else _LINE_BLOCK
     return Kernel(

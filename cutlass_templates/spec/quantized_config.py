@@ -13,12 +13,14 @@ class QuantizedConfig:
     tile_m: int
     tile_n: int
     tile_k: int = 128
-    #: They share the tile's columns.
+    #: They share the tile's columns, and under sliced-K its stages.
     warpgroups: int = 2
-    #: So many CTAs share a tile, each with a slice of K.
+    #: So many CTAs share a tile, each with a part of K.
     split_k: int = 1
     #: So many share an SM's registers and shared memory.
     ctas_per_sm: int = 1
+    #: So many warpgroups share a column, and take the stages in turn.
+    sliced_k: int = 1
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -28,4 +30,5 @@ class QuantizedConfig:
     def __str__(self) -> str:
         tile = f"{self.tile_m}x{self.tile_n}x{self.tile_k}"
         split = f" split-K {self.split_k}" * (self.split_k > 1)
+        split += f" sliced-K {self.sliced_k}" * (self.sliced_k > 1)
         return f"quantised {tile} {self.warpgroups} warpgroups {self.ctas_per_sm}/SM{split}"

@@ -11,10 +11,16 @@ from cutlass_templates.spec.quantized_config import QuantizedConfig
 from tests.compile.test_kernels import sass
 
 ROTATED = "acc * cos[m,n%64] + swap(acc, 32, 64) * sum(acc * acc, n // 64)"
-#: Each layout and kind of scale, with split-K, a KV cache, a gated pair and setmaxnreg.
+#: Each layout and kind of scale, with split-K, sliced-K, a KV cache, a gated pair and setmaxnreg.
 CASES = [
     ("uint4b8-tiled-g128-offsets", "bf16", ROTATED, {"tile_m": 16, "split_k": 2, "ctas_per_sm": 2}),
     ("e2m1-g32-e8m0", "fp16", "silu(gate) * up", {"tile_m": 64, "tile_n": 64}),
+    (
+        "uint4-g256-points",
+        "bf16",
+        None,
+        {"tile_m": 8, "tile_n": 64, "warpgroups": 4, "sliced_k": 4},
+    ),
     ("int8-channel-int8points", "bf16", "acc + other[m,n]", {"tile_m": 256}),
 ]
 

@@ -123,8 +123,10 @@ _QUANTIZED_FORMS = {
 }
 #: By the name of a schedule, whether a config of the quantised kernel has it.
 _QUANTIZED_SCHEDULES = {
-    "short": lambda config: config.tile_m <= 64 and config.split_k == 1,
-    "split": lambda config: config.split_k > 1,
+    "short": lambda config: config.tile_m <= 64 and config.split_k == config.sliced_k == 1,
+    "split": lambda config: config.split_k > 1 == config.sliced_k,
+    "sliced": lambda config: config.sliced_k > 1 == config.split_k,
+    "sliced_split": lambda config: config.sliced_k > 1 and config.split_k > 1,
     "tall": lambda config: config.tile_m > 64 and config.split_k == 1,
 }
 NAMES = [

@@ -17,6 +17,8 @@ class QuantizedCall(Call):
 
     def _sizes(self):
         sizes, is_tiled = super()._sizes(), "tiled" in self._form
+        if self.is_first and (config := self.caller.config).sliced_k > 1:  # its rings are longer
+            sizes["k"] += self.largest // 256 * config.tile_k * min(config.split_k, 2)
         least = 128 if is_tiled else 32 if self._form.split("-")[0] in decoding.NIBBLES else 16
         multiples = {"k": max(least, decoding.group_of(self._form) or 0), "n": 8 if is_tiled else 1}
         multiples["n"] = max(multiples["n"], self.problem.graph.head)

@@ -115,6 +115,7 @@ class QuantizedTemplate(CUTLASSTemplate):
                 "kProducts": len(problem.graph.products),
                 "kMembers": self._siblings.count,
                 "kSplitK": config.split_k,
+                "kSlicedK": config.sliced_k,
                 "kConsumers": config.warpgroups,
                 "kLineBlocks": kernel.line_blocks,
                 "kGroup": own.group or 0,
@@ -142,7 +143,8 @@ class QuantizedTemplate(CUTLASSTemplate):
         }
 
     def _sum_order(self, config: QuantizedConfig) -> object:
-        return 1 if config.split_k == 1 else (config.split_k, config.tile_k)
+        parts = config.split_k, config.sliced_k
+        return 1 if parts == (1, 1) else (*parts, config.tile_k)
 
     def _kernel(self, config: QuantizedConfig) -> space.Kernel:
         if not isinstance(config, QuantizedConfig):

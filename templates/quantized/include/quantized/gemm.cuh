@@ -1,7 +1,8 @@
 // The Hopper GEMM for quantised weights. `G` holds the printed constants of one config.
 //
-// A CTA computes one tile, or one slice of its K. Where several CTAs fit an SM, one's epilogue hides
-// behind another's main loop.
+// A CTA computes one tile, or one split of its K. Where several CTAs fit an SM, one's epilogue hides
+// behind another's main loop. Under sliced-K its warpgroups take the stages in turn, so that a narrow
+// tile keeps an SM busy without a large cluster.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -24,8 +25,8 @@ __device__ __forceinline__ void quantized_gemm(const typename G::Params* members
   constexpr int kConsumerWarps = G::kConsumers * kGroupWarps;
 
   const QuantizedTile<G> tile(members);
-  if (warp == 0) smem.weights.init(lane, kConsumerWarps);
-  if (warp == 1) smem.tokens.init(lane, kConsumerWarps);
+  if (warp == 0) smem.weights.init(lane, kConsumerWarps / G::kSlicedK);
+  if (warp == 1) smem.tokens.init(lane, kConsumerWarps / G::kSlicedK);
   if (warp == kConsumerWarps && cute::elect_one_sync()) prefetch_weight_maps<G>(*tile.params);
   __syncthreads();
 

@@ -18,9 +18,12 @@ struct DecodingLoop {
   static constexpr int kSteps = G::kBatchDepth / kStepDepth;
   // A thread has two lines in each block of 64.
   static constexpr int kOwnLines = 2 * G::kLineBlocks;
+  static constexpr int kSliceWarps = G::kConsumers / G::kSlicedK * kGroupWarps;
   using Fragments = uint32_t[G::kLineBlocks][4 * kSteps];
 
   Storage& smem;
+  // The warp is counted within its slice.
+  const uint32_t slice;
   const int warp, lane;
   const uint32_t smem_address;
   typename G::Layout layouts[kOwnLines];
@@ -28,39 +31,43 @@ struct DecodingLoop {
   float sums[G::kLineBlocks][G::kTileM / 2] = {};
 
   __device__ __forceinline__ DecodingLoop(const QuantizedTile<G>& tile, Storage& smem, int warp, int lane)
-      : smem(smem), warp(warp), lane(lane), smem_address(held(cute::cast_smem_ptr_to_uint(&smem))) {
+      : smem(smem),
+        slice(G::kSlicedK > 1 ? static_cast<uint32_t>(warp) / kSliceWarps : 0),
+        warp(warp - slice * kSliceWarps),
+        lane(lane),
+        smem_address(held(cute::cast_smem_ptr_to_uint(&smem))) {
 #pragma unroll
     for (int own = 0; own < kOwnLines; ++own) {
       const int col = ::min(tile.col + line(own) % G::kTileN, tile.params->cols - 1);
       layouts[own].init(line(own), lane);
-      scales[own].init(*tile.params, line(own) / G::kTileN, line(own), col, tile.first_k);
+      scales[own].init(*tile.params, line(own) / G::kTileN, line(own), col, tile.first_k + slice * G::kTileK);
     }
   }
 
   __device__ __forceinline__ void run(const QuantizedTile<G>& tile) {
     const uint64_t first_box = Tokens::descriptor(smem.stages.tokens[0][0]);
     const int depth = tile.params->depth;
-    RingCursor<G::kWeightStages> weights;
-    RingCursor<G::kTokenStages> tokens;
+    RingCursor<G::kWeightStages / G::kSlicedK> weights;
+    RingCursor<G::kTokenStages / G::kSlicedK> tokens;
     uint32_t read_before = 0;  // the stage of tokens before the one in hand
-    const int first_k = held(tile.first_k), end_k = held(tile.end_k);
+    const int first_k = held(tile.first_k + slice * G::kTileK), end_k = held(tile.end_k);
 #pragma unroll 1
-    for (int k = first_k; k < end_k; k += G::kTileK, weights.step()) {
+    for (int k = first_k; k < end_k; k += G::kSlicedK * G::kTileK, weights.step()) {
 #pragma unroll
       for (auto& each : scales) each.begin(k, depth);
-      smem.weights.full[weights.stage].wait(weights.phase);
+      smem.weights.full[stage(weights)].wait(weights.phase);
 #pragma unroll
       for (int first = 0; first < G::kTileK; first += G::kBatchDepth) {
         const bool opens_tokens = first % G::kTokenDepth == 0;
         Fragments fragments;
-        decode(weights.stage, first, fragments);
-        if (opens_tokens) smem.tokens.full[tokens.stage].wait(tokens.phase);
-        multiply(fragments, Tokens::advance(first_box, tokens.stage * sizeof(smem.stages.tokens[0])), first % G::kTokenDepth);
-        if (first + G::kBatchDepth == G::kTileK) release(smem.weights.empty[weights.stage]);
+        decode(stage(weights), first, fragments);
+        if (opens_tokens) smem.tokens.full[stage(tokens)].wait(tokens.phase);
+        multiply(fragments, Tokens::advance(first_box, stage(tokens) * sizeof(smem.stages.tokens[0])), first % G::kTokenDepth);
+        if (first + G::kBatchDepth == G::kTileK) release(smem.weights.empty[stage(weights)]);
         wait_for_wgmmas<1>();
         if (opens_tokens && (first > 0 || k > first_k)) release(smem.tokens.empty[read_before]);
         if ((first + G::kBatchDepth) % G::kTokenDepth == 0) {
-          read_before = tokens.stage;
+          read_before = stage(tokens);
           tokens.step();
         }
       }
@@ -75,7 +82,7 @@ struct DecodingLoop {
     named_wait(kConsumers, G::kConsumers * kGroupThreads);
 #pragma unroll
     for (int own = 0; own < kOwnLines; ++own) {
-      float* first = &smem.sums[lane % 4 * 2][line(own)];
+      float* first = &smem.sums[slice][lane % 4 * 2][line(own)];
 #pragma unroll
       for (int i = 0; i < G::kTileM / 4; ++i) {
         first[(i / 2 * 8 + i % 2) * Storage::kPitch] = sums[own / 2][i / 2 * 4 + own % 2 * 2 + i % 2];
@@ -86,6 +93,12 @@ struct DecodingLoop {
  private:
   // ptxas would rather work a value out again in each round than keep it. It cannot repeat a shuffle.
   __device__ static uint32_t held(uint32_t value) { return __shfl_sync(~0u, value, 0); }
+
+  // A slice reads one stage in every `kSlicedK` of a ring, and its cursor counts only those.
+  template <int Stages>
+  __device__ uint32_t stage(const RingCursor<Stages>& cursor) const {
+    return cursor.stage * G::kSlicedK + slice;
+  }
 
   __device__ int line(int own) const {
     return (warp / kGroupWarps * G::kLineBlocks + own / 2) * 64 + warp % kGroupWarps * 16 + own % 2 * 8 + lane / 4;

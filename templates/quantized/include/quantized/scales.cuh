@@ -50,6 +50,8 @@ struct StridedScales {
   // Whether 16 bits cannot hold the scale.
   static constexpr bool kIsWide = kIsExponent ? P::kExponentBias < 127 : !std::is_same_v<Scale, Element>;
   static constexpr int kSpan = G::kGroup ? G::kGroup : G::kTileK;
+  // From one of a slice's stages to its next.
+  static constexpr int kStep = G::kSlicedK * G::kTileK;
 
   template <class T>
   struct Stream {
@@ -71,6 +73,7 @@ struct StridedScales {
         ahead[i] = k + i * G::kGroup < depth ? *next : 0;
         if (kSpan <= G::kTileK || (k + G::kTileK) % kSpan == 0) next += stride;
       }
+      if constexpr (G::kSlicedK > 1) next += ((k + kStep + 0u) / kSpan - (k + G::kTileK + 0u) / kSpan) * stride;
     }
   };
 
@@ -86,7 +89,7 @@ struct StridedScales {
   }
 
   __device__ void begin(int k, int depth) {
-    if constexpr (G::kGroup > 0) load(k + G::kTileK, depth);
+    if constexpr (G::kGroup > 0) load(k + kStep, depth);
   }
 
   __device__ void select(const uint32_t*, int group) {

@@ -12,7 +12,7 @@ namespace ct {
 template <int Stages>
 struct Ring {
   Barrier full[Stages];   // TMA has filled the stage
-  Barrier empty[Stages];  // every consumer warp is done with it
+  Barrier empty[Stages];  // every warp that reads it is done
 
   // Called by a whole warp.
   __device__ void init(int lane, int readers) {
@@ -35,6 +35,10 @@ struct QuantizedStorage {
   // The padding spreads a warp's stores over all the banks.
   static constexpr int kPitch = kLines + 4;
 
+  // A stage always goes to the same slice, which therefore sees each of its phases.
+  static_assert(G::kWeightStages % G::kSlicedK == 0 && G::kTokenStages % G::kSlicedK == 0);
+  static_assert(G::kSlicedK == 1 || G::kTokenDepth == G::kTileK);
+
   struct Stages {
     char tokens[G::kTokenStages][G::kTokenDepth / kBoxDepth][G::kTileM * kBoxRowBytes];
     char codes[G::kWeightStages][kBlocks][kLines * G::Layout::kLineBytes];
@@ -43,7 +47,7 @@ struct QuantizedStorage {
 
   union {
     Stages stages;
-    float sums[G::kTileM][kPitch];  // once the main loop is over
+    float sums[G::kSlicedK][G::kTileM][kPitch];  // once the main loop is over
   };
   Ring<G::kWeightStages> weights;
   Ring<G::kTokenStages> tokens;

@@ -1,4 +1,4 @@
-// A tile's sums in shared memory. Under split-K, those of the cluster are added in a fixed order.
+// A tile's sums in shared memory. Those of its splits and slices are added in a fixed order.
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
@@ -37,11 +37,10 @@ struct TileSums {
   __device__ __forceinline__ void read(int row, int col, float (&totals)[kQuad][G::kProducts]) const {
 #pragma unroll
     for (int product = 0; product < G::kProducts; ++product) {
-      const float* own = &smem.sums[row][product * G::kTileN + col];
-      float4 total = G::kSplitK > 1 ? remote(own, 0) : *reinterpret_cast<const float4*>(own);
+      float4 total = load(0, row, product * G::kTileN + col);
 #pragma unroll
-      for (int split = 1; split < G::kSplitK; ++split) {
-        const float4 part = remote(own, split);
+      for (int index = 1; index < G::kSplitK * G::kSlicedK; ++index) {
+        const float4 part = load(index, row, product * G::kTileN + col);
         total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
       }
       totals[0][product] = total.x, totals[1][product] = total.y, totals[2][product] = total.z, totals[3][product] = total.w;
@@ -49,6 +48,11 @@ struct TileSums {
   }
 
  private:
+  __device__ __forceinline__ float4 load(int index, int row, int line) const {
+    const float* own = &smem.sums[index % G::kSlicedK][row][line];
+    return G::kSplitK > 1 ? remote(own, index / G::kSlicedK) : *reinterpret_cast<const float4*>(own);
+  }
+
   __device__ static float4 remote(const float* own, int split) {
     float4 x;
     asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
