@@ -24,7 +24,25 @@ def counted(ids):
     return counts.cumsum(0, dtype=torch.int32)
 
 
-def sorted_layer(act, x, logits, first, second, *biases, ids=None):
+def looked_up(y, order, scores):
+    y = y * scores.to(y.dtype).flatten()[order, None]
+    places = torch.empty_like(order)
+    places[order] = torch.arange(len(order), device=y.device)
+    return y[places].view(-1, TOP, WIDTH).sum(1)
+
+
+def copied_back(y, order, scores):
+    y = torch.empty_like(y).index_copy_(0, order, y)
+    return (y.view(-1, TOP, WIDTH) * scores[..., None]).sum(1).to(y.dtype)
+
+
+def by_bmm(y, order, scores):
+    unsorted = torch.zeros_like(y)
+    unsorted[order] = y
+    return torch.bmm(scores[:, None], unsorted.view(-1, TOP, WIDTH).float()).to(y.dtype)[:, 0]
+
+
+def sorted_layer(act, x, logits, first, second, *biases, ids=None, combine=looked_up):
     """An id of EXPERTS is for an expert on another rank."""
     scores, chosen = logits.softmax(-1).topk(TOP)
     ids, order = (chosen if ids is None else ids).flatten().sort(stable=True)
@@ -36,10 +54,7 @@ def sorted_layer(act, x, logits, first, second, *biases, ids=None):
         return y.masked_fill(is_absent, 0)
 
     y = act(linear(x[order // TOP].masked_fill(is_absent, 0), first, *biases[:1]))
-    y = linear(y, second, *biases[1:]) * scores.to(x.dtype).flatten()[order, None]
-    places = torch.empty_like(order)
-    places[order] = torch.arange(len(order), device=x.device)
-    return y[places].view(-1, TOP, WIDTH).sum(1)
+    return combine(linear(y, second, *biases[1:]), order, scores)
 
 
 def expert_parallel(x, logits, first, second):
@@ -73,6 +88,8 @@ MODELS = {
     "stacked along n": (partial(sorted_layer, swiglu), [_UP, _DOWN, *_BIASES], False),
     "interleaved": (partial(sorted_layer, clamped), [_UP, _DOWN, *_BIASES], False),
     "interleaved rows": (partial(sorted_layer, clamped), [_UP, _DOWN], True),
+    "copied back": (partial(sorted_layer, swiglu, combine=copied_back), [_UP, _DOWN], True),
+    "by bmm": (partial(sorted_layer, swiglu, combine=by_bmm), [_UP, _DOWN], True),
     "expert parallel": (expert_parallel, [_UP, _DOWN], True),
     "scattered": (scattered, [(WIDTH, INNER), (WIDTH, INNER), _DOWN], True),
     "decoded": (decoded, [_UP, _DOWN], True),

@@ -17,8 +17,12 @@ def poison_free_memory():
     del held
 
 
-@pytest.mark.parametrize("is_training", [False, True])
-@pytest.mark.parametrize("name", [x for x in models.MODELS if x != "decoded"])
+#: In training, "by bmm" also has fp32 products, which need not be ours.
+LAYERS = [(x, False) for x in models.MODELS if x != "decoded"]
+LAYERS += [(x, True) for x, _ in LAYERS if x != "by bmm"]
+
+
+@pytest.mark.parametrize(("name", "is_training"), LAYERS)
 def test_a_layer_is_right_for_any_routing(name, is_training, setting):
     setting("FORCE", 1)
     compiled = torch.compile(models.MODELS[name][0], backend="cutlass", dynamic=False)

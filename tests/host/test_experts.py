@@ -40,6 +40,8 @@ def forms(gpu):
         ("stacked along n", [("gathered", 2, ["n", "n"]), ("", 1, ["n"])]),
         ("interleaved", [("gathered-interleaved", 2, ["n", "n"]), ("", 1, ["n"])]),
         ("interleaved rows", [("gathered", 2, []), ("", 1, [])]),
+        ("copied back", [("gathered", 2, []), ("", 1, [])]),
+        ("by bmm", [("gathered", 2, []), ("", 1, [])]),
         ("expert parallel", [("filled", 2, ["m"]), ("", 1, [])]),
         ("scattered", [("gathered", 2, []), ("", 1, [])]),
     ],
@@ -52,7 +54,9 @@ def test_a_layer_is_two_launches_for_any_routing(gpu, name, wanted):
         assert forms(gpu) == wanted
 
 
-@pytest.mark.parametrize("name", ["stacked", "interleaved", "expert parallel", "scattered"])
+@pytest.mark.parametrize(
+    "name", ["stacked", "interleaved", "copied back", "expert parallel", "scattered"]
+)
 def test_every_product_of_a_training_step_is_ours(gpu, name):
     compiled = torch.compile(models.MODELS[name][0], backend="cutlass")
     for routing in models.ROUTINGS:
@@ -65,14 +69,20 @@ def test_every_product_of_a_training_step_is_ours(gpu, name):
 
 
 @pytest.mark.parametrize("is_training", [False, True])
-def test_one_graph_serves_any_number_of_tokens(gpu, is_training):
-    compiled = torch.compile(models.MODELS["stacked"][0], backend="cutlass")
+@pytest.mark.parametrize("name", ["stacked", "copied back"])
+def test_one_graph_serves_any_number_of_tokens(gpu, name, is_training):
+    compiled = torch.compile(models.MODELS[name][0], backend="cutlass")
     for tokens in (50, 7, 300):
-        inputs = models.inputs_of("stacked", tokens)
+        inputs = models.inputs_of(name, tokens)
         for each in inputs[:2]:
             torch._dynamo.mark_dynamic(each, 0)
-        models.assert_right("stacked", compiled, inputs, is_training)
+        models.assert_right(name, compiled, inputs, is_training)
     assert len(gpu.launches) == 3 * (6 if is_training else 2)
+
+
+def test_a_combine_by_bmm_has_the_right_gradients(gpu):
+    compiled = torch.compile(models.MODELS["by bmm"][0], backend="cutlass")
+    models.assert_right("by bmm", compiled, models.inputs_of("by bmm", 50), True)
 
 
 def test_a_checkpointed_layer_has_the_same_gradients(gpu):
@@ -161,6 +171,51 @@ def test_a_scatter_is_a_gather_only_if_each_row_gets_its_share(tokens, rows, is_
 
     found = simplified(function, ints(30, 32), ints(3, 32, 16), OFFSETS, torch.randint(9, (30,)))
     assert ("aten._unsafe_index.Tensor" in str(found)) == is_gathered
+
+
+@pytest.mark.parametrize(
+    ("order", "rows", "values", "is_looked_up"),
+    [
+        (lambda ids: ids.argsort(), 30, lambda y: y, True),
+        (lambda ids: ids.argsort(), 31, lambda y: y, False),
+        (lambda ids: ids.argsort(), 30, lambda y: y[:1], False),
+        (lambda ids: ids.argsort()[:20], 30, lambda y: y[:20], False),
+        (lambda ids: ids.argsort() - 1, 30, lambda y: y, False),
+    ],
+)
+def test_a_store_is_a_lookup_only_if_it_writes_every_row(order, rows, values, is_looked_up):
+    def function(a, b, offsets, ids):
+        y = torch._grouped_mm(a, b, offsets)
+        return y.new_ones(rows, 16).index_put([order(ids)], values(y))
+
+    found = simplified(function, ints(30, 32), ints(3, 32, 16), OFFSETS, torch.randint(9, (30,)))
+    assert ("aten.index.Tensor" in str(found)) == is_looked_up
+
+
+@pytest.mark.parametrize(
+    ("combine", "is_unrolled"),
+    [
+        (lambda y, s: (y.view(10, 3, 16) * s[..., None]).sum(1), True),
+        (lambda y, s: (y * s.view(30, 1)).view(10, 3, 16).sum(-2), True),
+        (lambda y, s: (y * y).view(10, 3, 16).masked_fill(s[..., None] > 0, 2).sum(1), True),
+        (lambda y, s: s[:, None] @ y.view(10, 3, 16), True),
+        (lambda y, s: (y.view(10, 3, 16) * s[0, :, None]).sum(1), False),
+        (lambda y, s: (y.view(10, 3, 16) * s[:, :1, None]).sum(1), False),
+        (lambda y, s: (y.view(10, 3, 16) * y.flip(0).view(10, 3, 16)).sum(1), False),
+        (lambda y, s: (y.view(3, 10, 16) * s.view(3, 10, 1)).view(10, 3, 16).sum(1), False),
+        (lambda y, s: (y.view(10, 6, 8) * s.repeat(1, 2)[..., None]).sum(1), False),
+        (lambda y, s: (y.view(10, 3, 16) * s[..., None]).sum(2), False),
+        (lambda y, s: torch.stack([s, -s], 1) @ y.view(10, 3, 16), False),
+    ],
+)
+def test_scores_are_applied_term_by_term_only_if_there_is_one_for_each_row(combine, is_unrolled):
+    def function(a, b, offsets, ids, scores):
+        y = torch._grouped_mm(a, b, offsets)
+        return combine(torch.empty_like(y).index_put([ids.argsort()], y), scores)
+
+    inputs = ints(30, 32), ints(3, 32, 16), OFFSETS, torch.randint(9, (30,)), ints(10, 3)
+    names = str(simplified(function, *inputs))
+    assert ("aten.sum" not in names and "aten.bmm" not in names) == is_unrolled
 
 
 @pytest.mark.parametrize(("experts", "dtype"), [(256, torch.uint8), (257, torch.int16)])

@@ -174,7 +174,7 @@ CASES = {
     ),
     **{
         f"experts {name}": (expert_models.MODELS[name][0], expert_models.inputs_of(name, 64), {})
-        for name in ("interleaved", "scattered", "decoded")
+        for name in ("interleaved", "scattered", "copied back", "by bmm", "decoded")
     },
     "router": (
         expert_models.MODELS["stacked"][0],

@@ -56,7 +56,7 @@ def test_a_block_is_four_launches_of_ours(compiled, name, m, choices):
     assert not re.search(r"triton_\w*(silu|_mm)\w*\.run", found["code"])
 
 
-@pytest.mark.parametrize("name", ["interleaved", "scattered"])
+@pytest.mark.parametrize("name", ["interleaved", "scattered", "copied back", "by bmm"])
 def test_experts_are_two_launches_and_one_pointwise_kernel_with_no_atomics(compiled, name):
     code = compiled(f"experts {name}")["code"]
     assert library_calls(code) == ["cutlass_fused_one"] * 2
