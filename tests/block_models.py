@@ -103,6 +103,7 @@ ROTATIONS = {
     "every second": _every_second,
     "first half only": _partial(halves),
     "last half only": _partial(_pairs, is_last=True),
+    "every second of the first half": _partial(_every_second),
     "flipped": _flipped,
 }
 #: No swap does these.

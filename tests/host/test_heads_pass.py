@@ -54,6 +54,14 @@ def test_each_rotation_is_in_the_launch_of_q_k_and_v(gpu, monkeypatch, name):
     gpu.assert_sides_agree(rotating)
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize("name", ROTATIONS)
+def test_and_in_a_decode_step_whose_rows_share_one_position(gpu, name, batch):
+    projected(Block(rotate=ROTATIONS[name]), *block_inputs(batch, 1))
+    assert_one_launch(gpu)
+    assert len(gpu.problems[0].outputs) == 1 and len(gpu.problems[0].graph.inputs) >= 2
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma", "torch", "by a sum and a division"])
 def test_each_qk_norm_is_there_too(gpu, name):
     projected(Block(norm=NORMS[name], qk_norm=True, bias=name == "llama"), *block_inputs(2, 5))

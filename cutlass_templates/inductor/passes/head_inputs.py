@@ -58,6 +58,13 @@ def _gathered(matrix: Op, width: int, indices: list[int]) -> Op:
         return _shared(
             aten.reshape.default, _shared(aten.cat.default, [each] * 2, -1), [-1, len(indices)]
         )
+    if indices[::2] == [each + 1 for each in indices[1::2]]:  # neighbours have changed places
+        before = _gathered(matrix, width, [indices[i ^ 1] for i in range(len(indices))])
+        pairs = _shared(aten.reshape.default, before, [-1, len(indices) // 2, 2])
+        sides = [_shared(aten.slice.Tensor, pairs, 2, i, i + 1) for i in (1, 0)]
+        return _shared(
+            aten.reshape.default, _shared(aten.cat.default, sides, -1), [-1, len(indices)]
+        )
     groups = itertools.groupby(enumerate(indices), lambda pair: pair[1] - pair[0])
     runs = [[index for _, index in run] for _, run in groups]
     if len(runs) > _MAX_PIECES:
