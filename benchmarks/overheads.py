@@ -1,11 +1,12 @@
 """Measures what we cost apart from the kernels themselves.
 
-    python benchmarks/overheads.py [nvcc] [tuning] [memory] [host] [--json FILE]
+    python benchmarks/overheads.py [nvcc] [quantized] [tuning] [memory] [host] [--json FILE]
 
-nvcc    CPU-seconds to build one kernel. It needs no GPU.
-tuning  seconds to tune one GEMM, with an empty cache.
-memory  GPU memory that compiling a large GEMM takes, over that of its operands and result.
-host    microseconds of host time for a warm call, beside eager and the baseline.
+nvcc       CPU-seconds to build one kernel. It needs no GPU.
+quantized  the same, for a quantised weight.
+tuning     seconds to tune one GEMM, with an empty cache.
+memory     GPU memory that compiling a large GEMM takes, over that of its operands and result.
+host       microseconds of host time for a warm call, beside eager and the baseline.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import resource
 import statistics
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from unittest import mock
 
@@ -35,22 +37,31 @@ PROBLEMS = [
     ct.GemmProblem(4096, 32001, 1024),
     ct.GemmProblem(1, 5120, 2048),
 ]
+QUANTIZED_PROBLEMS = [
+    ct.GemmProblem(m, n, 4096, epilogue=epilogue, _quantized=form)
+    for m, n, epilogue in ((1, 1024, None), (48, 5120, "silu(gate) * up"), (2048, 5120, None))
+    for form in ("uint4b8-tiled-g128-offsets", "int8-channel", "e2m1-g32-e8m0")
+]
 LARGE_SIZES = [(8192, 32000, 1024), (16, 128256, 4096)]
 HOST_CALLS, HOST_ROUNDS = 200, 25
 
 
-def nvcc() -> dict[str, float]:
+def nvcc(problems: Sequence[ct.GemmProblem] = PROBLEMS) -> dict[str, float]:
     def used_s() -> float:
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
     toolchain, seconds = find_toolchain(), []
-    for problem in PROBLEMS:
+    for problem in problems:
         template = candidate_families(problem, named_device("h100"))
         for config in template.configs()[:3]:
             before = used_s()
             compile_cubin(template.generate(config).request._job, toolchain)
             seconds.append(used_s() - before)
     return {"median_cpu_s": statistics.median(seconds), "worst_cpu_s": max(seconds)}
+
+
+def quantized() -> dict[str, float]:
+    return nvcc(QUANTIZED_PROBLEMS)
 
 
 def tuning() -> dict[str, float]:
@@ -111,7 +122,7 @@ def host() -> dict[str, float]:
     return {k: statistics.median(v) for k, v in samples.items()} | {"our launches": launches}
 
 
-PARTS = {"nvcc": nvcc, "tuning": tuning, "memory": memory, "host": host}
+PARTS = {"nvcc": nvcc, "quantized": quantized, "tuning": tuning, "memory": memory, "host": host}
 
 
 def main() -> None:
@@ -123,8 +134,8 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.parts) - PARTS.keys():
         parser.error(f"there is no part {', '.join(sorted(unknown))}")
-    if args.parts != ["nvcc"] and not torch.cuda.is_available():
-        parser.error("there is no GPU, and only the nvcc part runs without one")
+    if set(args.parts or PARTS) - {"nvcc", "quantized"} and not torch.cuda.is_available():
+        parser.error("there is no GPU, and only the parts nvcc and quantized run without one")
 
     results = {}
     for name in args.parts or PARTS:
