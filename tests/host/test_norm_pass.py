@@ -17,6 +17,7 @@ from tests.block_models import (
     Blocks,
     block_inputs,
     error,
+    halves,
     llama_norm,
 )
 from tests.switches import without_split_k
@@ -171,6 +172,22 @@ def test_a_layer_is_four_launches_with_no_norm_between(gpu, stacked, batch, toke
     expected = [True, False] * 4 if tokens == 1 else [False, True] * 3 + [False] * 2
     assert [*map(has_norm, gpu.problems)] == expected
     assert [x.graph.has_heads for x in gpu.problems] == [True, False, False, False] * 2
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_first_reader_with_no_work_on_its_heads_costs_its_siblings_no_rotation(gpu, tokens):
+    def function(x, first, gain, plain, rotated, cos, sin):
+        normed = llama_norm(F.linear(x, first), gain)
+        v = F.linear(normed, plain).flip(-1)
+        k = F.linear(normed, rotated).unflatten(-1, (-1, 32)).transpose(1, 2)
+        return v, halves(k, cos, sin)
+
+    x, *tables = block_inputs(1, tokens)
+    shapes = (288, 64), (288,), (64, 288), (64, 288)
+    inputs = x, *(torch.randn(shape).bfloat16() for shape in shapes), *tables
+    run(function, *inputs, options={"reorder_for_locality": False})
+    assert any(map(has_norm, gpu.problems))
+    assert [x.graph.has_heads for x in gpu.problems] == [False, True]
 
 
 def test_both_calls_are_timed_as_one_subgraph(gpu):

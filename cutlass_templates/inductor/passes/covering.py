@@ -13,13 +13,22 @@ from cutlass_templates.inductor.passes.rewrite import Rewrite
 Pass = Callable[[Node, Collection[Node]], Iterator[Rewrite | str]]
 
 
+def _alone(gemm: Node, _covered: Collection[Node]) -> Iterator[Rewrite]:
+    yield epilogue.rewrite_alone(epilogue.region_of(gemm))
+
+
 def cover(
     gemms: Sequence[Node], passes: Sequence[Pass], rejected: Collection[Node] = ()
 ) -> list[Rewrite]:
-    """For each GEMM, the first rewrite that these passes propose, or else its own epilogue."""
-    found, covered = list[Rewrite](), set(rejected)
-    for gemm in (each for each in gemms if each not in covered):
-        proposed = (x for each in passes for x in each(gemm, covered) if isinstance(x, Rewrite))
-        found.append(next(proposed, None) or epilogue.rewrite_alone(epilogue.region_of(gemm)))
-        covered.update(found[-1].gemms)
-    return found
+    """Each pass's first rewrite for the GEMMs that are left, and for the rest their own epilogues.
+
+    As in the driver, a pass sees every GEMM before the next pass sees any. Otherwise a V that comes
+    first would take Q and K as plain siblings.
+    """
+    found, covered = dict[Node, Rewrite](), set(rejected)
+    for propose in (*passes, _alone):
+        for gemm in (each for each in gemms if each not in covered):
+            if rewrite := next((x for x in propose(gemm, covered) if isinstance(x, Rewrite)), None):
+                found[gemm] = rewrite
+                covered.update(rewrite.gemms)
+    return [found[gemm] for gemm in gemms if gemm in found]
