@@ -56,7 +56,7 @@ def run_job(name: str, layers: int, folder: Path, is_cold: bool) -> dict[str, An
         os.environ[f"{owner}_CACHE_DIR"] = str(folder / name / owner.lower())
     take_turns(folder / "turn")
     model, kwargs = JOBS[name].on_gpu(layers)
-    with torch.autocast("cuda", torch.bfloat16, enabled=JOBS[name].under_autocast):
+    with JOBS[name].autocast():
         result = ct.compare(model, **kwargs)
     print(f"\n{name}", result, result.report, sep="\n", flush=True)
     runs = {k: asdict(v) | {"spread_us": v.time_us.spread_us} for k, v in result.runs.items()}

@@ -38,10 +38,6 @@ def subject_of(name: str, layers: int) -> Subject:
     return Subject(model, (), kwargs)
 
 
-def autocast(name: str) -> torch.autocast:
-    return torch.autocast("cuda", torch.bfloat16, enabled=JOBS[name].under_autocast)
-
-
 def compiled_step(subject: Subject, package: str) -> Callable[[], Any]:
     backend = importlib.import_module(f"{package}.inductor.backend").backend
     step = subject.step(backend=backend, mode="max-autotune-no-cudagraphs")
@@ -53,13 +49,13 @@ def compiled_step(subject: Subject, package: str) -> Callable[[], Any]:
 def fill_caches(name: str, layers: int, side: str, folder: Path) -> None:
     package, turns = SIDES[side]
     importlib.import_module(turns).take_turns(folder / "turn")
-    with autocast(name):
+    with JOBS[name].autocast():
         compiled_step(subject_of(name, layers), package)
 
 
 def time_sides(name: str, layers: int) -> tuple[dict[str, float], dict[str, int]]:
     """For each side, its time and how many kernels of its own a step launches."""
-    with autocast(name), torch._dynamo.config.patch(recompile_limit=256):
+    with JOBS[name].autocast(), torch._dynamo.config.patch(recompile_limit=256):
         subject = subject_of(name, layers)
         steps = {side: compiled_step(subject, package) for side, (package, _) in SIDES.items()}
         replays = timer.capture_steps(steps, subject.restore_tensors)

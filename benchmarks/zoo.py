@@ -145,6 +145,9 @@ class Job:
         with torch.device("cuda"):
             return self.build(layers)
 
+    def autocast(self) -> torch.autocast:
+        return torch.autocast("cuda", torch.bfloat16, enabled=self.under_autocast)
+
 
 JOBS = {
     "qwen3_prefill": Job(partial(prefill, QWEN3, (8, 1024))),

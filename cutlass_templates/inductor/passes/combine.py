@@ -22,6 +22,16 @@ def _tensors_in(node: Node) -> list[Node]:
     return [x for x in node.all_input_nodes if getattr(nodes.value(x), "ndim", 0)]
 
 
+def _wide_source(node: Node) -> Node | None:
+    """Of a pointwise node whose other tensors have one value for each row, as scores do."""
+    if not nodes.is_elementwise(node):
+        return None
+    forms = {x: nodes.value(x).shape for x in _tensors_in(node)}
+    has_rows = all(shapes.same_shape(x[:-1], nodes.value(node).shape[:-1]) for x in forms.values())
+    wide = [x for x, form in forms.items() if not shapes.equal(form[-1], 1)]
+    return wide[0] if has_rows and len(wide) == 1 else None
+
+
 def _repeated(like: Node, node: Node, sources: Mapping[Node, Node]) -> Node:
     """The node's operation, on other sources."""
     args, kwargs = map_arg((node.args, node.kwargs), lambda x: sources.get(x, x))
@@ -36,12 +46,8 @@ def _rows(like: Node, node: Node, places: Node, share: slice) -> Node:
     cut = (0, share.start, share.stop, share.step)
     if not effects.can_repeat(node, like):
         return add(aten.index.Tensor, node, [add(aten.slice.Tensor, places, *cut)])
-    if nodes.is_elementwise(node) and tensor.dim() == 2 and len(node.users) == 1:
-        sources = _tensors_in(node)
-        forms = [nodes.value(x).shape for x in sources]
-        has_rows = all(shapes.same_shape(x[:-1], tensor.shape[:1]) for x in forms)
-        if has_rows and sum(not shapes.equal(x[-1], 1) for x in forms) == 1:
-            return _repeated(like, node, {x: _rows(like, x, places, share) for x in sources})
+    if tensor.dim() == 2 and len(node.users) == 1 and _wide_source(node):
+        return _repeated(like, node, {x: _rows(like, x, places, share) for x in _tensors_in(node)})
     if unsorted := routing.before_sorting(node, places):
         return add(aten.view.default, add(aten.slice.Tensor, unsorted, *cut), [-1, 1])
     # Each of Inductor's bounds checks would make the next load wait.
@@ -125,10 +131,7 @@ def _without_reshapes(node: Node) -> Node:
 
 
 def _steps(terms: Node, like: Node) -> list[Node] | None:
-    """From a lookup of rows to `terms`, which is tokens x k x width.
-
-    Each step after the lookup is pointwise, and its other tensors have one value for each row.
-    """
+    """From a lookup of rows, each by its wide source, to `terms`, which is tokens x k x width."""
     shape, steps, node = nodes.value(terms).shape, [], terms
     if len(shape) != 3 or not isinstance(shape[1], int) or not 0 < shape[1] <= _MAX_TERMS:
         return None
@@ -140,12 +143,9 @@ def _steps(terms: Node, like: Node) -> list[Node] | None:
             return None
         if routing.looked_up(node):
             return steps[::-1] if len(own) == 2 and len(node.users) == 1 else None
-        forms = {x: nodes.value(x).shape for x in _tensors_in(node)}
-        wide = [x for x, form in forms.items() if shapes.same_shape(form, own)]
-        columns = [x for x, form in forms.items() if shapes.same_shape(form, (*own[:-1], 1))]
-        if not nodes.is_elementwise(node) or len(wide) != 1 or len(columns) != len(forms) - 1:
+        if not (wide := _wide_source(node)):
             return None
-        (node,) = wide
+        node = wide
 
 
 def _term(like: Node, steps: Sequence[Node], index: int, count: int) -> Node:
