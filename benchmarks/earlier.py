@@ -15,9 +15,8 @@ _RENAMED = {
 
 
 def install(checkout: Path, folder: Path) -> None:
-    """Writes the package into `folder`. Its `turns` module is that of the checkout's benchmarks."""
+    """Writes the package into `folder`."""
     package = shutil.copytree(checkout / "cutlass_templates", folder / NAME)
-    shutil.copy(checkout / "benchmarks/turns.py", package)
     shutil.copytree(checkout / "templates", package / "templates")
     for path in (*package.rglob("*.py"), *package.rglob("*.jinja")):
         text = path.read_text(encoding="utf-8")

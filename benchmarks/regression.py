@@ -19,16 +19,14 @@ from typing import Any
 import earlier
 import torch
 from apart import in_new_process
+from turns import take_turns
 from zoo import JOBS
 
 from cutlass_templates.bench import profile, timer
 from cutlass_templates.comparison.subject import Subject
 
-#: For each side, its package, and the module that makes it take turns on the GPU.
-SIDES = {
-    "earlier": (earlier.NAME, f"{earlier.NAME}.turns"),
-    "now": ("cutlass_templates", "turns"),
-}
+#: For each side, its package.
+SIDES = {"earlier": earlier.NAME, "now": "cutlass_templates"}
 MIN_SPEED = 0.98
 HEADINGS = ("job", "earlier µs", "now µs", "speed", "our launches earlier", "now")
 
@@ -47,17 +45,17 @@ def compiled_step(subject: Subject, package: str) -> Callable[[], Any]:
 
 
 def fill_caches(name: str, layers: int, side: str, folder: Path) -> None:
-    package, turns = SIDES[side]
-    importlib.import_module(turns).take_turns(folder / "turn")
+    take_turns(folder / "turn")
+    vars(importlib.import_module(f"{SIDES[side]}.bench.timer"))["_lock"] = timer._lock
     with JOBS[name].autocast():
-        compiled_step(subject_of(name, layers), package)
+        compiled_step(subject_of(name, layers), SIDES[side])
 
 
 def time_sides(name: str, layers: int) -> tuple[dict[str, float], dict[str, int]]:
     """For each side, its time and how many kernels of its own a step launches."""
     with JOBS[name].autocast(), torch._dynamo.config.patch(recompile_limit=256):
         subject = subject_of(name, layers)
-        steps = {side: compiled_step(subject, package) for side, (package, _) in SIDES.items()}
+        steps = {side: compiled_step(subject, package) for side, package in SIDES.items()}
         replays = timer.capture_steps(steps, subject.restore_tensors)
     times = timer.measure_steps(replays, subject.restore_tensors, are_graphs=True)
     launches = {}
@@ -71,15 +69,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("checkout", type=Path, help="of a revision that has benchmarks/turns.py")
+    parser.add_argument("checkout", type=Path, help="of another revision")
     parser.add_argument("jobs", nargs="*", help=f"of {', '.join(JOBS)}; the default is all")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--parallel", type=int, default=2, help="compilations side by side")
     args = parser.parse_args()
     if unknown := set(args.jobs) - JOBS.keys():
         parser.error(f"there is no job {', '.join(sorted(unknown))}")
-    if not (args.checkout / "benchmarks/turns.py").is_file():
-        parser.error(f"{args.checkout} has no benchmarks/turns.py")
+    if not (args.checkout / "cutlass_templates").is_dir():
+        parser.error(f"{args.checkout} has no cutlass_templates folder")
     if not torch.cuda.is_available():
         parser.error("there is no GPU to run on")
 
