@@ -101,3 +101,8 @@ def expected(name):
         return dequantised(*inputs[:3], inputs[3].T)
     with mock.patch("torch._scaled_mm", dequantised):
         return (dequantised if "v2" in name else function)(*inputs)
+
+
+def halved(x, w):
+    """With an epilogue in the gradient of x too."""
+    return torch.nn.functional.linear(x * 0.5, w) * 0.5

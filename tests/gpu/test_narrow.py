@@ -1,5 +1,7 @@
 """fp8, int8, TF32 and grouped products."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -87,6 +89,23 @@ def test_tf32_is_used_only_while_it_is_allowed():
     with precision_of(cases.problem("tf32")):
         assert 1e-4 < error() < 4e-4  # truncation would give twice that of rounding
     assert error() < 2e-6
+
+
+def test_tf32s_backward_runs_on_copies_at_any_number_of_tokens(setting):
+    setting("FORCE", 1)
+    compiled = torch.compile(models.halved, backend="cutlass")
+
+    def gradients(function, x, w, upstream):
+        leaves = [each.detach().requires_grad_() for each in (x, w)]
+        return torch.autograd.grad(function(*leaves), leaves, upstream)
+
+    with precision_of(cases.problem("tf32")):
+        for tokens in (4096, 3000, 2999, 37):
+            values = [ints(*x).float() for x in ((tokens, 1024), (800, 1024), (tokens, 800))]
+            expected = gradients(models.halved, *(each.double() for each in values))
+            for found, wanted in zip(gradients(compiled, *values), expected, strict=True):
+                assert torch.equal(found.double(), wanted)
+            assert our_launches(partial(gradients, compiled, *values)) == 3
 
 
 @pytest.mark.parametrize("name", models.MODELS)

@@ -103,6 +103,33 @@ def test_compiling_rounds_to_tf32_only_while_that_is_allowed(gpu, tf32, logged, 
     assert "only in layout rc" in logged.text
 
 
+@pytest.mark.parametrize(
+    ("tokens", "width", "ours_us", "expected"),
+    [
+        (2560, 800, 1.0, [(2560, 800), (800, 2560), (2560, 800)]),
+        (512, 800, 1.0, [(512, 800), (800, 512)]),
+        (512, 64, 1.0, [(512, 64)]),
+        (2560, 800, 11.0, []),
+    ],
+)
+def test_tf32s_backward_runs_on_copies_where_they_can_pay(
+    gpu, tf32, tokens, width, ours_us, expected
+):
+    tf32(True)
+    gpu.ours_us = lambda task, against: ours_us
+    x, w = (ints(rows, width, dtype=torch.float).requires_grad_() for rows in (tokens, width))
+
+    def gradients(function):
+        return torch.autograd.grad(function(x, w), (x, w), ints(tokens, width, dtype=torch.float))
+
+    compiled = torch.compile(models.halved, backend="cutlass")
+    assert all(map(torch.equal, gradients(compiled), gradients(models.halved)))
+    assert sorted(a.shape for a, *_ in gpu.values) == sorted(expected)
+    assert all(a.stride(1) == b.stride(0) == 1 for a, b, *_ in gpu.values)
+    for subgraph in gpu.subgraphs[:]:
+        gpu.assert_sides_agree(subgraph)
+
+
 def test_a_warm_call_follows_the_tf32_setting(direct, tf32):
     a = ints(2, 16, 16, dtype=torch.float)
     for is_on in (False, True, False, True):

@@ -21,6 +21,7 @@ from cutlass_templates.inductor.passes import (
     gated,
     heads,
     horizontal,
+    k_major,
     matcher,
     norm,
     splice,
@@ -35,6 +36,7 @@ STAGES: Sequence[Sequence[Pass]] = (
     (heads.propose,),
     (sums.propose,),
     (gated.propose, experts.propose),
+    (k_major.propose,),
     (horizontal.propose, epilogue.propose),
 )
 
