@@ -57,6 +57,13 @@ FUSED = [
 ]
 
 
+def across_a_break(x, w, b, labels):
+    """As in transformers' GPT-2."""
+    logits = F.linear(x * 2, w, b)
+    torch._dynamo.graph_break()
+    return F.cross_entropy(logits.float().view(-1, logits.shape[-1]), labels.view(-1)), logits
+
+
 def _total(loss, x):
     """Each token's loss gets a gradient of its own."""
     return (loss * x.detach()[..., 0]).sum() if loss.dim() else loss, loss.detach()

@@ -1,7 +1,8 @@
 """Our graph passes as Inductor sees them, and the compilation that survives their failure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -28,13 +29,14 @@ from cutlass_templates.inductor.fallback import (
     report_failure,
     retry_token,
 )
-from cutlass_templates.inductor.loss import returned_logits
+from cutlass_templates.inductor.loss import returned_logits, unaligned_logits
 from cutlass_templates.inductor.loss import rewrite as loss_rewrite
 from cutlass_templates.inductor.passes import (
     attention_masks,
     dispatch_combine,
     early_b,
     fusion,
+    gradient_rows,
     mm_plus_mm,
     padding,
     recording,
@@ -154,8 +156,12 @@ def options_beside(present: Mapping[str, Any], given: Mapping[str, Any]) -> dict
     return added
 
 
-def _compile_or_leave(gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _compile_or_leave(
+    gm: torch.fx.GraphModule, *args: Any, padded_widths: Collection[int], **kwargs: Any
+) -> Any:
     """Compiles a forward or backward graph. If that fails with us, it is tried without."""
+    if kwargs.get("is_backward"):
+        gradient_rows.mark(gm.graph, padded_widths)
     if kwargs.get("is_inference"):
         padding.free_outputs(gm.graph)
         early_b.mark_parameters(gm.graph, kwargs.get("static_input_idxs") or ())
@@ -190,6 +196,7 @@ def compile_graph(
     with falling_back("the graph", []), returning_memory(), config.patch(options):
         row_masks.move_to_results(gm)
     with keeping_workers(), returning_memory(), config.patch(options):
-        returned = loss_rewrite.fuse_losses(gm)
-    compiled = compile_fx(gm, example_inputs, _compile_or_leave, config_patches=options)
+        returned = loss_rewrite.fuse_losses(gm) + unaligned_logits.detach(gm)
+    inner = partial(_compile_or_leave, padded_widths=unaligned_logits.among(example_inputs))
+    compiled = compile_fx(gm, example_inputs, inner, config_patches=options)
     return returned_logits.with_gradients(compiled, returned)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import cutlass_templates as ct
-from cutlass_templates.inductor.loss import head, rewrite
+from cutlass_templates.inductor.loss import head, rewrite, unaligned_logits
 from tests import loss_models
 from tests.gpu.helpers import our_launches
 from tests.loss_models import assert_as_precise, by_torch, directly, inputs, precise, step
@@ -59,6 +59,48 @@ def test_one_cuda_graph_serves_losses_small_and_large(setting):
         found = [each.clone() for each in step(compiled, *values)]
         assert_as_precise(found, step(function, *values), precise(function, *values))
     assert counters["cudagraph_skips"] == skips
+
+
+@pytest.mark.parametrize("vocabulary", [4000, 4003])
+def test_a_deferred_gemm_serves_any_number_of_chunks(vocabulary, setting):
+    setting("FORCE", 1)
+    function = loss_models.torchtitan
+    compiled = torch.compile(function, backend="cutlass", dynamic=True)
+    for tokens, chunks in ((700, 5), (333, 2), (7, 1)):
+        x, w, b, labels = on_gpu(vocabulary, shape=(3, tokens))
+        values = [x, w, torch.zeros_like(b), labels]
+        for ours, theirs in ((compiled, function), (directly(), by_torch())):
+            found, expected = step(ours, *values), step(theirs, *values)
+            assert_as_precise(found[-2:], expected[-2:], precise(theirs, *values)[-2:])
+            assert our_launches(partial(step, ours, *values)) == 3 * chunks
+
+
+def test_no_tokens():
+    values = on_gpu(shape=(2, 0))
+    found, expected = (step(each(), *values) for each in (directly, by_torch))
+    torch.testing.assert_close(found, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_unaligned_logits_across_a_graph_break(mode, monkeypatch):
+    monkeypatch.setattr(unaligned_logits, "MIN_LOGITS", 0)
+    function = loss_models.across_a_break
+    compiled = torch.compile(function, backend="cutlass", mode=mode)
+    head_alone = torch.compile(lambda x, w, b: F.linear(x, w, b), backend="cutlass", mode=mode)
+
+    def eager_loss(x, w, b, labels):
+        logits = head_alone(x * 2, w, b)
+        return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten()), logits
+
+    for seed, tokens in enumerate((256, 256, 256, 99, 99, 99)):
+        values = on_gpu(4003, shape=(4, tokens), seed=seed)
+        values[3][0, :9] = 4002
+        for run in (compiled, eager_loss):
+            found = [each.clone() for each in step(run, *values)]
+            assert_as_precise(
+                found[1:], step(function, *values)[1:], precise(function, *values)[1:]
+            )
+    assert any("gradients of" in each.gemm for each in ct.report())
 
 
 def test_it_is_checked_and_timed_where_nothing_forces_it(monkeypatch):

@@ -59,8 +59,16 @@ def test_no_tokens(reduction):
     torch.testing.assert_close(found, expected, equal_nan=True)
 
 
-def test_backward_twice_and_no_second_derivative():
-    x, w, _, labels = inputs()
+@pytest.mark.parametrize("top", [0.0, 25.0])
+def test_with_no_bias_a_chunks_gemm_waits_for_backward(top, gpu):
+    x, w, _, labels = inputs(vocabulary=203, shape=(3, 128), top=top)
+    check([x, w, torch.zeros(203).bfloat16(), labels])
+    assert gpu.problems[-1].outputs[0].dtype.name == "bf16"
+
+
+@pytest.mark.parametrize("tokens", [20, 100])
+def test_backward_twice_and_no_second_derivative(tokens):
+    x, w, _, labels = inputs(shape=(3, tokens))
     loss = ct.linear_cross_entropy(x, w, labels)
     first, second = (torch.autograd.grad(3 * loss, (x, w), retain_graph=True) for _ in range(2))
     assert all(map(torch.equal, first, second))
@@ -73,7 +81,7 @@ def test_it_compiles_with_no_graph_break(gpu):
     for tokens in (20, 30):
         values = inputs(shape=(3, tokens))
         assert all(map(torch.equal, step(compiled, *values), step(directly(softcap=30.0), *values)))
-    assert len(gpu.launches) == 8
+    assert len(gpu.launches) == 12
 
 
 def test_another_type_runs_in_torch_with_a_warning(gpu, logged):

@@ -13,6 +13,7 @@ from cutlass_templates.bench.timer import Timing
 from cutlass_templates.inductor import post_grad
 from cutlass_templates.inductor.autotune import benchmark
 from cutlass_templates.inductor.loss import head, matcher, rewrite, selection, softmax
+from cutlass_templates.workload.reader import read_workload
 from tests import loss_models
 from tests.loss_models import assert_as_precise, inputs, precise, step
 
@@ -64,6 +65,11 @@ def check(function, values, compiled=None):
     assert_as_precise(found, step(in_fp32(function), *values), precise(function, *values))
 
 
+def largest_chunk(gpu):
+    launches = zip(gpu.problems, gpu.values, strict=True)
+    return max(len(values[0]) for problem, values in launches if problem.layout == "rc")
+
+
 def entry():
     (found,) = (x for x in ct.report() if "x" not in x.gemm or "loss" in x.gemm)
     return found
@@ -82,6 +88,40 @@ def test_through_inductor_at_two_lengths():
     for tokens in (20, 70):
         check(function, inputs(shape=(3, tokens)), compiled)
     assert entry().count == 1 and entry().kernel
+
+
+def gradient_epilogues(gpu):
+    return [x.epilogue for x in gpu.problems if x.layout == "cr"]
+
+
+def test_the_last_gemm_scales_and_rounds_the_weights_gradient(gpu):
+    """One compiled graph serves three chunks, two and one."""
+    function, added = loss_models.torchtitan, "acc + total[m,n]"
+    compiled, scaled = ours(function, dynamic=True), f"({added}) * scale"
+    for tokens, expected in ((110, ["acc", added]), (50, ["acc"]), (20, [])):
+        gpu.launches.clear()
+        check(function, inputs(vocabulary=203, shape=(3, tokens)), compiled)
+        assert gradient_epilogues(gpu) == [*expected, scaled]
+    assert entry().count == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "tokens"), [(loss_models.torchtitan, 40), (loss_models.sliced, 50)]
+)
+def test_one_chunk_or_a_trained_bias_defers_nothing(function, tokens, traced, gpu):
+    check(function, inputs(shape=(3, tokens)))
+    assert {x.outputs[0].dtype.name for x in gpu.problems if x.layout == "cr"} == {"fp32"}
+
+
+def test_a_recording_also_serves_more_tokens(traced, gpu, tmp_path):
+    with ct.record(path := tmp_path / "work.csv"):
+        step(ours(loss_models.torchtitan), *inputs())
+    torch.compiler.reset()
+    gpu.launches.clear()
+    step(ours(loss_models.torchtitan), *inputs(shape=(3, 110)))
+    recorded = {row.problem().graph for _, row in read_workload(path).rows}
+    assert len(needed := {x.graph for x in gpu.problems}) == 4
+    assert needed <= recorded
 
 
 def test_another_vocabulary_or_fewer_labels_compile_again(traced):
@@ -113,7 +153,8 @@ def test_only_what_is_trained_gets_a_gradient(trains, traced, gpu):
     *floats, labels = inputs()
     values = [x.requires_grad_(bool(y)) for x, y in zip(floats, trains, strict=True)]
     check(loss_models.sliced, [*values, labels])
-    assert {len(x.matrices) for x in gpu.problems} == {1 + any(trains)}
+    assert {len(x.matrices) for x in gpu.problems if x.layout == "rc"} == {1 + any(trains)}
+    assert any(x.layout == "cr" for x in gpu.problems) == any(trains[1:])
 
 
 def test_under_autocast(traced):
@@ -138,14 +179,14 @@ def test_under_autocast(traced):
 )
 def test_chunks_and_what_holds_the_memory(function, largest, note, traced, gpu):
     step(ours(function), *inputs(shape=(3, 100)))
-    assert max(len(each[0]) for each in gpu.values) == largest
+    assert largest_chunk(gpu) == largest
     assert note in entry().notes[0]
 
 
 def test_many_tokens_with_their_own_gradients_are_recomputed(monkeypatch, traced, gpu):
     monkeypatch.setattr(matcher, "KEPT_LOGITS", 1000)
     check(loss_models.log_probabilities, inputs(shape=(3, 100)))
-    assert max(len(each[0]) for each in gpu.values) == 128
+    assert largest_chunk(gpu) == 128
 
 
 @pytest.mark.parametrize("function", [loss_models.capped, loss_models.sliced])
@@ -309,7 +350,7 @@ def test_what_is_not_covered_is_left_alone(function):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "ours_us", "is_taken"), [(40, 9.0, True), (60, 11.0, False), (70, 11.0, True)]
+    ("tokens", "ours_us", "is_taken"), [(40, 9.0, True), (85, 11.0, False), (86, 11.0, True)]
 )
 def test_it_must_be_faster_or_save_memory(tokens, ours_us, is_taken, monkeypatch, setting, traced):
     setting("FORCE", 0)

@@ -16,9 +16,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import cutlass_templates as ct
 from cutlass_templates.inductor.autotune import head_start
-from cutlass_templates.inductor.loss import gradients, softmax
-from cutlass_templates.inductor.loss.head import Head
+from cutlass_templates.inductor.loss import by_token, gradients, ops, softmax
+from cutlass_templates.inductor.loss.head import Head, Specs
 from cutlass_templates.inductor.lowering import dispatch
+from cutlass_templates.inductor.passes import gradient_rows
 from tests import (
     attention_models,
     block_models,
@@ -241,13 +242,34 @@ def compile_loss_steps(gpu):
     bias, labels = gpu.empty((1003,), (1,), torch.bfloat16), gpu.empty((300,), (1,), torch.int64)
     gpu.nested_code.clear()
     with gpu.mode, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(by_token, "is_compiled", lambda _: True)
         patch.setattr(dispatch, "run_into", lambda *_: None)
         patch.setattr(dispatch, "task_of", lambda _: head.task)
         patch.setattr(gradients, "multiply", lambda *_, **__: None)
         operands = softmax.Operands(weight, bias, x, labels)
         _, slopes = softmax.losses_and_slopes(head, "", operands)
-        gradients.Accumulator(head, operands).add(slice(0, 300), slopes, slopes.factor.clone())
+        total = gradients.Accumulator(head, Specs(""), operands)
+        total.add(slice(0, 300), slopes, slopes.factor.clone())
+        ops.finished(head, "", total.gradients, slopes.factor.sum(), [torch.bfloat16])
     return {"nested": list(gpu.nested_code)}
+
+
+def compile_padded_gradient(gpu):
+    """That of a log_softmax, as if its graph were a backward one."""
+
+    def gradient(logits, log_sums, upstream):
+        of_scores = (torch.arange(5003, device="cuda") == log_sums.long()) * upstream
+        shares = (logits.float().view(-1, 5003) - log_sums).exp()
+        return (of_scores - shares * of_scores.sum(1, keepdim=True)).view(logits.shape).bfloat16()
+
+    def marked(graph, pad=gradient_rows.pad):
+        gradient_rows.mark(graph, {5003})
+        pad(graph)
+
+    logits = torch.empty(8, 256, 5008, dtype=torch.bfloat16)[..., :5003]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gradient_rows, "pad", marked)
+        return compile_case(gpu, gradient, [logits, *torch.empty(2, 2048, 1)], {})
 
 
 def compile_with_workers(gpu):
@@ -274,6 +296,7 @@ def main(path, *names):
     gpu, results = FakeGpu(), {}
     runs = {name: partial(compile_case, gpu, *case) for name, case in CASES.items()}
     runs["loss steps"] = partial(compile_loss_steps, gpu)
+    runs["padded gradient"] = partial(compile_padded_gradient, gpu)
     runs["workers"] = partial(compile_with_workers, gpu)
     runs["package"] = partial(compile_package, gpu)
     for name in names or runs:

@@ -220,5 +220,11 @@ def test_a_convolution_is_a_launch_of_ours(compiled, name):
 
 def test_the_work_between_a_heads_gemms_is_a_few_kernels_for_any_number_of_tokens(compiled):
     graphs = compiled("loss steps")["nested"]
-    assert len(graphs) == 4 and sum(code.count(".run(") for code in graphs) <= 10
+    assert len(graphs) == 5 and sum(code.count(".run(") for code in graphs) <= 11
     assert all(re.search(r"assert_size_stride\w*\(.*\(s\d+, ", code) for code in graphs)
+
+
+def test_a_gradient_is_padded_by_the_kernel_that_computes_it(compiled):
+    calls = compiled("padded gradient")["code"].partition("def call(")[2]
+    assert calls.count(".run(") == 1
+    assert re.findall(r"empty_strided_cuda\(.*5003\), \((.*?)\)", calls) == ["1282048, 5008, 1"]

@@ -63,10 +63,14 @@ def _at_bucket(task: Task, limit: float) -> Task:
     return task.at(min(BUCKETS[limit], max(1, most)))
 
 
+def narrower_effort() -> str | None:
+    """For a kernel that may never run. None is the setting's."""
+    return "fast" if settings.effort() == "default" else None
+
+
 def bucket_tasks(task: Task, symbolic: frozenset[str]) -> list[tuple[Task, str | None]]:
     """The task at each bucket's M, in the order of BUCKETS, with the effort that it gets."""
-    effort = "fast" if settings.effort() == "default" else None
-    return [(_at_bucket(task, limit), effort) for limit in BUCKETS if "m" in symbolic]
+    return [(_at_bucket(task, limit), narrower_effort()) for limit in BUCKETS if "m" in symbolic]
 
 
 def _other_buckets(task: Task, bounds: Bounds) -> dict[float, tuple[Task, str | None]]:

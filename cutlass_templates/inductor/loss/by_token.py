@@ -5,6 +5,7 @@ from functools import cache, wraps
 from typing import Any
 
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from cutlass_templates.inductor.autotune import baseline
 from cutlass_templates.inductor.loss.head import Head
@@ -25,8 +26,11 @@ def _compiled(step: Step, head: Head, kinds: tuple[_Kind, ...], device: torch.de
 
 
 def is_compiled(tensors: Sequence[torch.Tensor]) -> bool:
-    """The compiled code takes two tokens or more, and indexes in 32 bits."""
+    """The compiled code takes two tokens or more, indexes in 32 bits, and cannot be traced."""
     by_token = tensors[0]
+    is_traced = torch.compiler.is_dynamo_compiling() or get_proxy_mode()
+    if is_traced or type(by_token) is not torch.Tensor:
+        return False
     fits = all(each.numel() < baseline.MAX_VALUES for each in tensors)
     return by_token.is_cuda and len(by_token) > 1 and fits
 
@@ -45,10 +49,11 @@ def by_token(step: Step) -> Step:
     @wraps(step)
     def run(head: Head, *rows: torch.Tensor, **others: Any) -> Sequence[torch.Tensor]:
         others = {name: each for name, each in others.items() if each is not None}
-        tensors = [each.detach().contiguous() for each in (*rows, *others.values())]
+        tensors = [each.detach() for each in (*rows, *others.values())]
         function = flattened(tuple(others))
         if not is_compiled(tensors):
             return function(head, *tensors)
+        tensors = [each.contiguous() for each in tensors]
         kinds = tuple(
             (x.dtype, (None, *x.shape[1:]) if i < len(rows) else tuple(x.shape))
             for i, x in enumerate(tensors)

@@ -108,7 +108,7 @@ def linear_cross_entropy(
 ) -> torch.Tensor:
     """`F.cross_entropy(F.linear(x, weight, bias).float(), target)`, without storing the logits.
 
-    It is differentiable, and follows autocast. Its kernel is tuned on first use. That is for bf16
+    It is differentiable, and follows autocast. Its kernels are tuned on first use. That is for bf16
     on Hopper, and a width that is a multiple of 8: anything else runs in torch, with a warning.
 
     Args:
@@ -132,6 +132,7 @@ def linear_cross_entropy(
     trains = tuple(torch.is_grad_enabled() and y is not None and y.requires_grad for y in operands)
     is_summed = reduction != "none"
     recomputes = not is_summed and bool(target.numel() * vocabulary > KEPT_LOGITS)
+    head = Head(vocabulary=vocabulary, width=width, is_summed=is_summed, trains=trains)
     given = [each for each in (*operands, labels) if each is not None]
     texts = _texts(
         dtype,
@@ -146,6 +147,7 @@ def linear_cross_entropy(
         is_summed=is_summed,
         trains=trains,
         recomputes=recomputes,
+        defers=head.gains_by_deferring(target.numel(), weight.dtype),
     )
     if texts:
         loss: torch.Tensor = ops.run(*operands, labels, *texts)[0]

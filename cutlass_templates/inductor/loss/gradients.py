@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from cutlass_templates.inductor.loss.by_token import by_token
-from cutlass_templates.inductor.loss.head import ALIGNMENT, Head
+from cutlass_templates.inductor.loss.head import ALIGNMENT, Head, Specs
 from cutlass_templates.inductor.loss.softmax import Operands, Slopes, label_rows, rounded
+from cutlass_templates.inductor.lowering import dispatch
 
 
 def multiply(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor, adds: bool = False) -> None:
@@ -26,6 +27,12 @@ def empty_gradients(head: Head, x: torch.Tensor) -> list[torch.Tensor]:
     return [x.new_empty(shape, dtype=torch.float32) for shape in shapes]
 
 
+def empty_deferred(head: Head, x: torch.Tensor) -> list[torch.Tensor]:
+    """The operands of the GEMM that waits for the backward pass, if one does."""
+    tokens, widths = head.chunk_size(x.shape[0]), (head.padded_vocabulary, head.width)
+    return [x.new_empty((tokens, each), dtype=torch.bfloat16) for each in widths if head.defers]
+
+
 def split(head: Head, gradients: list[torch.Tensor]) -> list[torch.Tensor | None]:
     """Those of x, the weight and the bias."""
     of_x, of_parameters = gradients[0], gradients[1][: head.vocabulary]
@@ -34,6 +41,14 @@ def split(head: Head, gradients: list[torch.Tensor]) -> list[torch.Tensor | None
         of_parameters[:, : head.width] if head.trains[1] else None,
         of_parameters[:, -ALIGNMENT:].sum(1) if head.trains[2] else None,
     ]
+
+
+@by_token
+def scaled_as(
+    _head: Head, gradient: torch.Tensor, *, scale: torch.Tensor, like: torch.Tensor
+) -> tuple[torch.Tensor]:
+    """In the type of `like`. Eager's kernel for this is not vectorised, and is a third as fast."""
+    return ((gradient * scale).to(like.dtype),)
 
 
 @by_token
@@ -64,13 +79,29 @@ def _around_gemms(
 
 
 class Accumulator:
-    """Takes the chunks in order."""
+    """Takes the chunks from the last to the first, which is the one that may be deferred."""
 
-    def __init__(self, head: Head, operands: Operands) -> None:
+    def __init__(self, head: Head, specs: Specs, operands: Operands) -> None:
         self._head, self._operands, self._weight = head, operands, operands.weight
+        self._specs, self._has_total = specs, False
         if head.trains[0] and (padding := head.padded_vocabulary - head.vocabulary):
             self._weight = F.pad(operands.weight, (0, 0, 0, padding))
         self.gradients = empty_gradients(head, operands.x)
+        self.deferred: list[torch.Tensor] = []
+
+    def _add_product(self, exponentials: torch.Tensor, scaled: torch.Tensor, waits: bool) -> None:
+        total = self.gradients[1]
+        if waits:
+            self.deferred = [exponentials, scaled]
+            if not self._has_total:
+                total.zero_()
+        elif self._has_total:
+            dispatch.cutlass_accumulating(
+                self._specs.later, (exponentials.T, scaled, total), [total]
+            )
+        else:
+            dispatch.run_into(self._specs.first, (exponentials.T, scaled), [total])
+        self._has_total = True
 
     def add(self, tokens: slice, slopes: Slopes, upstream: torch.Tensor | None = None) -> None:
         """`upstream` has the gradient of each token's loss. The default is 1."""
@@ -81,6 +112,6 @@ class Accumulator:
             multiply(exponentials, self._weight, of_x)
         if found := _around_gemms(head, x, labels, of_x, *by_row, weight=self._weight):
             scaled, rows, terms = found
-            multiply(exponentials.T, scaled, self.gradients[1], adds=tokens.start > 0)
+            self._add_product(exponentials, scaled, waits=head.defers and tokens.start == 0)
             # It sorts the rows, and so adds in a fixed order.
             self.gradients[1].index_put_((rows,), terms, accumulate=True)

@@ -1,10 +1,10 @@
-"""`Head`: what a linear layer and its cross-entropy compute, and the kernel that this takes."""
+"""`Head`: what a linear layer and its cross-entropy compute, and the kernels that this takes."""
 
 import json
 import math
 from dataclasses import asdict, dataclass
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -24,6 +24,8 @@ _MAX_VOCABULARY = 2**24
 #: One kernel serves every size. It is tuned on enough tiles to fill many waves.
 _TUNED_TOKENS, _TUNED_VOCABULARY = 2048, 2**15
 _TILE_ROWS = 128
+#: A chunk's tokens are the depth of the GEMM for the weight's gradient.
+_TUNED_DEPTH = 4096
 
 #: When the gradients are computed, and from what:
 #: - "summed": in the forward pass. Only the sum of the losses is read, so they scale with it.
@@ -49,6 +51,9 @@ class Head:
     recomputes: bool = False
     #: The type of the logits, if they are a result too.
     logits_dtype: str | None = None
+    #: Whether one chunk's GEMM for the weight's gradient waits for the backward pass. There its
+    #: epilogue scales and rounds the whole gradient, which would otherwise take a pass of its own.
+    defers: bool = False
 
     def require_kernel(self) -> None:
         require(self.width and self.width % ALIGNMENT == 0, "its width is no multiple of 8")
@@ -74,11 +79,27 @@ class Head:
     def chunk_tokens(self) -> int:
         return max(1, CHUNK_LOGITS // self.vocabulary // _TILE_ROWS) * _TILE_ROWS
 
+    @property
+    def can_defer(self) -> bool:
+        """A bias's gradient is summed from columns that must stay in fp32."""
+        return self.is_summed and self.trains[1:] == (True, False)
+
+    def gains_by_deferring(self, tokens: int, weight_dtype: torch.dtype) -> bool:
+        """The fp32 sum that the epilogue reads comes free only from an earlier chunk."""
+        return (
+            self.can_defer and weight_dtype == torch.bfloat16 and bool(tokens > self.chunk_tokens)
+        )
+
+    def chunk_size(self, tokens: Any) -> Any:
+        """That of all chunks but the last, which is nearly as large. `tokens` may be symbolic."""
+        count = torch.sym_max(1, ceil_div(tokens, self.chunk_tokens))
+        return torch.sym_min(tokens, round_up(ceil_div(tokens, count), _TILE_ROWS))
+
     def chunks(self, tokens: int) -> list[slice]:
-        """Of nearly one size. With no tokens, there is one."""
-        if self.method == "kept" or tokens <= self.chunk_tokens:
+        """With no tokens, there is one."""
+        if self.method == "kept" or not tokens:
             return [slice(0, tokens)]
-        size = round_up(ceil_div(tokens, ceil_div(tokens, self.chunk_tokens)), _TILE_ROWS)
+        size = self.chunk_size(tokens)
         return [slice(first, first + size) for first in range(0, tokens, size)]
 
     def logits(self, y: torch.Tensor) -> torch.Tensor:
@@ -129,6 +150,33 @@ class Head:
         )
         return Task(problem)
 
+    def _gradient_task(self, epilogue: str | None, out_dtype: str, *inputs: str) -> Task:
+        problem = GemmProblem(
+            min(self.padded_vocabulary, _TUNED_VOCABULARY),
+            self.trained_columns,
+            _TUNED_DEPTH,
+            layout="cr",
+            epilogue=epilogue,
+            out_dtype=out_dtype,
+            input_dtypes=dict.fromkeys(inputs, "fp32"),
+        )
+        return Task(problem)
+
+    @property
+    def gradient_tasks(self) -> list[Task]:
+        """For the parameters: a first chunk's GEMM, a later one's, and any deferred one."""
+        if not self.trained_columns:
+            return []
+        return [
+            self._gradient_task(None, "fp32"),
+            self._gradient_task("acc + total[m,n]", "fp32", "total"),
+            self._gradient_task("(acc + total[m,n]) * scale", "bf16", "total", "scale"),
+        ][: 2 + self.defers]
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [self.task, *self.gradient_tasks]
+
     @property
     def text(self) -> str:
         """cpp_wrapper puts it between double quotes as it is."""
@@ -140,3 +188,22 @@ class Head:
         fields: dict[str, Any] = json.loads(text.replace("'", '"'))
         fields["trains"] = tuple(fields["trains"])
         return Head(**fields)
+
+
+class Specs(NamedTuple):
+    """Those of a head's `tasks`."""
+
+    softmax: str
+    first: str = ""
+    later: str = ""
+    deferred: str = ""
+
+    @property
+    def text(self) -> str:
+        """An operator takes no list of strings."""
+        return "\n".join(self)
+
+    @staticmethod
+    @cache
+    def parse(text: str) -> "Specs":
+        return Specs(*text.split("\n"))

@@ -178,7 +178,7 @@ class Match:
         return shapes.hint(value(self.x).numel()) // self.head.width
 
 
-def _operands(product: Node) -> tuple[Node, Node, Node | None]:
+def linear_operands(product: Node) -> tuple[Node, Node, Node | None]:
     require(product.op != "placeholder", "its logits come from another graph")
     require(name_of(product) in _PRODUCTS, f"its logits come from {product.name}, no linear layer")
     given = _arguments(product, ("input", "weight", "bias"))
@@ -227,17 +227,17 @@ def _other_readers(chain: Sequence[Node], loss: Loss) -> tuple[Node | None, tupl
     return stored, others
 
 
-def _require_untouched(chain: Sequence[Node], loss: Loss, operands: Sequence[Node]) -> None:
-    """The product moves to where the loss is, so nothing may write to its operands meanwhile."""
+def require_untouched(product: Node, last: Node, operands: Sequence[Node]) -> None:
+    """The product's operands are read again at `last`, so nothing may write to them meanwhile."""
     storages = {_storage(value(each)) for each in operands}
 
     def is_operand(node: Node) -> bool:
         found = (x for x in compat.pytree.tree_leaves(value(node)) if type(x) is compat.FakeTensor)
         return any(x.layout == torch.strided and _storage(x) in storages for x in found)
 
-    node = chain[0]
-    require(effects.placement(node) == effects.placement(loss.node), "it changes streams")
-    while (node := node.next) is not loss.node:
+    node = product
+    require(effects.placement(node) == effects.placement(last), "it changes streams")
+    while (node := node.next) is not last:
         require(not str(node.target).startswith("streams."), "it changes streams")
         # torch's functions return what they write to, or nothing.
         only_reads = name_of(node) and value(node) is not None and not is_operand(node)
@@ -250,7 +250,7 @@ def _require_untouched(chain: Sequence[Node], loss: Loss, operands: Sequence[Nod
 def match(node: Node) -> Match:
     """Raises CantImplementError, with the reason, for a loss that we do not cover."""
     nodes = _chain(node)
-    x, weight, bias = _operands(nodes[0])
+    x, weight, bias = linear_operands(nodes[0])
     loss, loss_axis = _read_loss(node)
     width, vocabulary = value(x).shape[-1], value(nodes[0]).shape[-1]
     head = Head(vocabulary=shapes.hint(vocabulary), width=shapes.hint(width), has_bias=bool(bias))
@@ -272,7 +272,7 @@ def match(node: Node) -> Match:
 
     stored, readers = _other_readers(nodes, loss)
     operands = [each for each in (x, weight, bias) if each]
-    _require_untouched(nodes, loss, operands)
+    require_untouched(nodes[0], loss.node, operands)
     trains = [
         value(node).requires_grad and y is not None and value(y).requires_grad
         for y in (x, weight, bias)
@@ -288,6 +288,8 @@ def match(node: Node) -> Match:
         logits_dtype=_LOGITS_DTYPES[value(stored).dtype] if stored else None,
     )
     head.require_kernel()
+    tokens = shapes.hint(value(x).numel()) // head.width
+    head = replace(head, defers=head.gains_by_deferring(tokens, value(weight).dtype))
     return Match(head, loss, chain, x, weight, bias, name_of(nodes[0]) != "linear", stored, readers)
 
 

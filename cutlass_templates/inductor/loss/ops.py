@@ -1,5 +1,6 @@
 """The head as a differentiable operator. Its loop over the chunks runs at each call."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,8 @@ import torch
 from cutlass_templates import compat
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor.loss import gradients, softmax
-from cutlass_templates.inductor.loss.head import Head
+from cutlass_templates.inductor.loss.head import Head, Specs
+from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.runtime.tensors import torch_dtype
 from cutlass_templates.spec.dtypes import DTYPES
 
@@ -31,20 +33,20 @@ def head_loss(
 ) -> list[Tensor]:
     """The loss, then any logits, which have no gradient, then what the backward pass needs."""
     head, operands = Head.parse(text), _operands(x, weight, bias, labels)
-    logits, parts, saved = _empty_logits(head, x), [], list[Tensor]()
+    specs, logits, parts, saved = Specs.parse(spec), _empty_logits(head, x), [], list[Tensor]()
     with compat.DisableAutocast():
-        total = gradients.Accumulator(head, operands) if head.method == "summed" else None
-        for tokens in head.chunks(len(x)):
+        total = gradients.Accumulator(head, specs, operands) if head.method == "summed" else None
+        for tokens in reversed(head.chunks(len(x))):
             own, stored = operands.of_tokens(tokens), [each[tokens] for each in logits]
-            losses, slopes = softmax.losses_and_slopes(head, spec, own, *stored)
+            losses, slopes = softmax.losses_and_slopes(head, specs.softmax, own, *stored)
             parts.append(losses)
             if total and slopes:
                 total.add(tokens, slopes)
-                saved = total.gradients
+                saved = [*total.gradients, *total.deferred]
             elif slopes and head.method == "kept":
                 saved = list(slopes)
             del slopes  # before the next chunk takes its memory
-    losses = torch.cat(parts)
+    losses = torch.cat(parts[::-1])
     return [losses.sum() if head.is_summed else losses, *logits, *saved]
 
 
@@ -52,7 +54,7 @@ def head_loss(
 def _(x: Tensor, _weight: Tensor, _bias: Any, _labels: Tensor, text: str, _spec: str) -> Any:
     head, saved = Head.parse(text), []
     if head.method == "summed":
-        saved = gradients.empty_gradients(head, x)
+        saved = [*gradients.empty_gradients(head, x), *gradients.empty_deferred(head, x)]
     elif head.method == "kept":
         by_token = (x.new_empty(x.shape[0], dtype=torch.float32) for _ in range(2))
         saved = [softmax.empty_exponentials(head, x), *by_token]
@@ -73,13 +75,12 @@ def head_gradients(
 ) -> list[Tensor]:
     """For a loss that is not summed."""
     head, operands = Head.parse(text), _operands(x, weight, bias, labels)
+    specs = Specs.parse(spec)
     with compat.DisableAutocast():
-        total = gradients.Accumulator(head, operands)
-        for tokens in head.chunks(len(x)):
-            own = operands.of_tokens(tokens)
-            slopes = (
-                softmax.Slopes(*kept) if kept else softmax.losses_and_slopes(head, spec, own)[1]
-            )
+        total = gradients.Accumulator(head, specs, operands)
+        for tokens in reversed(head.chunks(len(x))):
+            own, slopes = operands.of_tokens(tokens), softmax.Slopes(*kept) if kept else None
+            slopes = slopes or softmax.losses_and_slopes(head, specs.softmax, own)[1]
             assert slopes
             total.add(tokens, slopes, upstream)
             del slopes
@@ -89,6 +90,40 @@ def head_gradients(
 @head_gradients.register_fake
 def _(x: Tensor, _weight: Tensor, _bias: Any, _labels: Tensor, text: str, *_: Any) -> Any:
     return gradients.empty_gradients(Head.parse(text), x)
+
+
+@torch.library.custom_op("cutlass_templates::deferred_gradient", mutates_args=())
+def deferred_gradient(
+    total: Tensor, exponentials: Tensor, scaled: Tensor, scale: Tensor, spec: str
+) -> Tensor:
+    """The weight's gradient, in bf16: `total` and the last product, times `scale`."""
+    result = torch.empty_like(total, dtype=torch.bfloat16)
+    dispatch.run_into(spec, (exponentials.T, scaled, total, scale), [result])
+    return result
+
+
+@deferred_gradient.register_fake
+def _(total: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(total, dtype=torch.bfloat16)
+
+
+def finished(
+    head: Head, spec: str, saved: list[Tensor], scale: Tensor, dtypes: Sequence[Any]
+) -> list[Tensor | None]:
+    """The gradients of x, the weight and the bias, times `scale` and in these types."""
+
+    def finish(found: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+        if found is None:
+            return None
+        return gradients.scaled_as(head, found, scale=scale, like=found.new_empty(0, dtype=dtype))[
+            0
+        ]
+
+    found = gradients.split(head, saved)
+    if not head.defers:
+        return [*map(finish, found, dtypes)]
+    of_weight = deferred_gradient(*saved[1:], scale, Specs.parse(spec).deferred)
+    return [finish(found[0], dtypes[0]), of_weight[: head.vocabulary], None]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -109,15 +144,10 @@ def _backward(ctx: Any, upstreams: list[Tensor]) -> tuple[Tensor | None, ...]:
     if head.is_summed:
         # A mean of no tokens has an infinite gradient, which eager gives to none of them.
         scale = torch.where((labels == head.ignore_index).all(), 0, upstream)
-    else:
-        saved, scale = head_gradients(x, weight, bias, labels, *ctx.texts, upstream, saved), None
-
-    def finish(found: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-        if found is None or scale is None:
-            return None if found is None else found.to(dtype)
-        return torch.mul(found, scale, out=found.new_empty(found.shape, dtype=dtype))
-
-    return *map(finish, gradients.split(head, saved), ctx.dtypes), None, None, None
+        return *finished(head, ctx.texts[1], saved, scale, ctx.dtypes), None, None, None
+    totals = head_gradients(x, weight, bias, labels, *ctx.texts, upstream, saved)
+    pairs = zip(gradients.split(head, totals), ctx.dtypes, strict=True)
+    return *(None if each is None else each.to(dtype) for each, dtype in pairs), None, None, None
 
 
 head_loss.register_autograd(_backward, setup_context=_save)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
+from torch.fx import Node
 
 from cutlass_templates import log
 from cutlass_templates.inductor.loss.head import Head
@@ -19,17 +20,29 @@ from cutlass_templates.inductor.loss.head import Head
 
 @dataclass(frozen=True)
 class Returned:
-    head: Head
     #: Where the logits stand among the graph's results, and where x, the weight and any bias do.
     positions: tuple[int, ...]
     operands: tuple[int, ...]
-    is_transposed: bool
+    #: Takes a list of the logits, and then the operands. Gives the logits with their gradient.
+    attach: Callable[..., torch.Tensor]
 
 
-class _Logits(torch.autograd.Function):
+def beside_operands(
+    output: Node, logits: Node, operands: Sequence[Node], attach: Callable[..., torch.Tensor]
+) -> Returned:
+    """Adds the operands to a graph's results."""
+    results: Any = output.args[0]
+    output.args = ((*results, *operands),)
+    positions = tuple(i for i, each in enumerate(results) if each is logits)
+    return Returned(positions, tuple(range(len(results), len(results) + len(operands))), attach)
+
+
+class FusedLogits(torch.autograd.Function):
+    """Those of a fused head and loss. `form` is the head, and whether its weight is transposed."""
+
     @staticmethod
-    def forward(ctx: Any, own: Returned, logits: list[torch.Tensor], *operands: Any) -> Any:
-        ctx.own = own
+    def forward(ctx: Any, form: tuple[Head, bool], logits: list[Any], *operands: Any) -> Any:
+        ctx.head, ctx.is_transposed = form
         ctx.save_for_backward(*operands)
         return logits[0].detach()
 
@@ -46,8 +59,8 @@ class _Logits(torch.autograd.Function):
         ]
         with torch.enable_grad(), torch.autocast(upstream.device.type, enabled=False):
             x, weight, *bias = (each.bfloat16() for each in leaves)
-            y = F.linear(x, weight.T if ctx.own.is_transposed else weight, *bias)
-            logits = ctx.own.head.logits(y).to(upstream.dtype)
+            y = F.linear(x, weight.T if ctx.is_transposed else weight, *bias)
+            logits = ctx.head.logits(y).to(upstream.dtype)
         logits.backward(upstream.reshape_as(logits))
         return None, None, *(each.grad for each in leaves)
 
@@ -62,7 +75,7 @@ def with_gradients(compiled: Callable[..., Any], returned: Sequence[Returned]) -
         for each in returned:
             operands = (results[i] for i in each.operands)
             with torch.enable_grad():  # the graph may have switched it off since
-                logits = _Logits.apply(each, [results[each.positions[0]]], *operands)
+                logits = each.attach([results[each.positions[0]]], *operands)
             for position in each.positions:
                 results[position] = logits
         return results[:count]

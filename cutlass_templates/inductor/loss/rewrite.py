@@ -1,6 +1,7 @@
 """Replaces each head and its loss in Dynamo's graph with our operator, where that pays."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from cutlass_templates.compat import config
 from cutlass_templates.errors import require
 from cutlass_templates.inductor import cache_artifacts, report
 from cutlass_templates.inductor.fallback import falling_back
-from cutlass_templates.inductor.loss import matcher, ops, selection
+from cutlass_templates.inductor.loss import matcher, ops, returned_logits, selection
 from cutlass_templates.inductor.loss.matcher import Match, name_of, value
 from cutlass_templates.inductor.loss.returned_logits import Returned
 from cutlass_templates.inductor.report import Decision
@@ -43,31 +44,33 @@ def _memory_note(found: Match) -> str:
 
 
 def _saves_memory(found: Match) -> bool:
-    """Its fp32 gradient lies beside a chunk, and then beside its own cast."""
+    """Its fp32 gradient lies beside a chunk and beside its own cast: both at once if it defers."""
     head = found.head
-    needed_rows = head.trained_columns + max(head.chunk_tokens, head.trained_columns)
+    beside = (head.chunk_tokens, head.trained_columns)
+    needed_rows = head.trained_columns + (sum(beside) if head.defers else max(beside))
     return found.tokens > needed_rows and not found.readers and head.method != "kept"
 
 
 def _select(found: Match, title: str) -> tuple[Decision, str | None]:
-    """Also gives the kernel's spec, if the rewrite is taken."""
+    """Also gives the kernels' specs, if the rewrite is taken."""
     head, device = found.head, value(found.x).device
-    kernel, notes = selection.tuned(head, device), [_memory_note(found)]
+    kernels, notes = selection.tuned(head, device), [_memory_note(found)]
     # More tokens only add to the gain, and the baseline may not fit in memory.
     tokens = min(found.tokens, head.chunk_tokens)
-    outcome = None if settings.force() else selection.compare(head, kernel, tokens, device)
-    cache_artifacts.record(kernel, winners.folder(head.task.template(device)))
+    outcome = None if settings.force() else selection.compare(head, kernels, tokens, device)
+    for task, kernel in zip(head.tasks, kernels, strict=True):
+        cache_artifacts.record(kernel, winners.folder(task.template(device)))
     if outcome and not outcome.is_won and not _saves_memory(found):
         return Decision(gemm=title, notes=(f"it is no faster as one operator: {outcome}",)), None
-    notes += ["its gradients' GEMMs are cuBLAS's"] * any(head.trains)
+    notes += ["the GEMM for its input's gradient is cuBLAS's"] * head.trains[0]
     decision = Decision(
-        gemm=title, fused=head.epilogue, kernel=kernel.name, config=str(kernel.config)
+        gemm=title, fused=head.epilogue, kernel=kernels[0].name, config=str(kernels[0].config)
     )
     if outcome:
         times = (each * found.tokens / tokens for each in (outcome.ours_us, outcome.stock_us))
         decision = replace(decision, ours_us=next(times), stock_us=next(times))
         notes += [f"its times are scaled from those at {tokens} tokens"] * (tokens != found.tokens)
-    return replace(decision, notes=tuple(notes)), selection.spec_of(head, kernel)
+    return replace(decision, notes=tuple(notes)), selection.spec_of(head, kernels)
 
 
 def _read_tokens(found: Match, tokens: Any) -> Any:
@@ -116,16 +119,15 @@ def _replace_loss(found: Match, spec: str) -> Any:
     return results
 
 
-def _results(output: Node) -> Any:
-    return output.args[0]
-
-
 def _apply(found: Match, spec: str) -> Returned | None:
     graph, loss = found.x.graph, found.loss.node
     for size in value(found.weight).shape:
         int(size)  # guards a symbolic size, since the operator's are constants
-    last, output = loss.prev, graph.output_node()
-    positions = tuple(i for i, each in enumerate(_results(output)) if each is found.stored)
+    last, output, returned = loss.prev, graph.output_node(), None
+    if found.stored and output in found.readers and value(found.stored).requires_grad:
+        attach = partial(returned_logits.FusedLogits.apply, (found.head, found.is_transposed))
+        operands = [x for x in (found.x, found.weight, found.bias) if x]
+        returned = returned_logits.beside_operands(output, found.stored, operands, attach)
     with graph.inserting_before(loss):
         results = _replace_loss(found, spec)
         if found.stored:
@@ -134,12 +136,7 @@ def _apply(found: Match, spec: str) -> Returned | None:
                 reader.replace_input_with(found.stored, logits)
     while (last := last.next) is not loss:
         last.meta = {name: each for name, each in loss.meta.items() if name != "example_value"}
-    if not (found.stored and positions and value(found.stored).requires_grad):
-        return None
-    operands, count = [x for x in (found.x, found.weight, found.bias) if x], len(_results(output))
-    output.args = ((*_results(output), *operands),)
-    places = tuple(range(count, count + len(operands)))
-    return Returned(found.head, positions, places, found.is_transposed)
+    return returned
 
 
 def _title(loss: Node, found: Match | None) -> str:

@@ -1,4 +1,4 @@
-"""Tunes a head's kernel, and checks and times the whole operator beside Inductor's code."""
+"""Tunes a head's kernels, and checks and times the whole operator beside Inductor's code."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,18 +16,21 @@ from cutlass_templates.errors import DeviceError, require
 from cutlass_templates.inductor.autotune import baseline, benchmark
 from cutlass_templates.inductor.autotune.contenders import Contenders
 from cutlass_templates.inductor.autotune.outcome import Outcome, Route
+from cutlass_templates.inductor.autotune.selection import narrower_effort
 from cutlass_templates.inductor.fallback import require_usable, runs_hoppers_kernels
 from cutlass_templates.inductor.loss import gradients, ops
-from cutlass_templates.inductor.loss.head import Head
+from cutlass_templates.inductor.loss.head import Head, Specs
 from cutlass_templates.inductor.lowering import dispatch
 from cutlass_templates.runtime import driver
 from cutlass_templates.runtime.tensors import torch_dtype
 from cutlass_templates.spec.dtypes import DTYPES
-from cutlass_templates.tune import api, winners
+from cutlass_templates.tune import api, loop, winners
 from cutlass_templates.workload import recorder
 from cutlass_templates.workload.row import Row
 
 Tensors = Sequence[torch.Tensor]
+#: One for each of a head's `tasks`.
+Kernels = Sequence[CUTLASSTemplateCaller]
 #: Both sides round their gradients to bf16, and a logit now and then rounds the other way.
 _MAX_DISTANCE = 0.02
 #: In the second check, one label's logit is this much lower, so that the GEMM must run again.
@@ -37,19 +40,29 @@ _UNTUNED: dict[str, Any] = baseline.UNTUNED
 
 
 def note(head: Head) -> None:
-    """Adds its kernel to any recording."""
-    recorder.note(Row.of(head.task.problem, sum_order=head.task.order))
+    """Adds its kernels to any recording, also the one that more tokens would need."""
+    for task in replace(head, defers=head.can_defer).tasks:
+        recorder.note(Row.of(task.problem, sum_order=task.order))
 
 
-def tuned(head: Head, device: torch.device) -> CUTLASSTemplateCaller:
+def tuned(head: Head, device: torch.device) -> Kernels:
+    """The gradients' GEMMs are large and plain, so a short search will do."""
     require_usable(device)
     require(runs_hoppers_kernels(head.task.problem, device), "its kernel is for Hopper")
+    efforts = [None, *[narrower_effort()] * len(head.gradient_tasks)]
+    searches = [
+        (task.template(device), "none" if recorder.targets() else effort)
+        for task, effort in zip(head.tasks, efforts, strict=True)
+    ]
     with baseline.real_tensors(device):
-        return api.tuned(head.task.template(device), device, "none" if recorder.targets() else None)
+        for each in searches:
+            loop.prebuild(*each)
+        return [api.tuned(template, device, effort) for template, effort in searches]
 
 
-def spec_of(head: Head, kernel: CUTLASSTemplateCaller) -> str:
-    return dispatch.make_spec(head.task, [Route(math.inf, kernel)])
+def spec_of(head: Head, kernels: Kernels) -> str:
+    pairs = zip(head.tasks, kernels, strict=True)
+    return Specs(*(dispatch.make_spec(task, [Route(math.inf, x)]) for task, x in pairs)).text
 
 
 def _inputs(head: Head, tokens: int, device: torch.device, seed: int = 0) -> list[torch.Tensor]:
@@ -67,9 +80,11 @@ def _ours(head: Head, spec: str, *inputs: torch.Tensor) -> list[torch.Tensor]:
     arguments = (x, weight, bias if head.has_bias else None, labels, head.text, spec)
     loss, *saved = ops.head_loss(*arguments)
     saved = saved[bool(head.logits_dtype) :]
-    if head.method in ("kept", "recomputed"):
-        saved = ops.head_gradients(*arguments, torch.ones_like(loss), saved)
-    found = gradients.split(head, saved) if saved else []
+    upstream, found = torch.ones_like(loss), []
+    if head.method == "summed":
+        found = ops.finished(head, spec, saved, upstream, [torch.bfloat16] * 3)
+    elif any(head.trains):
+        found = gradients.split(head, ops.head_gradients(*arguments, upstream, saved))
     return [loss, *(each.bfloat16() for each in found if each is not None)]
 
 
@@ -138,20 +153,19 @@ def _measure(head: Head, spec: str, tokens: int, device: torch.device) -> Outcom
     return benchmark.outcome_of(Contenders(ours, lambda: theirs, sets), theirs, is_inductors=False)
 
 
-def compare(
-    head: Head, kernel: CUTLASSTemplateCaller, tokens: int, device: torch.device
-) -> Outcome | None:
+def compare(head: Head, kernels: Kernels, tokens: int, device: torch.device) -> Outcome | None:
     """The stored outcome, or else a new one. A frozen cache that has none gives None."""
     head = replace(head, ignore_index=-100)  # no label that is timed is ignored
     key = {
         "head": head.text,
         "tokens": tokens,
-        "kernel": kernel.name,
+        "kernel": kernels[0].name,
+        "gradients": " ".join(each.name for each in kernels[1:]),
         "torch": str(torch.__version__),
     }
     path = benchmark.path_of(winners.folder(head.task.template(device)), key)
     if (outcome := benchmark.stored(path, key)) or settings.frozen():
         return outcome
     with baseline.real_tensors(device):
-        measure = partial(_measure, head, spec_of(head, kernel), tokens, device)
+        measure = partial(_measure, head, spec_of(head, kernels), tokens, device)
         return benchmark.measured_once(path, key, measure)

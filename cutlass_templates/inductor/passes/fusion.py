@@ -22,6 +22,7 @@ from cutlass_templates.inductor.passes import (
     early_b,
     epilogue,
     gemv,
+    gradient_rows,
     grouped_query,
     mm_plus_mm,
     padding,
@@ -140,4 +141,5 @@ def fuse(graph: Graph) -> None:
         router.unroll(each)
     counters.join(graph)
     tables.store(graph)
+    gradient_rows.pad(graph)
     rounding.keep_in_templates(graph)
