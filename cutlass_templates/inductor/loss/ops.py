@@ -115,9 +115,8 @@ def finished(
     def finish(found: Tensor | None, dtype: torch.dtype) -> Tensor | None:
         if found is None:
             return None
-        return gradients.scaled_as(head, found, scale=scale, like=found.new_empty(0, dtype=dtype))[
-            0
-        ]
+        like = found.new_empty(0, dtype=dtype)
+        return gradients.scaled_as(head, found, scale=scale, like=like)[0]
 
     found = gradients.split(head, saved)
     if not head.defers:
