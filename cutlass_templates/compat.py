@@ -153,6 +153,11 @@ def is_erased(node: Any) -> bool:
     return bool(node._erased)
 
 
+def forget_node_order(graph: Any) -> None:
+    """Inductor numbers a graph's nodes once, when it first generates a Triton kernel from them."""
+    vars(graph).pop("_inductor_kernel_metadata_node_to_idx_map", None)
+
+
 def is_mutable(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._inductor.graph import GraphLowering
 
 import cutlass_templates as ct
 from cutlass_templates.inductor import survey
@@ -41,6 +42,20 @@ def test_a_model_that_leaves_no_room_to_tune_runs_on_the_baseline(own_cache, set
     compiled = torch.compile(function, backend="cutlass")
     assert_exact(compiled(a, b), found)
     assert our_launches(lambda: compiled(a, b)) == 1
+
+
+def test_a_failure_after_code_was_generated_is_compiled_again(own_cache, setting, monkeypatch):
+    def codegen(graph, real=GraphLowering.codegen):
+        if "cutlass_fused" in (code := real(graph))[0].value:
+            raise RuntimeError("injected")
+        return code
+
+    setting("STRICT", 0)
+    monkeypatch.setattr(GraphLowering, "codegen", codegen)
+    a, b = ints(512, 152), ints(264, 152).T
+    compiled = torch.compile(lambda a, b: function(a.abs(), b), backend="cutlass")
+    assert_exact(compiled(a, b), exact(a.abs(), b).relu())
+    assert "met a RuntimeError" in str(ct.report())
 
 
 def test_compiling_cold_or_warm_leaves_the_same_state(own_cache, setting):

@@ -200,10 +200,10 @@ class Specs(NamedTuple):
 
     @property
     def text(self) -> str:
-        """An operator takes no list of strings."""
-        return "\n".join(self)
+        """An operator takes no list of strings. A line break would end a comment of Inductor's."""
+        return "\t".join(self)
 
     @staticmethod
     @cache
     def parse(text: str) -> "Specs":
-        return Specs(*text.split("\n"))
+        return Specs(*text.split("\t"))

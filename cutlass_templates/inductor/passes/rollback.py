@@ -3,6 +3,7 @@
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from cutlass_templates import compat
 from cutlass_templates.inductor import report
 from cutlass_templates.inductor.passes import unsupported
 
@@ -29,5 +30,6 @@ class Checkpoint:
                 twin = twins[node] = node if node in kept else graph.create_node(op, target)
                 twin.args, twin.kwargs = map_arg((args, kwargs), twins.__getitem__)
                 twin.meta = dict(meta)
+        compat.forget_node_order(graph)
         report.reset_to(self._tally)
         unsupported.record_all(graph, reason)
