@@ -113,6 +113,8 @@ def test_a_gradient_is_accumulated_in_place_by_one_launch(rows, size):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_compiled_autograd_accumulates_in_the_epilogue(autocast, monkeypatch):
+    """Inductor decides by a timing whether to pad K, which would change the gradients' layout."""
+    monkeypatch.setattr(torch._inductor.config, "shape_padding", False)
     specs, programs_of = set(), dispatch.programs_of
     monkeypatch.setattr(dispatch, "programs_of", lambda *x: specs.add(x[0]) or programs_of(*x))
     dtype = torch.float32 if autocast else torch.bfloat16
@@ -122,4 +124,4 @@ def test_compiled_autograd_accumulates_in_the_epilogue(autocast, monkeypatch):
     found, *others = (accumulated(model, batches, x, autocast) for x in (ours, torch.compile, None))
     assert_as_close(found, exact, *others)
     problems = (dispatch.task_of(each).problem for each in specs)
-    assert [len(x.graph.inputs) for x in problems if x.layout == "cr"] == [1, 1]
+    assert [len(x.graph.inputs) for x in problems if x.layout == "cr"] == [1, 1], ct.report()

@@ -12,10 +12,19 @@ import cutlass_templates as ct
 from cutlass_templates.bench.timer import Timing
 from cutlass_templates.inductor import post_grad
 from cutlass_templates.inductor.autotune import benchmark
-from cutlass_templates.inductor.loss import head, matcher, rewrite, selection, softmax
+from cutlass_templates.inductor.loss import (
+    head,
+    matcher,
+    rewrite,
+    selection,
+    softmax,
+    unaligned_logits,
+)
 from cutlass_templates.workload.reader import read_workload
 from tests import loss_models
 from tests.loss_models import assert_as_precise, inputs, precise, step
+
+CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
@@ -111,6 +120,11 @@ def test_the_last_gemm_scales_and_rounds_the_weights_gradient(gpu):
 def test_one_chunk_or_a_trained_bias_defers_nothing(function, tokens, traced, gpu):
     check(function, inputs(shape=(3, tokens)))
     assert {x.outputs[0].dtype.name for x in gpu.problems if x.layout == "cr"} == {"fp32"}
+
+
+def test_the_specs_fit_on_one_line_of_a_generated_comment():
+    specs = head.Specs.parse(text := selection.spec_of(CAPPED, selection.tuned(CAPPED, CPU)))
+    assert text.splitlines() == [text] and [*map(bool, specs)] == [True, True, True, False]
 
 
 def test_a_recording_also_serves_more_tokens(traced, gpu, tmp_path):
@@ -227,17 +241,17 @@ def test_every_label_ignored(function, traced):
 class Model(torch.nn.Module):
     """Its head is tied to its embedding, and its layers are checkpointed."""
 
-    def __init__(self):
+    def __init__(self, loss):
         super().__init__()
         torch.manual_seed(0)
-        self.embedding = torch.nn.Embedding(200, 64)
+        self.embedding, self.loss = torch.nn.Embedding(203, 64), loss
         self.layers = torch.nn.ModuleList(torch.nn.Linear(64, 64) for _ in range(2))
 
     def forward(self, words):
         x = self.embedding(words)
         for layer in self.layers:
             x = checkpoint(layer, x, use_reentrant=False).tanh()
-        return loss_models.hugging_face(x, self.embedding.weight, None, words)
+        return self.loss(x, self.embedding.weight, None, words)
 
 
 def _sharded(model):
@@ -248,9 +262,11 @@ def _sharded(model):
 @pytest.mark.parametrize(
     "wrap", [partial(torch.nn.parallel.DistributedDataParallel, bucket_cap_mb=0.001), _sharded]
 )
-def test_under_data_parallelism(wrap, traced, tmp_path, monkeypatch):
+@pytest.mark.parametrize("loss", [loss_models.hugging_face, loss_models.across_a_break])
+def test_under_data_parallelism(wrap, loss, traced, tmp_path, monkeypatch):
+    monkeypatch.setattr(unaligned_logits, "MIN_LOGITS", 0)
     monkeypatch.setattr(torch.distributed, "_DEFAULT_FIRST_BUCKET_BYTES", 1)  # DDP cuts the graph
-    words, models = inputs()[3].abs(), [Model().bfloat16() for _ in range(2)]
+    words, models = inputs()[3].abs(), [Model(loss).bfloat16() for _ in range(2)]
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         for run in (torch.compile(wrap(models[0]), backend="cutlass"), models[1]):
@@ -260,7 +276,8 @@ def test_under_data_parallelism(wrap, traced, tmp_path, monkeypatch):
             assert (found - theirs.grad).norm() < 0.02 * theirs.grad.norm()
     finally:
         torch.distributed.destroy_process_group()
-    assert entry().kernel
+    taken = [x.kernel or "gradients of" in x.gemm for x in ct.report()]
+    assert sum(map(bool, taken)) == 1
 
 
 def logits_of(x, w):

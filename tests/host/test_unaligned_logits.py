@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import cutlass_templates as ct
 from cutlass_templates.inductor.loss import unaligned_logits
@@ -125,3 +126,36 @@ def test_any_other_gradient_of_that_width_stays_contiguous():
     logits = F.linear(*inputs(203)[:2])
     (found,) = torch.autograd.grad(ours(lambda x: x.float().exp().sum())(logits), logits)
     assert found.is_contiguous()
+
+
+def _twice(function, *values):
+    loss, _ = function(*values)
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def _checkpointed(function, *values):
+    checkpoint(function, *values, use_reentrant=False)[0].backward()
+
+
+def _with_a_hook(function, *values):
+    loss, logits = function(*values)
+    logits.register_hook(lambda gradient: gradient.mul_(2))
+    (loss + logits[..., -1].float().mean()).backward()
+
+
+def _by_compiled_autograd(function, *values):
+    loss, _ = function(*values)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="aot_eager")()
+
+
+@pytest.mark.parametrize("train", [_twice, _checkpointed, _with_a_hook, _by_compiled_autograd])
+def test_other_ways_to_run_backward(train):
+    own, theirs = inputs(203, top=3.0), inputs(203, top=3.0)
+    with torch._functorch.config.patch(donated_buffer=False):
+        train(ours(across_a_break), *own)
+    train(across_a_break, *theirs)
+    for found, expected in zip(own[:3], theirs[:3], strict=True):
+        assert (found.grad - expected.grad).norm() < 0.01 * expected.grad.norm()
+    assert is_taken()
