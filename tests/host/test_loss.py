@@ -276,8 +276,10 @@ def test_under_data_parallelism(wrap, loss, traced, tmp_path, monkeypatch):
             assert (found - theirs.grad).norm() < 0.02 * theirs.grad.norm()
     finally:
         torch.distributed.destroy_process_group()
-    taken = [x.kernel or "gradients of" in x.gemm for x in ct.report()]
-    assert sum(map(bool, taken)) == 1
+    if loss is loss_models.hugging_face:
+        assert entry().kernel
+    else:
+        assert sum("gradients of" in x.gemm for x in ct.report()) == 1
 
 
 def logits_of(x, w):
@@ -367,12 +369,24 @@ def test_what_is_not_covered_is_left_alone(function):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "ours_us", "is_taken"), [(40, 9.0, True), (85, 11.0, False), (86, 11.0, True)]
+    ("tokens", "defers", "ours_us", "is_taken"),
+    [
+        (40, False, 9.0, True),
+        (60, False, 11.0, False),
+        (70, False, 11.0, True),
+        (85, True, 11.0, False),
+        (86, True, 11.0, True),
+    ],
 )
-def test_it_must_be_faster_or_save_memory(tokens, ours_us, is_taken, monkeypatch, setting, traced):
+def test_it_must_be_faster_or_save_memory(
+    tokens, defers, ours_us, is_taken, monkeypatch, setting, traced
+):
+    """An fp32 weight defers nothing."""
     setting("FORCE", 0)
     monkeypatch.setattr(selection, "compare", lambda *_: benchmark.Outcome(ours_us, 10.0))
-    ours(loss_models.torchtitan)(*inputs(shape=(3, tokens)))
+    x, w, *others = inputs(shape=(3, tokens))
+    with torch.autocast("cpu", torch.bfloat16, enabled=not defers):
+        ours(loss_models.torchtitan)(x, w if defers else w.float(), *others)
     assert bool(entry().kernel) == is_taken == ("head_loss" in traced[0])
 
 
