@@ -112,9 +112,9 @@ def test_a_gradient_is_accumulated_in_place_by_one_launch(rows, size):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
+@torch._inductor.config.patch(shape_padding=False)
 def test_compiled_autograd_accumulates_in_the_epilogue(autocast, monkeypatch):
     """Inductor decides by a timing whether to pad K, which would change the gradients' layout."""
-    monkeypatch.setattr(torch._inductor.config, "shape_padding", False)
     specs, programs_of = set(), dispatch.programs_of
     monkeypatch.setattr(dispatch, "programs_of", lambda *x: specs.add(x[0]) or programs_of(*x))
     dtype = torch.float32 if autocast else torch.bfloat16
