@@ -66,12 +66,19 @@ def get_binary(
     if binary := find_binary(job, toolchain):
         return binary
     toolchain = toolchain or _own_toolchain(job)
-    folder = settings.cache_dir() / "binaries" / job.key / toolchain.fingerprint
     with files.locked(job.key):
-        if binary := _load(job, folder):
+        if binary := _load(job, _folder(job, toolchain)):
             return binary
-        built = builder(job) if builder else job.build(toolchain)
-        return replace(_save(job, toolchain, folder, *built), is_new=True)
+        return save_binary(job, toolchain, *(builder(job) if builder else job.build(toolchain)))
+
+
+def save_binary(job: CompileJob, toolchain: Compiler, cubin: bytes, report: str) -> Binary:
+    """The caller holds the lock of the job's key."""
+    return replace(_save(job, toolchain, _folder(job, toolchain), cubin, report), is_new=True)
+
+
+def _folder(job: CompileJob, toolchain: Compiler) -> Path:
+    return settings.cache_dir() / "binaries" / job.key / toolchain.fingerprint
 
 
 def _load(job: CompileJob, folder: Path) -> Binary | None:

@@ -6,7 +6,7 @@ import struct
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -57,6 +57,8 @@ class CompileJob:
     headers: tuple[tuple[str, str], ...]
     arch: str
     flags: tuple[str, ...] = FLAGS
+    #: Whether its source means the same inside a namespace, and so can be built in a batch.
+    is_batchable: bool = field(default=False, compare=False, repr=False)
 
     @cached_property
     def key(self) -> str:
@@ -83,7 +85,7 @@ def run_compiler(
     **variables: str,
 ) -> tuple[bytes | None, subprocess.CompletedProcess[str]]:
     """Runs it in a private folder that holds `files`. There is no binary if it reports an error."""
-    log.counters["compiled"] += 1
+    log.counters["compiled"] += not job.binary_file.endswith(".ptx")
     try:
         with tempfile.TemporaryDirectory(prefix="cutlass-templates-") as name:
             folder = Path(name)

@@ -1,16 +1,21 @@
 """Parallel builds. The work is in nvcc's processes, so threads are enough to drive them."""
 
+import contextlib
+import itertools
 import math
 import os
 import threading
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
 from cutlass_templates import settings
+from cutlass_templates.build import batch
 from cutlass_templates.build.binaries import Binary, get_binary
 from cutlass_templates.build.nvcc import BYTES_PER_BUILD, CompileJob, InterruptedBuildError
+from cutlass_templates.errors import BuildError
 
 THREAD_PREFIX = "nvcc"
 _CGROUP = Path("/sys/fs/cgroup")
@@ -48,7 +53,9 @@ class _Pool:
     def reset(self) -> None:
         self._lock = threading.RLock()
         self._executor: ThreadPoolExecutor | None = None
+        self._workers = 1
         self._pending: dict[str, Future[Binary]] = {}
+        self._kinds: dict[str, Hashable] = {}
         #: The jobs that have not started, by their keys: those that are waited for, and the rest.
         self._needed: dict[str, CompileJob] = {}
         self._foreseen: dict[str, CompileJob] = {}
@@ -66,42 +73,68 @@ class _Pool:
         with self._lock:
             if (future := self._pending.get(job.key)) is None or future.done():
                 if self._executor is None:
-                    self._executor = ThreadPoolExecutor(worker_count(), THREAD_PREFIX)
+                    self._workers = worker_count()
+                    self._executor = ThreadPoolExecutor(self._workers, THREAD_PREFIX)
                     self._budget_bytes = math.inf if settings.jobs() else _free_bytes()
                 self._executor.submit(self._build_next)
                 future = self._pending[job.key] = Future()
                 self._needed.pop(job.key, None)  # it is there if it was cancelled
-                self._foreseen[job.key] = job
+                self._foreseen[job.key], self._kinds[job.key] = job, batch.kind(job)
             return future
 
-    def _build_next(self) -> None:
+    def _take(self) -> dict[CompileJob, Future[Binary]]:
+        """The next job, and as many of its kind as leave every other worker its share."""
         with self._lock:
             if not (waiting := self._needed or self._foreseen):
-                return  # a job that was cancelled and submitted again has two turns
-            job = waiting.pop(next(iter(waiting)))
-            future = self._pending[job.key]
-        try:
-            if future.set_running_or_notify_cancel():
-                future.set_result(self._build(job))
-        except BaseException as error:
-            future.set_exception(error)
-        with self._lock:
-            if self._pending.get(job.key) is future:
-                del self._pending[job.key]
+                return {}  # each job has a turn, and an earlier batch may have taken it
+            count = min(batch.MAX_JOBS, math.ceil(len(self._pending) / self._workers))
+            kind = self._kinds[next(iter(waiting))]
+            keys = [*itertools.islice((x for x in waiting if self._kinds[x] == kind), count)]
+            return {waiting.pop(key): self._pending[key] for key in keys}
 
-    def _build(self, job: CompileJob) -> Binary:
-        """Waits until there is memory for it. One that is larger than the budget runs alone."""
-        with self._memory:
-            while self._taken_bytes and self._taken_bytes + job.memory_bytes > self._budget_bytes:
-                self._memory.wait()
-            if self._is_exiting:
-                raise InterruptedBuildError(f"{job.name} was not built, as the process is ending")
-            self._taken_bytes += job.memory_bytes
+    def _build_next(self) -> None:
+        taken = self._take()
+        futures = {job: x for job, x in taken.items() if x.set_running_or_notify_cancel()}
         try:
-            return get_binary(job)
+            with self._memory_for(futures):
+                self._build(futures)
+        except BaseException as error:
+            for future in (x for x in futures.values() if not x.done()):
+                future.set_exception(error)
+        with self._lock:
+            for job, future in taken.items():
+                if self._pending.get(job.key) is future:
+                    del self._pending[job.key], self._kinds[job.key]
+
+    def _build(self, futures: Mapping[CompileJob, Future[Binary]]) -> None:
+        for job, binary in batch.build([*futures]) if len(futures) > 1 else ():
+            futures[job].set_result(binary)
+            self._refuse_at_exit()
+        for job in [job for job, future in futures.items() if not future.done()]:
+            self._refuse_at_exit()
+            try:
+                futures[job].set_result(get_binary(job))
+            except BuildError as error:
+                futures[job].set_exception(error)
+
+    def _refuse_at_exit(self) -> None:
+        if self._is_exiting:
+            raise InterruptedBuildError("a kernel was not built, as the process is ending")
+
+    @contextlib.contextmanager
+    def _memory_for(self, jobs: Iterable[CompileJob]) -> Iterator[None]:
+        """Waits until there is enough. A job that is larger than the budget runs alone."""
+        wanted = max((job.memory_bytes for job in jobs), default=0)
+        with self._memory:
+            while wanted and self._taken_bytes and self._taken_bytes + wanted > self._budget_bytes:
+                self._memory.wait()
+            self._taken_bytes += wanted
+        try:
+            self._refuse_at_exit()
+            yield
         finally:
             with self._memory:
-                self._taken_bytes -= job.memory_bytes
+                self._taken_bytes -= wanted
                 self._memory.notify_all()
 
     def _cancel_all(self) -> None:

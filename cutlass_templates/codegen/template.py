@@ -64,6 +64,8 @@ class CUTLASSTemplate(ABC):
     _siblings: Siblings = ALONE
     #: How a family's source is built, and how its binary is called.
     _job_type: ClassVar[type[CompileJob]] = CompileJob
+    #: Whether nvcc gives the family's kernels the same code in a batch as alone.
+    _is_batchable: ClassVar[bool] = False
     _features: ClassVar[frozenset[Feature]] = frozenset()
 
     def __init__(
@@ -280,7 +282,9 @@ class CUTLASSTemplate(ABC):
             )
         headers, arch = self._included(source), self.device.arch
         name = f"cutlass_{digest(source, headers, arch, self._job_type.flags)[:8]}"
-        return self._job_type(name, source.replace(_NAME_PLACEHOLDER, name), headers, arch)
+        source = source.replace(_NAME_PLACEHOLDER, name)
+        is_batchable = self._is_batchable and is_ours(type(self))
+        return self._job_type(name, source, headers, arch, is_batchable=is_batchable)
 
     def _full_launch(self, config: Any) -> Launch:
         launch = self.launch(config)

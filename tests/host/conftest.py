@@ -13,6 +13,7 @@ from tests.host.upgrades import Machine, forget
 
 FAKE_NVCC = """#!/bin/sh
 if [ "$1" = --version ]; then echo "Cuda compilation tools, release 13.0, V{version}"; exit; fi
+case "$*" in *" -ptx "*) exit 1;; esac  # so a batch is built one by one
 echo run >> {folder}/runs
 if [ -e {folder}/before ]; then . {folder}/before; fi
 if [ -e kernel.py ]; then exec cp kernel.py kernel.cubin; fi

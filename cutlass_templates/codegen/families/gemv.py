@@ -39,6 +39,7 @@ class GemvTemplate(CUTLASSTemplate):
     """It is right for any M, but reads all of B for each row, so it competes only for one."""
 
     template_file = TEMPLATES / "gemv" / "gemv.cu.jinja"
+    _is_batchable = True
     include_dirs = (TEMPLATES / "gemv" / "include", TEMPLATES / "collective" / "include")
     _features = frozenset({Feature.NORM, Feature.HEADS})
 

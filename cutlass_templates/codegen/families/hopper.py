@@ -95,6 +95,7 @@ class CuteGemmTemplate(CUTLASSTemplate):
     """
 
     template_file = TEMPLATES / "cute" / "gemm.cu.jinja"
+    _is_batchable = True
     _features = frozenset(Feature) - {Feature.SPARSE, Feature.NORM, Feature.QUANTIZED}
 
     def __init__(
