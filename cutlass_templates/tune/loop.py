@@ -164,7 +164,7 @@ def tune(
                 return past[0].result(due)
         elif result := _first_checked(past):
             return result
-        search, configs = _Search(template, benchmarker), _shortlist(template, effort, top)
+        search, configs = _Search(template, benchmarker, effort), _shortlist(template, effort, top)
         with trials.expecting(gpu_index):
             result = search.first_right(configs) if effort == "none" else search.fastest(configs)
         log.counters["tuned"] += 1
@@ -176,8 +176,9 @@ def tune(
 
 
 class _Search:
-    def __init__(self, template: CUTLASSTemplate, benchmarker: Benchmarker) -> None:
+    def __init__(self, template: CUTLASSTemplate, benchmarker: Benchmarker, effort: str) -> None:
         self.template = template
+        self.effort = effort
         self.benchmarker = benchmarker
         self.rejected: list[Candidate] = []
         self.errors: list[Exception] = []
@@ -196,9 +197,11 @@ class _Search:
             raise self._failure()
         return self._result(ranking)
 
-    def _variants(self, finalist: Caller) -> list[Caller]:
+    def _variants(self, finalists: Sequence[Caller]) -> list[Caller]:
+        """Each needs a check of its own, so a fast search tries only those of the leader."""
         return [
             variant
+            for finalist in finalists[: 1 if self.effort == "fast" else None]
             for knobs in self.template.runtime_variants(finalist.config)
             if (variant := self.template.generate(finalist.config, **knobs)).runtime_args
             != finalist.runtime_args

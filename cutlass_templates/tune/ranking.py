@@ -18,7 +18,7 @@ def rank(
     candidates: Sequence[_T],
     time: Callable[[Sequence[_T], int], Mapping[_T, Timing]],
     reject: Callable[[_T, str], None],
-    variants: Callable[[_T], Sequence[_T]] = lambda finalist: (),
+    variants: Callable[[Sequence[_T]], Sequence[_T]] = lambda finalists: (),
     after_screening: Callable[[], None] = lambda: None,
 ) -> list[tuple[_T, Timing]]:
     """Times all briefly, then the finalists and their variants for longer, which decides.
@@ -38,5 +38,5 @@ def rank(
     screened = ranked(candidates, SCREENING_ROUNDS)
     after_screening()
     finalists = [x for x, us in screened[:FINALISTS] if us <= FINALIST_MARGIN * screened[0][1]]
-    final = ranked([*finalists, *(x for each in finalists for x in variants(each))], FINAL_ROUNDS)
+    final = ranked([*finalists, *variants(finalists)], FINAL_ROUNDS)
     return final and [*final, *screened[len(finalists) :]]

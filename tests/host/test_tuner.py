@@ -56,10 +56,18 @@ def place(caller):
 
 def test_finalists_are_timed_again_and_that_decides():
     benchmarker = Script(heat={4: 90.0, 2: 91.0}, final={4: 95.0}, best_swizzle=4)
+    result = loop.tune(template(), benchmarker, "default")
+    assert benchmarker.timed == [set(range(16)), {2, 4}]
+    assert (place(result.winner), result.winner.runtime_args["swizzle"]) == (2, 4)
+    assert {each.config for each in result.candidates} == set(template().configs()[:16])
+
+
+def test_a_fast_search_tries_the_knobs_of_the_leader_alone():
+    benchmarker = Script(heat={4: 90.0, 2: 91.0}, best_swizzle=4)
     result = loop.tune(template(), benchmarker, "fast")
     assert benchmarker.timed == [set(range(6)), {2, 4}]
-    assert (place(result.winner), result.winner.runtime_args["swizzle"]) == (2, 4)
-    assert {each.config for each in result.candidates} == set(template().configs()[:6])
+    assert {place(each) for each in benchmarker.checked[6:]} == {4}
+    assert (place(result.winner), result.winner.runtime_args["swizzle"]) == (4, 4)
 
 
 def test_a_wrong_kernel_is_never_timed_and_a_nan_never_wins():
