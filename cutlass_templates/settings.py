@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 
 import platformdirs
@@ -17,6 +18,7 @@ _NO = ("0", "false", "no", "off")
 _MAX_TRIAL_SECONDS = 86400
 _MAX_DIGITS = 100
 _overrides: dict[str, str] = {}
+_usual_effort = ContextVar("usual_effort", default="default")
 
 
 @contextlib.contextmanager
@@ -90,7 +92,17 @@ def log_level() -> str | None:
 
 
 def effort() -> str:
-    return _choice("EFFORT", EFFORTS) or "default"
+    return _choice("EFFORT", EFFORTS) or _usual_effort.get()
+
+
+@contextlib.contextmanager
+def usual_effort(value: str) -> Iterator[None]:
+    """This thread's effort, unless the user has set one."""
+    token = _usual_effort.set(value)
+    try:
+        yield
+    finally:
+        _usual_effort.reset(token)
 
 
 def families() -> tuple[str, ...]:

@@ -31,6 +31,17 @@ def _post_grad() -> ModuleType | None:
         return None
 
 
+def _asked_for(
+    mode: str | None, options: Mapping[str, Any] | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The user's options with those of the mode, and without."""
+    modes = compat.list_mode_options()
+    if mode is not None and mode not in modes:
+        raise InvalidInputError(f"unknown mode {mode!r}; use one of {', '.join(modes)}")
+    given = {name.replace("-", "_"): value for name, value in (options or {}).items()}
+    return dict(modes[mode or "default"]) | given, given
+
+
 def inductor_options(
     mode: str | None = "max-autotune", options: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
@@ -40,11 +51,7 @@ def inductor_options(
         mode: One of torch.compile's modes, which torch does not take beside `options`.
         options: More Inductor options. A `post_grad_custom_post_pass` among them is kept.
     """
-    modes = compat.list_mode_options()
-    if mode is not None and mode not in modes:
-        raise InvalidInputError(f"unknown mode {mode!r}; use one of {', '.join(modes)}")
-    given = {name.replace("-", "_"): value for name, value in (options or {}).items()}
-    result = dict(modes[mode or "default"]) | given
+    result, given = _asked_for(mode, options)
     if post_grad := _post_grad():
         result |= post_grad.options_beside(result, given)
     return result
@@ -68,7 +75,8 @@ class _Backend:
         patches = inductor_options(mode, options)
         self._uses_cuda_graphs |= patches.get("triton.cudagraphs", compat.config.triton.cudagraphs)
         if post_grad := _post_grad():
-            return post_grad.compile_graph(gm, example_inputs, patches)
+            effort = "default" if post_grad.autotunes(_asked_for(mode, options)[0]) else "fast"
+            return post_grad.compile_graph(gm, example_inputs, patches, effort)
         return compat.inductor_compile(gm, list(example_inputs), patches)
 
     def reset(self) -> None:

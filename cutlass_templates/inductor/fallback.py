@@ -63,10 +63,13 @@ def _is_lost_in_fp32(problem: GemmProblem, device: torch.device) -> bool:
 
 def require_worth_building(problem: GemmProblem, device: torch.device) -> None:
     """The other kernels take many times as long to build, which some products never repay."""
-    if settings.force() or runs_hoppers_kernels(problem, device):
+    is_outer = problem.k == 1 and problem.dtype in ("fp32", "tf32")
+    if settings.force() or (runs_hoppers_kernels(problem, device) and not is_outer):
         return
     reason = None
-    if math.prod(problem.sizes().values()) < MIN_MULTIPLY_ADDS:
+    if is_outer:
+        reason = "it is an outer product, which needs no GEMM"
+    elif math.prod(problem.sizes().values()) < MIN_MULTIPLY_ADDS:
         reason = "it is too small to repay the building of collective kernels"
     elif _is_lost_in_fp32(problem, device):
         reason = "no fusion could save enough of this exact fp32 product to beat cuBLAS"

@@ -131,6 +131,11 @@ class JointPass(CustomGraphPass):  # type: ignore[misc]
         return CutlassPass(self.chained).uuid()
 
 
+def autotunes(options: Mapping[str, Any]) -> bool:
+    """Whether the user, with these options, asks Inductor to search for GEMMs."""
+    return any(options.get(x, getattr(config, x)) for x in ("max_autotune", "max_autotune_gemm"))
+
+
 def options_beside(present: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """What we add to the options that are `present`: those of a mode, and those `given`."""
     ptxas.share_with_workers()
@@ -139,9 +144,7 @@ def options_beside(present: Mapping[str, Any], given: Mapping[str, Any]) -> dict
     if "unsplit" in _sum_orders():
         # These change the graph with M: they pad a GEMM, and turn one row's into a sum.
         added |= {"shape_padding": False, "coordinate_descent_tuning": False}
-    searches = any(
-        present.get(x, getattr(config, x)) for x in ("max_autotune", "max_autotune_gemm")
-    )
+    searches = autotunes(present)
     if not searches:
         added |= {"max_autotune_gemm_backends": "ATEN", "max_autotune_conv_backends": "ATEN"}
         added |= {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stats": False}
@@ -191,12 +194,14 @@ def _compile_or_leave(
 
 
 def compile_graph(
-    gm: torch.fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any]
+    gm: torch.fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any], effort: str
 ) -> Any:
-    with falling_back("the graph", []), returning_memory(), config.patch(options):
-        row_masks.move_to_results(gm)
-    with keeping_workers(), returning_memory(), config.patch(options):
-        returned = loss_rewrite.fuse_losses(gm) + unaligned_logits.detach(gm)
+    """`effort` holds unless the user has set one, also for a backward graph that compiles later."""
     inner = partial(_compile_or_leave, padded_widths=unaligned_logits.among(example_inputs))
-    compiled = compile_fx(gm, example_inputs, inner, config_patches=options)
+    with settings.usual_effort(effort):
+        with falling_back("the graph", []), returning_memory(), config.patch(options):
+            row_masks.move_to_results(gm)
+        with keeping_workers(), returning_memory(), config.patch(options):
+            returned = loss_rewrite.fuse_losses(gm) + unaligned_logits.detach(gm)
+        compiled = compile_fx(gm, example_inputs, settings.usual_effort(effort)(inner), options)
     return returned_logits.with_gradients(compiled, returned)

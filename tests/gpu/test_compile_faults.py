@@ -137,3 +137,17 @@ def test_narrow_and_grouped_products_take_windows_of_any_height():
         for pair in zip(compiled(*inputs), expected, strict=True):
             assert_exact(*pair)
         assert our_launches(partial(compiled, *inputs)) == 3
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_fp32_outer_product_is_a_multiplication(dynamic, setting):
+    def angles(frequencies, positions):
+        return (frequencies @ positions).mT * 2, frequencies[0] @ positions[1]
+
+    setting("FORCE", 0)
+    inputs = (
+        torch.randn(2, 1, 64, device="cuda").mT,
+        torch.randn(2, 1, 600, device="cuda")[..., ::2],
+    )
+    found = torch.compile(angles, backend="cutlass", dynamic=dynamic)(*inputs)
+    torch.testing.assert_close(found, angles(*inputs), rtol=0, atol=0, check_stride=True)

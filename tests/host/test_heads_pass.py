@@ -147,7 +147,8 @@ def test_training_stores_the_product_only_for_a_qk_norm(gpu, qk_norm):
     assert [len(x.outputs) for x in gpu.problems if x.graph.has_heads] == [1 + qk_norm]
 
 
-def test_it_is_passed_over_if_the_plain_launch_saves_more(gpu):
+def test_it_is_passed_over_if_the_plain_launch_saves_more(gpu, setting):
+    setting("EFFORT", "default")
     gpu.ours_us = lambda task, against: 6.0 if task.problem.graph.has_heads else 4.0
     projected(Block(), *block_inputs(2, 5))
     assert [(x.siblings, x.problem.graph.has_heads) for x in gpu.launches] == [(QKV, False)]

@@ -24,8 +24,9 @@ from tests.switches import without_split_k
 
 
 @pytest.fixture(autouse=True)
-def _any_norm_gains(gpu, monkeypatch):
+def _any_norm_gains(gpu, monkeypatch, setting):
     torch.manual_seed(0)
+    setting("EFFORT", "default")  # a lower one times no smaller fusion
     monkeypatch.setattr(norm_pass, "MIN_DEFERRED_VALUES", 1)
     monkeypatch.setattr(norm_pass, "MIN_ROWS_PER_COLUMN", 0.1)
     gpu.ours_us = lambda task, against: 1.0 if has_norm(task.problem) else 9.0

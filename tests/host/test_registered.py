@@ -209,7 +209,14 @@ class Twin(SimpleGemmTemplate):
 @pytest.fixture
 def specs(monkeypatch):
     found, make = [], dispatch.make_spec
-    monkeypatch.setattr(dispatch, "make_spec", lambda *x: found.append(make(*x)) or found[-1])
+
+    def made(task, routes):
+        spec = make(task, routes)
+        if routes:  # those of the look ahead have none
+            found.append(spec)
+        return spec
+
+    monkeypatch.setattr(dispatch, "make_spec", made)
     return found
 
 

@@ -48,6 +48,10 @@ def block(x, gain, stacked, down, q, k, v, out):
     return mlp(F.linear(attended.transpose(1, 2).flatten(2), out) * 0.5 + x, gain, stacked, down)
 
 
+def angles(frequencies, positions):
+    return (frequencies @ positions).mT.cos(), (frequencies[0] @ positions[1]).sin()
+
+
 def block_inputs(tokens):
     shapes = [(1, tokens, WIDTH), (WIDTH,), (1024, WIDTH), (WIDTH, 512), *[(WIDTH, WIDTH)] * 4]
     return [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
@@ -185,6 +189,7 @@ CASES = {
         ],
         {},
     ),
+    "angles": (angles, [torch.empty(2, 64, 1), torch.empty(2, 1, 300)], SEARCH),
     "padded": (padded_qkv, block_inputs(4), {}),
     **{
         name: (*convolution_models.MODELS[name][:2], SEARCH) for name in ("as tokens", "bottleneck")

@@ -228,3 +228,9 @@ def test_a_gradient_is_padded_by_the_kernel_that_computes_it(compiled):
     calls = compiled("padded gradient")["code"].partition("def call(")[2]
     assert calls.count(".run(") == 1
     assert re.findall(r"empty_strided_cuda\(.*5003\), \((.*?)\)", calls) == ["1282048, 5008, 1"]
+
+
+def test_an_outer_product_is_computed_by_its_readers(compiled):
+    code = compiled("angles")["code"]
+    assert "tl_math.cos" in code
+    assert (library_calls(code), "triton_tem" in code) == ([], False)

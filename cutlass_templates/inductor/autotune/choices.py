@@ -35,7 +35,7 @@ from cutlass_templates.inductor.fallback import (
 )
 from cutlass_templates.inductor.graph import nodes, shapes
 from cutlass_templates.inductor.lowering import custom_ops, dispatch
-from cutlass_templates.inductor.passes import recording
+from cutlass_templates.inductor.passes import minor, recording
 from cutlass_templates.inductor.passes.epilogue import CHOICE_OPS, can_be_a_choice
 from cutlass_templates.inductor.report import Decision
 from cutlass_templates.inductor.task import Task
@@ -215,7 +215,7 @@ def _offer(kernel_inputs: Any, theirs: Sequence[Any]) -> tuple[_Choice | None, K
         unique = tuple(dict.fromkeys([*kept, *notes]))
         entry = report.revise(entry, [node], Decision(gemm=earlier.gemm, notes=unique, **fields))
 
-    with falling_back(node, reasons):
+    with falling_back(node, reasons), minor.effort_for([node]):
         require_usable(device)
         problem, inputs = _problem(kernel_inputs)
         task = Task(problem)

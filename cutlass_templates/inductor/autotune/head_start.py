@@ -3,9 +3,9 @@
 One comparison after another would wait each time for the slowest of its own.
 """
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
-from cutlass_templates import compat, settings
+from cutlass_templates import compat
 from cutlass_templates.bench.library_calls import precision_of
 from cutlass_templates.compat import config
 from cutlass_templates.inductor.autotune import baseline, contenders, triton_search
@@ -13,9 +13,9 @@ from cutlass_templates.inductor.autotune.precedents import Race
 from cutlass_templates.tune import api, loop
 
 
-def _is_new(race: Race) -> bool:
+def _is_new(race: Race, effort: str | None) -> bool:
     task = race.tasks[0]
-    return not task.problem.format.packs_b and not loop.stored(task.template(race.device))
+    return not task.problem.format.packs_b and not loop.stored(task.template(race.device), effort)
 
 
 def _start(race: Race) -> None:
@@ -30,13 +30,14 @@ def _start(race: Race) -> None:
             contenders.start_kernels(subgraph, device, has_search=triton_search.is_on())
 
 
-def give(races: Iterable[Race]) -> None:
-    """For the comparisons that are likely, in their order."""
-    new = [] if settings.frozen() else [x for x in races if x.subgraph and _is_new(x)]
+def give(races: Mapping[Race, str | None]) -> None:
+    """For the comparisons that are likely, in their order, each with its effort."""
+    new = [x for x, effort in races.items() if x.subgraph and _is_new(x, effort)]
     if len(new) < 2:
         return
     first = new[0]
-    with baseline.real_tensors(first.device):  # Inductor's workers start up meanwhile
-        api.tuned(first.tasks[0].template(first.device), first.device)
+    if not compat.AsyncCompile.use_process_pool():
+        with baseline.real_tensors(first.device):  # Inductor's workers start up meanwhile
+            api.tuned(first.tasks[0].template(first.device), first.device, races[first])
     for race in new:
         _start(race)

@@ -135,17 +135,18 @@ def decide(
     subgraph: Subgraph | None = None,
     against: Against | None = Against.INDUCTOR,
     bounds: Bounds = (0, math.inf),
+    effort: str | None = None,
 ) -> Selection:
     """`symbolic` names the sizes that may differ in later calls.
 
     The first call of a rewrite is timed in its `subgraph`. Any others stand or fall with that one,
-    and so are compared `against` nothing.
+    and so are compared `against` nothing. `effort` is for the size in hand.
     """
     own_limit = _bucket_of(task)
     others = _other_buckets(task, bounds) if "m" in symbolic else {}
     if others:
         prebuild_buckets(task, bounds, device)
-    first = compare(task, against, device, subgraph=subgraph)
+    first = compare(task, against, device, effort, subgraph)
     ours, outcome = first.ours, first.outcome
     left = Selection(ours, outcome, ())
     is_alone = against and (subgraph is None or len(subgraph.calls) == 1)
@@ -160,8 +161,8 @@ def decide(
             return left
         if not second.is_won:
             routes = [Route(own_limit, None, second)]
-    for limit, (each, effort) in others.items():
-        found = compare(each, per_bucket, device, effort)
+    for limit, (each, its_effort) in others.items():
+        found = compare(each, per_bucket, device, its_effort)
         is_lost = found.outcome and not found.outcome.is_won
         routes.append(Route(limit, None if is_lost else found.ours, found.outcome))
     if not any(route.kernel for route in routes):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cutlass_templates import log
+from cutlass_templates import log, settings
 from cutlass_templates.inductor.autotune import precedents, selection
 from cutlass_templates.inductor.autotune.precedents import Race
 from cutlass_templates.inductor.autotune.selection import Selection
@@ -10,6 +10,8 @@ from cutlass_templates.inductor.autotune.subgraph import Subgraph
 from cutlass_templates.inductor.fallback import falling_back
 from cutlass_templates.inductor.passes import extraction
 from cutlass_templates.inductor.passes.rewrite import Rewrite
+from cutlass_templates.inductor.task import Task
+from cutlass_templates.tune import loop
 
 #: For each call of a rewrite, the sizes that get kernels for other values too.
 _Symbolic = list[frozenset[str]]
@@ -19,14 +21,38 @@ _LAUNCH_US = 1.0
 _SHORT_US = 20.0
 
 
-def subgraph_of(rewrite: Rewrite) -> Subgraph | None:
+def _all_smaller(rewrite: Rewrite) -> list[Rewrite]:
+    return [x for each in rewrite.smaller for x in (each, *_all_smaller(each))]
+
+
+def tunes_rivals() -> bool:
+    return settings.effort() in ("default", "max")
+
+
+def rivals(rewrite: Rewrite) -> list[Rewrite]:
+    """The smaller rewrites that it must beat, and theirs.
+
+    A frozen cache is asked if it has them, at any effort, as it may lack the loser's other sizes.
+    """
+    found = [] if rewrite.calls[0].task.is_forced else _all_smaller(rewrite)
+    if not settings.frozen():
+        return found if tunes_rivals() else []
+    templates = (x.task.template(x.device) for each in found for x in each.calls)
+    return found if all(map(loop.stored, templates)) else []
+
+
+def _subgraph_of(rewrite: Rewrite) -> Subgraph | None:
     """None for a rewrite that is taken with no timing."""
     return None if rewrite.calls[0].task.is_forced else extraction.extract(rewrite)
 
 
-def race_of(rewrite: Rewrite, subgraph: Subgraph | None) -> Race:
+def _race_in(rewrite: Rewrite, subgraph: Subgraph | None) -> Race:
     own = Race(tuple(x.task for x in rewrite.calls), rewrite.calls[0].device, subgraph)
     return precedents.standing_for(own, [x.symbolic for x in rewrite.calls])
+
+
+def race_of(rewrite: Rewrite) -> Race:
+    return _race_in(rewrite, _subgraph_of(rewrite))
 
 
 @dataclass(frozen=True)
@@ -47,13 +73,15 @@ class Won:
         return own.ours_us <= min(_SHORT_US, other.ours_us + _LAUNCH_US)
 
 
-def _select(rewrite: Rewrite, subgraph: Subgraph | None, symbolic: _Symbolic) -> Won | str:
+def _select(
+    rewrite: Rewrite, subgraph: Subgraph | None, symbolic: _Symbolic, effort: str | None
+) -> Won | str:
     first, reasons = rewrite.calls[0], list[str]()
     with falling_back(first.task, reasons):
-        race = race_of(rewrite, subgraph)
+        race = _race_in(rewrite, subgraph)
         task, device = race.tasks[0], race.device
         found = selection.decide(
-            task, symbolic[0], device, race.subgraph, race.against, first.bounds
+            task, symbolic[0], device, race.subgraph, race.against, first.bounds, effort
         )
         precedents.remember(race)
         if found.routes:
@@ -80,25 +108,32 @@ class Comparisons:
     """Those of one graph. A loss or a failure is met once, not once a layer."""
 
     def __init__(self) -> None:
+        #: The tasks that will probably run. Where one is a rival, it is tuned in full all the same.
+        self.likely: set[Task] = set()
         self._known: dict[object, Won | str] = {}
 
-    def _selections(self, rewrite: Rewrite, for_any_m: bool = False) -> Won | str:
-        subgraph = subgraph_of(rewrite)
+    def _selections(
+        self, rewrite: Rewrite, *, is_rival: bool = False, for_any_m: bool = False
+    ) -> Won | str:
+        """A rival gets a narrower search. If it wins, it is proposed later in its own right."""
+        subgraph = _subgraph_of(rewrite)
+        is_narrow = is_rival and rewrite.calls[0].task not in self.likely
+        effort = selection.narrower_effort() if is_narrow else None
         symbolic = [x.symbolic if for_any_m else x.symbolic - {"m"} for x in rewrite.calls]
         calls = ((x.task, x.symbolic, x.bounds, x.device) for x in rewrite.calls)
-        if (key := (subgraph, *symbolic, *calls)) not in self._known:
-            self._known[key] = _select(rewrite, subgraph, symbolic)
+        if (key := (subgraph, effort or settings.effort(), *symbolic, *calls)) not in self._known:
+            self._known[key] = _select(rewrite, subgraph, symbolic, effort)
         return self._known[key]
 
     def _smaller_saving_us(self, rewrite: Rewrite) -> float:
         return sum(
-            max(_saving_us(self._selections(x)), self._smaller_saving_us(x))
+            max(_saving_us(self._selections(x, is_rival=True)), self._smaller_saving_us(x))
             for x in rewrite.smaller
         )
 
-    def _loss_to_smaller(self, rewrite: Rewrite) -> str | None:
+    def _loss_to_smaller(self, rewrite: Rewrite, is_rival: bool = False) -> str | None:
         """By the timings at the size in hand, so that no other M is tuned for the loser."""
-        own = self._selections(rewrite)
+        own = self._selections(rewrite, is_rival=is_rival)
         if isinstance(own, str) and "m" not in rewrite.calls[0].symbolic:
             return own
         own_us, smaller_us = _saving_us(own), self._smaller_saving_us(rewrite)
@@ -107,8 +142,8 @@ class Comparisons:
         if isinstance(own, str):
             return own
         only, *others = rewrite.smaller
-        is_ahead = not others and own.is_within_a_launch_of(self._selections(only))
-        if is_ahead and not (only.smaller and self._loss_to_smaller(only)):
+        is_ahead = not others and own.is_within_a_launch_of(self._selections(only, is_rival=True))
+        if is_ahead and not (only.smaller and self._loss_to_smaller(only, is_rival=True)):
             return None
         return (
             f"a smaller fusion saves {smaller_us:.1f} us, "
@@ -117,6 +152,5 @@ class Comparisons:
 
     def decide(self, rewrite: Rewrite) -> Won | str:
         """The kernels of each call, or else the reason why the rewrite is not taken."""
-        has_rivals = rewrite.smaller and not rewrite.calls[0].task.is_forced
-        reason = self._loss_to_smaller(rewrite) if has_rivals else None
+        reason = self._loss_to_smaller(rewrite) if rivals(rewrite) else None
         return reason or self._selections(rewrite, for_any_m=True)

@@ -24,7 +24,9 @@ from cutlass_templates.inductor.passes import (
     gemv,
     gradient_rows,
     grouped_query,
+    minor,
     mm_plus_mm,
+    outer_products,
     padding,
     prefetch,
     quantized,
@@ -69,13 +71,15 @@ class _Compiling:
     def __init__(self) -> None:
         #: Hears of each GEMM that is settled.
         self.advance: Callable[[], None] = lambda: None
-        self._comparisons = Comparisons()
+        self.comparisons = Comparisons()
 
     def require(self, gemm: Node) -> None:
         require_usable(nodes.value(gemm).device)
 
     def take(self, rewrite: Rewrite, notes: list[str]) -> Mapping[Call, str] | None:
-        if isinstance(won := self._comparisons.decide(rewrite), str):
+        with minor.effort_for(rewrite.gemms):
+            won = self.comparisons.decide(rewrite)
+        if isinstance(won, str):
             notes.append(won)
             return None
         chosen = dict(zip(rewrite.calls, won.selections, strict=True))
@@ -93,7 +97,7 @@ class _Compiling:
 
 
 def _served(graph: Graph, policy: _Compiling) -> set[Node]:
-    calls = (x.calls[0] for _, x in rewrite_driver.preview(graph, policy) if x)
+    calls = (x.calls[0] for x in rewrite_driver.preview(graph, policy))
     return {gemm for call in calls if epilogue.has_kernels(call) for gemm in call.gemms}
 
 
@@ -127,12 +131,13 @@ def fuse(graph: Graph) -> None:
     with progress("tuning a graph's GEMMs", len([*convolutions.products_in(graph)])) as advance:
         policy.advance = advance
         with falling_back("the graph", []):
-            prefetch.start(graph, policy)
+            policy.comparisons.likely = prefetch.start(graph, policy.require)
         rewrite_driver.run(graph, policy)
     unsupported.record(graph)
     direct_calls.embed(graph)
     padding.restore(nodes.gemms_in(graph))
     gemv.decompose(graph)
+    outer_products.decompose(graph)
     early_b.allow(graph)
     cache_append.fuse(graph)
     accumulation.fuse(graph)

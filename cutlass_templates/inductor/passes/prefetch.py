@@ -1,23 +1,29 @@
-"""Starts all of a graph's likely builds at once, so that they run while the first are timed."""
+"""Starts all of a graph's likely builds at once, so that they run while the first are timed.
+
+A call's types depend on the rewrites before it, as where a residual stays in fp32. So the passes
+run ahead on a copy of the graph, as if each rewrite won.
+"""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Graph, Node
 
+from cutlass_templates import settings
 from cutlass_templates.errors import CutlassTemplatesError
 from cutlass_templates.inductor.autotune import head_start, selection
 from cutlass_templates.inductor.autotune.precedents import Race
 from cutlass_templates.inductor.graph import nodes, products
-from cutlass_templates.inductor.passes import (
-    rewrite_driver,
-)
-from cutlass_templates.inductor.passes.comparisons import race_of, subgraph_of
-from cutlass_templates.inductor.passes.rewrite import Rewrite
+from cutlass_templates.inductor.lowering import dispatch
+from cutlass_templates.inductor.passes import comparisons, minor, rewrite_driver
+from cutlass_templates.inductor.passes.rewrite import Call, Rewrite
 from cutlass_templates.inductor.task import Task
 from cutlass_templates.tune import loop
+
+#: Layers with the same calls have the same comparisons, but for the first one's neighbours.
+_LAYERS = 2
 
 
 def _plain_task(gemm: Node) -> Task | None:
@@ -30,32 +36,99 @@ def _plain_task(gemm: Node) -> Task | None:
     return Task(replace(products.plain_problem(gemm), epilogue="acc + x0[n]" if has_bias else None))
 
 
-def _races(rewrite: Rewrite) -> Iterator[tuple[Rewrite, Race]]:
-    """Its own, and then those of the smaller rewrites that it must beat."""
-    for each in (tried := [rewrite]):
-        tried += () if each.calls[0].task.is_forced else each.smaller
-        with contextlib.suppress(CutlassTemplatesError):
-            yield each, race_of(each, subgraph_of(each))
+@dataclass(frozen=True)
+class _Foreseen:
+    """What a rewrite is likely to need."""
+
+    tasks: tuple[Task, ...]
+    race: Race
+    rivals: list[Race]
+    #: For each call, the bounds of its M if that is symbolic.
+    bounds: list[selection.Bounds | None]
+    gemm_names: list[str]
 
 
-def start(graph: Graph, policy: rewrite_driver.Policy) -> None:
-    tasks: dict[tuple[Task, torch.device], None] = {}
-    with_buckets: dict[tuple[Task, selection.Bounds, torch.device], None] = {}
-    races: dict[Race, None] = {}
-    for gemm, rewrite in rewrite_driver.preview(graph, policy, layers=2):  # the first may differ
-        if not rewrite and (plain := _plain_task(gemm)):
-            tasks.setdefault((plain, nodes.value(gemm).device))
-        for each, race in _races(rewrite) if rewrite else ():
-            races.setdefault(race)
-            for task, call in zip(race.tasks, each.calls, strict=True):
-                tasks.setdefault((task, call.device))
-                if each is rewrite and "m" in call.symbolic:
-                    with_buckets.setdefault((task, call.bounds, call.device))
-    for task, device in tasks:
-        with contextlib.suppress(CutlassTemplatesError):
-            loop.prebuild(task.template(device))
-    for task, bounds, device in with_buckets:
-        with contextlib.suppress(CutlassTemplatesError):
+def _ahead() -> contextlib.AbstractContextManager[None]:
+    """Passes over our own errors, which the real run will meet and report."""
+    return contextlib.suppress(CutlassTemplatesError)
+
+
+def _prebuild(race: Race, first_effort: str | None = None) -> None:
+    for i, task in enumerate(race.tasks):
+        with _ahead():
+            loop.prebuild(task.template(race.device), None if i else first_effort)
+
+
+class _Foreseeing:
+    def __init__(self, require: Callable[[Node], None]) -> None:
+        self._require = require
+        self.foreseen: list[_Foreseen] = []
+        #: The tasks of each rewrite that is taken, and of each GEMM that is left.
+        self.taken: list[tuple[Task, ...]] = []
+
+    def require(self, gemm: Node) -> None:
+        self._require(gemm)
+
+    def _note(self, found: _Foreseen) -> None:
+        if found.tasks not in self.taken:
+            with minor.lower_effort():  # what it needs in any case
+                _prebuild(found.race)
+        self.foreseen.append(found)
+
+    def take(self, rewrite: Rewrite, notes: list[str]) -> Mapping[Call, str] | None:
+        tasks = tuple(call.task for call in rewrite.calls)
+        if self.taken.count(tasks) < _LAYERS:
+            try:
+                race, *rivals = map(comparisons.race_of, (rewrite, *comparisons.rivals(rewrite)))
+            except CutlassTemplatesError:
+                return None
+            bounds = [x.bounds if "m" in x.symbolic else None for x in rewrite.calls]
+            self._note(_Foreseen(tasks, race, rivals, bounds, [x.name for x in rewrite.gemms]))
+        self.taken.append(tasks)
+        return {call: dispatch.make_spec(call.task, ()) for call in rewrite.calls}
+
+    def leave(self, gemm: Node, notes: list[str]) -> None:
+        with _ahead():
+            self.require(gemm)
+            if plain := _plain_task(gemm):
+                race = Race((plain,), nodes.value(gemm).device)
+                if race.tasks not in self.taken:
+                    self._note(_Foreseen(race.tasks, race, [], [None], [gemm.name]))
+                self.taken.append(race.tasks)
+
+
+def start(graph: Graph, require: Callable[[Node], None]) -> set[Task]:
+    """Marks the minor GEMMs, and gives the tasks that will run if no rewrite loses.
+
+    `require` is the policy's.
+    """
+    if settings.frozen():
+        return set()
+    rewrite_driver.run(nodes.copy_of(graph), ahead := _Foreseeing(require))
+    minors, by_name = minor.among(ahead.taken), {node.name: node for node in graph.nodes}
+    races: dict[Race, str] = {}
+    with_buckets: dict[tuple[Task, selection.Bounds, torch.device, str], None] = {}
+    for each in ahead.foreseen:
+        gemms = [by_name[name] for name in each.gemm_names if name in by_name]
+        is_minor = each.tasks in minors and len(gemms) == len(each.gemm_names)
+        for gemm in gemms if is_minor else ():
+            minor.mark(gemm)
+        with minor.lower_effort() if is_minor else contextlib.nullcontext():
+            effort = settings.effort()
+            rivals = each.rivals if comparisons.tunes_rivals() else []
+        if races.get(each.race) != effort:
+            with settings.usual_effort(effort):
+                _prebuild(each.race)
+        races[each.race] = effort
+        for rival in (x for x in rivals if x not in races):
+            _prebuild(rival, narrower := selection.narrower_effort())
+            races[rival] = narrower or effort
+        for task, bounds in zip(each.race.tasks, each.bounds, strict=True):
+            if bounds:
+                with_buckets.setdefault((task, bounds, each.race.device, effort))
+    for task, bounds, device, effort in with_buckets:
+        with _ahead(), settings.usual_effort(effort):
             selection.prebuild_buckets(task, bounds, device)
-    with contextlib.suppress(CutlassTemplatesError):
+    with _ahead():
         head_start.give(races)
+    return {task for tasks in ahead.taken for task in tasks}

@@ -1,11 +1,9 @@
 """The one driver: it asks the passes for rewrites, checks each, and applies those that are taken.
 
-Compiling and recording differ only in their `Policy`.
+Compiling, recording and looking ahead differ only in their `Policy`.
 """
 
 import contextlib
-import math
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Protocol
 
@@ -83,19 +81,11 @@ def _proposals(
     return iter(found)
 
 
-def preview(
-    graph: Graph, policy: Policy, layers: float = math.inf
-) -> Iterator[tuple[Node, Rewrite | None]]:
-    """Each GEMM that `run` is likely to start from, with the first rewrite that it would try.
-
-    It looks at only so many `layers`: GEMMs of one size that come from one line of the model.
-    """
+def preview(graph: Graph, policy: Policy) -> Iterator[Rewrite]:
+    """For each GEMM that `run` is likely to start from, the first rewrite that it would try."""
     covered: set[Node] = set()
-    seen: Counter[object] = Counter()
     for gemm in convolutions.products_in(graph):
-        place = gemm.meta.get("stack_trace") or gemm
-        seen[key := (place, nodes.title(gemm))] += 1
-        if gemm in covered or seen[key] > layers:
+        if gemm in covered:
             continue
         with contextlib.suppress(CutlassTemplatesError):  # `run` will meet it, and report it
             policy.require(gemm)
@@ -103,7 +93,7 @@ def preview(
             rewrite = next((x for x in proposals if isinstance(x, Rewrite)), None)
             if rewrite:  # a GEMM that feeds this epilogue will find its own gone
                 covered.update(rewrite.gemms, matcher.feeding(rewrite.subgraph))
-            yield gemm, rewrite
+                yield rewrite
 
 
 def _try(rewrite: Rewrite, policy: Policy, notes: list[str]) -> bool:
