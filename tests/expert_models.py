@@ -147,13 +147,18 @@ def errors(name, function, inputs, is_training):
 def assert_right(name, compiled, inputs, is_training):
     """bf16 rounds five times on the way to a gradient.
 
-    On a GPU, Inductor adds up the gradient of a bias with atomics in bf16, with us or without.
+    On a GPU, Inductor adds up the gradient of a bias with atomics in bf16, with us or without. That
+    error varies by over 1.5x from run to run, so each side's is a mean.
     """
+
+    def of_biases(function):
+        return torch.tensor([errors(name, function, inputs, True)[-2:] for _ in range(8)]).mean(0)
+
     ours = errors(name, compiled, inputs, is_training)
     limits = [0.012] * len(ours)
     if is_training and inputs[0].is_cuda and inputs[-1].dim() == 2:
-        theirs = errors(name, torch.compile(MODELS[name][0], dynamic=False), inputs, True)
-        limits[-2:] = (1.5 * each for each in theirs[-2:])
+        ours[-2:] = of_biases(compiled).tolist()
+        limits[-2:] = (1.5 * of_biases(torch.compile(MODELS[name][0], dynamic=False))).tolist()
     assert all(x <= limit for x, limit in zip(ours, limits, strict=True)), (ours, limits)
 
 

@@ -17,7 +17,12 @@ from benchmarks.zoo import QWEN3  # noqa: E402  (it needs transformers)
 #: Our distance from eager, over that of plain torch.compile.
 MAX_ERROR_RATIO = 1.25
 #: Those that may leave a GEMM to the baseline with no timing.
-NO_KERNEL = ("we have no kernel for it", "Inductor computes it as a sum", "too small to repay")
+NO_KERNEL = (
+    "we have no kernel for it",
+    "Inductor computes it as a sum",
+    "too small to repay",
+    "an outer product",
+)
 
 
 @pytest.fixture(autouse=True)
