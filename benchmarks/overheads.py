@@ -1,9 +1,10 @@
 """Measures what we cost apart from the kernels themselves.
 
-    python benchmarks/overheads.py [nvcc] [quantized] [tuning] [memory] [host] [--json FILE]
+    python benchmarks/overheads.py [PART ...] [--json FILE]
 
 nvcc       CPU-seconds to build one kernel. It needs no GPU.
 quantized  the same, for a quantised weight.
+batches    nvcc's time for kernels that are built in batches, over that for each alone. No GPU.
 tuning     seconds to tune one GEMM, with an empty cache.
 memory     GPU memory that compiling a large GEMM takes, over that of its operands and result.
 host       microseconds of host time for a warm call, beside eager and the baseline.
@@ -25,6 +26,7 @@ import torch.nn.functional as F
 
 import cutlass_templates as ct
 from cutlass_templates.bench.profile import kernel_counts, ours_among
+from cutlass_templates.build import batch
 from cutlass_templates.build.nvcc import compile_cubin
 from cutlass_templates.build.toolchain import find_toolchain
 from cutlass_templates.codegen.families.registry import candidate_families
@@ -46,10 +48,11 @@ LARGE_SIZES = [(8192, 32000, 1024), (16, 128256, 4096)]
 HOST_CALLS, HOST_ROUNDS = 200, 25
 
 
-def nvcc(problems: Sequence[ct.GemmProblem] = PROBLEMS) -> dict[str, float]:
-    def used_s() -> float:
-        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+def used_s() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
+
+def nvcc(problems: Sequence[ct.GemmProblem] = PROBLEMS) -> dict[str, float]:
     toolchain, seconds = find_toolchain(), []
     for problem in problems:
         template = candidate_families(problem, named_device("h100"))
@@ -62,6 +65,24 @@ def nvcc(problems: Sequence[ct.GemmProblem] = PROBLEMS) -> dict[str, float]:
 
 def quantized() -> dict[str, float]:
     return nvcc(QUANTIZED_PROBLEMS)
+
+
+def batches() -> dict[str, float]:
+    toolchain, alone_s, together_s = find_toolchain(), 0.0, 0.0
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, CUTLASS_TEMPLATES_CACHE_DIR=cache),
+    ):
+        for problem in PROBLEMS:
+            template = candidate_families(problem, named_device("h100"))
+            jobs = [template.generate(x).request._job for x in template.configs()[: batch.MAX_JOBS]]
+            start = used_s()
+            built = dict(batch.build([x for x in jobs if batch.kind(x) == batch.kind(jobs[0])]))
+            middle = used_s()
+            for job in built:
+                compile_cubin(job, toolchain)
+            together_s, alone_s = together_s + middle - start, alone_s + used_s() - middle
+    return {"alone_cpu_s": alone_s, "together_cpu_s": together_s, "ratio": together_s / alone_s}
 
 
 def tuning() -> dict[str, float]:
@@ -122,7 +143,8 @@ def host() -> dict[str, float]:
     return {k: statistics.median(v) for k, v in samples.items()} | {"our launches": launches}
 
 
-PARTS = {"nvcc": nvcc, "quantized": quantized, "tuning": tuning, "memory": memory, "host": host}
+WITHOUT_GPU = {"nvcc": nvcc, "quantized": quantized, "batches": batches}
+PARTS = WITHOUT_GPU | {"tuning": tuning, "memory": memory, "host": host}
 
 
 def main() -> None:
@@ -134,8 +156,10 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.parts) - PARTS.keys():
         parser.error(f"there is no part {', '.join(sorted(unknown))}")
-    if set(args.parts or PARTS) - {"nvcc", "quantized"} and not torch.cuda.is_available():
-        parser.error("there is no GPU, and only the parts nvcc and quantized run without one")
+    if set(args.parts or PARTS) - WITHOUT_GPU.keys() and not torch.cuda.is_available():
+        parser.error(
+            f"there is no GPU, and only these parts run without one: {', '.join(WITHOUT_GPU)}"
+        )
 
     results = {}
     for name in args.parts or PARTS:
