@@ -72,11 +72,6 @@ def get_binary(
         return save_binary(job, toolchain, *(builder(job) if builder else job.build(toolchain)))
 
 
-def save_binary(job: CompileJob, toolchain: Compiler, cubin: bytes, report: str) -> Binary:
-    """The caller holds the lock of the job's key."""
-    return replace(_save(job, toolchain, _folder(job, toolchain), cubin, report), is_new=True)
-
-
 def _folder(job: CompileJob, toolchain: Compiler) -> Path:
     return settings.cache_dir() / "binaries" / job.key / toolchain.fingerprint
 
@@ -100,7 +95,9 @@ def _load(job: CompileJob, folder: Path) -> Binary | None:
     return Binary(cubin, path, str(record.get("report", "")))
 
 
-def _save(job: CompileJob, toolchain: Compiler, folder: Path, cubin: bytes, report: str) -> Binary:
+def save_binary(job: CompileJob, toolchain: Compiler, cubin: bytes, report: str) -> Binary:
+    """The caller holds the lock of the job's key."""
+    folder = _folder(job, toolchain)
     record = {
         "name": job.name,
         "arch": job.arch,
@@ -116,7 +113,7 @@ def _save(job: CompileJob, toolchain: Compiler, folder: Path, cubin: bytes, repo
     try:
         if not files.is_newer(folder / "entry.json"):
             files.write_folder(folder, contents)
-            return Binary(cubin, folder / job.binary_file, report)
+            return Binary(cubin, folder / job.binary_file, report, is_new=True)
     except OSError as error:
         files.warn_unwritable(error)
-    return _unsaved.setdefault(folder, Binary(cubin, None, report))
+    return replace(_unsaved.setdefault(folder, Binary(cubin, None, report)), is_new=True)

@@ -5,6 +5,7 @@ run ahead on a copy of the graph, as if each rewrite won.
 """
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -63,8 +64,8 @@ class _Foreseeing:
     def __init__(self, require: Callable[[Node], None]) -> None:
         self._require = require
         self.foreseen: list[_Foreseen] = []
-        #: The tasks of each rewrite that is taken, and of each GEMM that is left.
-        self.taken: list[tuple[Task, ...]] = []
+        #: Counts the tasks of each rewrite that is taken, and of each GEMM that is left.
+        self.taken: Counter[tuple[Task, ...]] = Counter()
 
     def require(self, gemm: Node) -> None:
         self._require(gemm)
@@ -77,14 +78,14 @@ class _Foreseeing:
 
     def take(self, rewrite: Rewrite, notes: list[str]) -> Mapping[Call, str] | None:
         tasks = tuple(call.task for call in rewrite.calls)
-        if self.taken.count(tasks) < _LAYERS:
+        if self.taken[tasks] < _LAYERS:
             try:
                 race, *rivals = map(comparisons.race_of, (rewrite, *comparisons.rivals(rewrite)))
             except CutlassTemplatesError:
                 return None
             bounds = [x.bounds if "m" in x.symbolic else None for x in rewrite.calls]
             self._note(_Foreseen(tasks, race, rivals, bounds, [x.name for x in rewrite.gemms]))
-        self.taken.append(tasks)
+        self.taken[tasks] += 1
         return {call: dispatch.make_spec(call.task, ()) for call in rewrite.calls}
 
     def leave(self, gemm: Node, notes: list[str]) -> None:
@@ -94,7 +95,28 @@ class _Foreseeing:
                 race = Race((plain,), nodes.value(gemm).device)
                 if race.tasks not in self.taken:
                     self._note(_Foreseen(race.tasks, race, [], [None], [gemm.name]))
-                self.taken.append(race.tasks)
+                self.taken[race.tasks] += 1
+
+
+def _mark_minor(graph: Graph, ahead: _Foreseeing) -> set[tuple[Task, ...]]:
+    """Gives the tasks of the marked rewrites. A GEMM that only the copy has cannot be marked."""
+    minors = minor.among([*ahead.taken.elements()])
+    by_name = {node.name: node for node in graph.nodes}
+    found = [x for x in ahead.foreseen if x.tasks in minors and by_name.keys() >= {*x.gemm_names}]
+    for name in (name for each in found for name in each.gemm_names):
+        minor.mark(by_name[name])
+    return {each.tasks for each in found}
+
+
+def _prebuild_with_rivals(found: _Foreseen, started: dict[Race, str]) -> None:
+    """Adds to `started`, which has the effort of each race."""
+    if started.get(found.race) != (effort := settings.effort()):
+        _prebuild(found.race)
+        started[found.race] = effort
+    for rival in found.rivals if comparisons.tunes_rivals() else ():
+        if rival not in started:
+            _prebuild(rival, narrower := selection.narrower_effort())
+            started[rival] = narrower or effort
 
 
 def start(graph: Graph, require: Callable[[Node], None]) -> set[Task]:
@@ -105,24 +127,13 @@ def start(graph: Graph, require: Callable[[Node], None]) -> set[Task]:
     if settings.frozen():
         return set()
     rewrite_driver.run(nodes.copy_of(graph), ahead := _Foreseeing(require))
-    minors, by_name = minor.among(ahead.taken), {node.name: node for node in graph.nodes}
+    minors = _mark_minor(graph, ahead)
     races: dict[Race, str] = {}
     with_buckets: dict[tuple[Task, selection.Bounds, torch.device, str], None] = {}
     for each in ahead.foreseen:
-        gemms = [by_name[name] for name in each.gemm_names if name in by_name]
-        is_minor = each.tasks in minors and len(gemms) == len(each.gemm_names)
-        for gemm in gemms if is_minor else ():
-            minor.mark(gemm)
-        with minor.lower_effort() if is_minor else contextlib.nullcontext():
+        with minor.lower_effort() if each.tasks in minors else contextlib.nullcontext():
             effort = settings.effort()
-            rivals = each.rivals if comparisons.tunes_rivals() else []
-        if races.get(each.race) != effort:
-            with settings.usual_effort(effort):
-                _prebuild(each.race)
-        races[each.race] = effort
-        for rival in (x for x in rivals if x not in races):
-            _prebuild(rival, narrower := selection.narrower_effort())
-            races[rival] = narrower or effort
+            _prebuild_with_rivals(each, races)
         for task, bounds in zip(each.race.tasks, each.bounds, strict=True):
             if bounds:
                 with_buckets.setdefault((task, bounds, each.race.device, effort))
