@@ -285,17 +285,17 @@ def distance(found, expected):
 def _faults(program, true, eager, baseline, found):
     """We must be as near to eager as the baseline is, or as eager itself is to fp64.
 
-    Where the baseline is far from both, we may share its fault, but add none. A loss near 0
-    is the logarithm of a sum near 1, so it moves by fp32's epsilon with the order of that sum.
+    Where the baseline is far from both, we may share its fault, but add none. A single loss near
+    0 is the logarithm of a sum near 1, so it moves by fp32's epsilon with the order of that sum.
     """
     has_loss = "log_softmax" in program.source or "cross_entropy" in program.source
-    least = 2 * torch.finfo(program.dtype).eps
+    least, sum_rounding = (2 * torch.finfo(x).eps for x in (program.dtype, torch.float32))
     for i, (t, e, b, f) in enumerate(zip(true, eager, baseline, found, strict=True)):
         if (f.shape, f.dtype) != (e.shape, e.dtype):
             yield f"result {i} is {f.dtype} {f.shape}, not {e.dtype} {e.shape}"
         elif not (e.isfinite().all() and b.isfinite().all()):
             continue
-        if i == 0 and has_loss and (f - e).abs().max() <= 2 * torch.finfo(torch.float32).eps:
+        if i == 0 and has_loss and e.numel() == 1 and (f - e).abs() <= sum_rounding:
             continue
         noise = max(2 * distance(e, t), least if e.itemsize == 2 else min(least, 1e-5))
         if not min(distance(f, e), distance(f, b)) <= noise and not distance(f, t) <= noise:

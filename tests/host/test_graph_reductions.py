@@ -207,6 +207,7 @@ def test_of_two_rewrites_that_win_the_larger_saving_is_taken(gpu, extended_us, i
     rewritten(lambda x, w: F.linear(x, w).relu().sum(-1), X, W)
     assert epilogues(gpu) == ["sum(max(bf16(acc), 0.0), n)" if is_extended else "max(acc, 0.0)"]
     assert len(set(gpu.subgraphs)) == 2
+    assert len(gpu.subgraphs) == (2 if is_extended else 3)  # a rival that wins is tuned in full
     assert ("a smaller fusion saves 5.0 us" in str(ct.report())) != is_extended
 
 

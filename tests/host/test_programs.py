@@ -23,8 +23,11 @@ def test_a_drawn_program(gpu, seed, record_property):
     record_property("of their calls on our kernels", calls)
 
 
-@pytest.mark.parametrize(("step", "faulty"), [(2**-23, ["1"]), (2**-21, ["0", "1"])])
-def test_only_a_loss_may_be_out_by_a_rounding_of_its_sum(step, faulty):
-    program, right = programs.draw(12), [torch.tensor([-5e-6])] * 2
+@pytest.mark.parametrize(
+    ("count", "step", "faulty"),
+    [(1, 2**-23, ["1"]), (1, 2**-21, ["0", "1"]), (2, 2**-23, ["0", "1"])],
+)
+def test_only_a_single_loss_may_be_out_by_a_rounding_of_its_sum(count, step, faulty):
+    program, right = programs.draw(12), [torch.full([count], -5e-6)] * 2
     faults = programs._faults(program, right, right, right, [x + step for x in right])
     assert [each.split()[1] for each in faults] == faulty
