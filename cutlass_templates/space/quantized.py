@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from dataclasses import dataclass
+from functools import cache
 
 from cutlass_templates.errors import CantImplementError, require
 from cutlass_templates.space import sm90
@@ -36,29 +37,6 @@ _LAUNCH_REGISTERS = 32
 _TALL_TILE = 96
 #: Sliced-K is searched up to this many rows. Beyond, a narrow tile reads too much of A.
 _MAX_SLICED_TILE = 32
-
-_SEARCH_SPACE = [
-    QuantizedConfig(
-        tile_m=m,
-        tile_n=n,
-        tile_k=k,
-        warpgroups=groups,
-        split_k=splits,
-        ctas_per_sm=ctas,
-        sliced_k=slices,
-    )
-    for slices, m, n, k, groups, splits, ctas in itertools.product(
-        (1, 2, 3, 4),
-        (8, 16, 32, 48, 64, 96, 128, 192, 256),
-        (64, 128, 192, 256),
-        (128, 256),
-        (1, 2, 3, 4),
-        (1, 2, 3, 4, 6, 8),
-        (1, 2, 3, 4),
-    )
-    if k == TILE_DEPTH or m < _TALL_TILE
-    if slices == 1 or (m <= _MAX_SLICED_TILE and groups % slices == 0)
-]
 
 
 @dataclass(frozen=True)
@@ -210,9 +188,35 @@ def derive(problem: GemmProblem, config: QuantizedConfig, device: Device) -> Ker
     )
 
 
+@cache
+def _search_space() -> list[QuantizedConfig]:
+    return [
+        QuantizedConfig(
+            tile_m=m,
+            tile_n=n,
+            tile_k=k,
+            warpgroups=groups,
+            split_k=splits,
+            ctas_per_sm=ctas,
+            sliced_k=slices,
+        )
+        for slices, m, n, k, groups, splits, ctas in itertools.product(
+            (1, 2, 3, 4),
+            (8, 16, 32, 48, 64, 96, 128, 192, 256),
+            (64, 128, 192, 256),
+            (128, 256),
+            (1, 2, 3, 4),
+            (1, 2, 3, 4, 6, 8),
+            (1, 2, 3, 4),
+        )
+        if k == TILE_DEPTH or m < _TALL_TILE
+        if slices == 1 or (m <= _MAX_SLICED_TILE and groups % slices == 0)
+    ]
+
+
 def kernels(problem: GemmProblem, device: Device) -> list[Kernel]:
     found = []
-    for config in _SEARCH_SPACE:
+    for config in _search_space():
         with contextlib.suppress(CantImplementError):
             found.append(derive(problem, config, device))
     return found

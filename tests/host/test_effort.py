@@ -161,6 +161,8 @@ def test_a_minor_gemm_whose_fusion_loses_keeps_its_shorter_search(gpu, events):
     torch.testing.assert_close(torch.compile(layers, backend="cutlass")(*inputs), layers(*inputs))
     found = {(x.graph.is_identity, effort) for x, effort in tuned(events) if x.k == 24}
     assert found == {(False, "none"), (True, "none")}
+    first = [kind for kind, *_ in events].index("tuned")
+    assert {(str(x), e) for _, x, e in events} == {(str(x), e) for _, x, e in events[:first]}
 
 
 def test_a_long_gemm_is_not_minor_though_it_runs_once():

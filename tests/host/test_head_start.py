@@ -37,17 +37,37 @@ def test_each_fusion_gets_one(gpu, race):
     ("backends", "has_workers", "lowerings", "kernels"),
     [("ATEN,TRITON", True, 1, 0), ("ATEN", True, 1, 1), ("ATEN", False, 0, 0)],
 )
-def test_it_goes_as_far_as_the_workers_can_use_and_loads_no_code(
+def test_it_goes_as_far_as_the_workers_can_use_and_waits_for_none(
     race, monkeypatch, backends, has_workers, lowerings, kernels
 ):
     lowered, run = [], GraphLowering.run
     monkeypatch.setattr(GraphLowering, "run", lambda *args: lowered.append(1) or run(*args))
-    monkeypatch.delattr(GraphLowering, "_compile_to_module_lines")
+    waits, wait = [], compat.AsyncCompile.wait
+    monkeypatch.setattr(compat.AsyncCompile, "wait", lambda *args: waits.append(1) or wait(*args))
+    monkeypatch.setattr(contenders, "_compiled_ahead", ahead := {})
     monkeypatch.setattr(compat.AsyncCompile, "use_process_pool", lambda *_: has_workers)
     metrics.reset()
     with config.patch(max_autotune_gemm=True, max_autotune_gemm_backends=backends):
         _start(race)
     assert (len(lowered), min(1, metrics.generated_kernel_count)) == (lowerings, kernels)
+    assert not waits
+    for each in ahead.values():  # later tests share its build, which must not outlive its folder
+        each(*contenders.subgraph_inputs(race.subgraph, CPU))
+    assert len(waits) == kernels
+
+
+@pytest.mark.parametrize(("later", "compilations"), [({}, 1), ({"max_autotune_gemm": True}, 2)])
+def test_the_comparison_runs_the_baseline_that_it_compiled(race, monkeypatch, later, compilations):
+    lowered, run = [], GraphLowering.run
+    monkeypatch.setattr(GraphLowering, "run", lambda *args: lowered.append(1) or run(*args))
+    inputs = contenders.subgraph_inputs(race.subgraph, CPU)
+    with config.patch(max_autotune_gemm_backends="ATEN"):
+        contenders.start_kernels(race.subgraph, CPU, has_search=False)
+        with config.patch(later):
+            compiled = contenders._compiled_before(race.subgraph, inputs, CPU)
+    for _ in range(2):
+        torch.testing.assert_close(compiled(*inputs)[0], (inputs[0] @ inputs[1]).relu())
+    assert len(lowered) == compilations
 
 
 def test_its_tensors_are_freed_with_no_collection(race, monkeypatch):

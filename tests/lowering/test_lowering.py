@@ -72,9 +72,10 @@ def test_a_routers_softmax_and_its_picks_are_one_kernel(compiled):
     assert "exp(" in only
 
 
-def test_the_head_start_hands_the_workers_the_very_kernels_that_the_comparisons_need(compiled):
+def test_the_head_start_hands_the_workers_every_kernel_and_only_our_sides_comes_again(compiled):
     sources = compiled("workers")
-    assert len(set(sources["ahead"]) & set(sources["later"])) == len(sources["ahead"]) == 3
+    assert len(set(sources["ahead"])) == 3
+    assert [x for x in sources["later"] if x in sources["ahead"]] == sources["ahead"][-1:]
 
 
 def test_a_decode_step_reads_its_experts_weights_in_place(compiled):

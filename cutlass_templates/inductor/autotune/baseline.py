@@ -41,6 +41,14 @@ _NESTED_OPTIONS = {
     "triton.cudagraphs": False,
     "triton.store_cubin": False,
 }
+#: Where Inductor's wrapper waits for its kernels as it is imported, and what makes that lazy.
+_WAIT = "async_compile.wait(globals())"
+_WAIT_LATER = "wait = __import__('functools').cache(lambda own=async_compile: own.wait(globals()))"
+_WAITING_CALL = """
+def call(args, call=call):
+    wait()
+    return call(args)
+"""
 UNTUNED = {"max_autotune": False, "max_autotune_gemm": False, "coordinate_descent_tuning": False}
 
 
@@ -126,6 +134,24 @@ def generate_only(compile_with: Callable[..., Baseline]) -> None:
     """Takes it on until its kernels are with the workers, which leave them in Triton's cache."""
     with contextlib.suppress(_Stopped):
         compile_with(_post_fusion_custom_pass=_stop_at_the_wrapper)
+
+
+def _put_off_the_wait(nodes: list[Any]) -> list[Any]:
+    generate = V.graph.wrapper_code.generate
+
+    def edited(*args: Any, **kwargs: Any) -> Any:
+        wrapper, *rest = generate(*args, **kwargs)
+        if _WAIT in wrapper.value:
+            wrapper.value = wrapper.value.replace(_WAIT, _WAIT_LATER) + _WAITING_CALL
+        return wrapper, *rest
+
+    V.graph.wrapper_code.generate = edited
+    return nodes
+
+
+def without_waiting(compile_with: Callable[..., Baseline]) -> Baseline:
+    """Ends it while the workers still build its kernels. Its first call waits for them."""
+    return compile_with(_post_fusion_custom_pass=_put_off_the_wait)
 
 
 def _stop_descending(nodes: list[Any]) -> list[Any]:

@@ -11,6 +11,7 @@ import torch
 from cutlass_templates.bench.inputs import cut, make_inputs, timing_sets
 from cutlass_templates.bench.timer import set_count, tensor_bytes
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
+from cutlass_templates.compat import config
 from cutlass_templates.inductor.autotune import baseline
 from cutlass_templates.inductor.autotune.outcome import Route
 from cutlass_templates.inductor.autotune.subgraph import (
@@ -24,9 +25,13 @@ from cutlass_templates.inductor.task import Task
 from cutlass_templates.runtime import driver
 from cutlass_templates.tune import api
 from cutlass_templates.tune.gpu_benchmarker import contender
+from cutlass_templates.workload.row import BASELINE_OPTIONS
 
 #: Inductor's patterns have already run on a post-grad graph, and must not change a piece of it.
 _AS_IT_STANDS: dict[str, Any] = {"pattern_matcher": False}
+#: The baselines of the graph in hand that `start_kernels` has compiled, until each is timed.
+_compiled_ahead: dict[tuple[object, ...], baseline.Baseline] = {}
+drop_compiled_ahead = _compiled_ahead.clear
 
 
 @dataclass(frozen=True)
@@ -106,9 +111,15 @@ def _options(subgraph: Subgraph) -> dict[str, Any]:
     return _AS_IT_STANDS | ({} if has_gemv else baseline.without_coordinate_descent())
 
 
+def _key(subgraph: Subgraph, device: torch.device) -> tuple[object, ...]:
+    return subgraph, device, *(getattr(config, name) for name in BASELINE_OPTIONS)
+
+
 def _compiled_before(
     subgraph: Subgraph, inputs: Sequence[Any], device: torch.device, **options: Any
 ) -> baseline.Baseline:
+    if not options and (compiled := _compiled_ahead.pop(_key(subgraph, device), None)):
+        return compiled
     before = subgraph.function("before", device)
     return baseline.nested_compile(before, inputs, **_options(subgraph) | options)
 
@@ -164,7 +175,8 @@ def start_kernels(subgraph: Subgraph, device: torch.device, has_search: bool) ->
     """Hands them the pointwise kernels and reductions. A search would have to end first."""
     inputs = subgraph_inputs(subgraph, device)
     if not has_search:
-        baseline.generate_only(partial(_compiled_before, subgraph, inputs, device))
+        compile_with = partial(_compiled_before, subgraph, inputs, device)
+        _compiled_ahead[_key(subgraph, device)] = baseline.without_waiting(compile_with)
     if subgraph.needs_inductor:
         specs = {task: dispatch.make_spec(task, ()) for task, _ in subgraph.calls}
         after = _after(subgraph, specs, device)

@@ -13,7 +13,7 @@ from cutlass_templates.inductor.autotune.precedents import Race
 from cutlass_templates.tune import api, loop
 
 
-def _is_new(race: Race, effort: str | None) -> bool:
+def is_new(race: Race, effort: str | None) -> bool:
     task = race.tasks[0]
     return not task.problem.format.packs_b and not loop.stored(task.template(race.device), effort)
 
@@ -32,7 +32,8 @@ def _start(race: Race) -> None:
 
 def give(races: Mapping[Race, str | None]) -> None:
     """For the comparisons that are likely, in their order, each with its effort."""
-    new = [x for x, effort in races.items() if x.subgraph and _is_new(x, effort)]
+    contenders.drop_compiled_ahead()
+    new = [x for x, effort in races.items() if x.subgraph and is_new(x, effort)]
     if len(new) < 2:
         return
     first = new[0]

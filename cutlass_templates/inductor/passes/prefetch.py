@@ -47,6 +47,8 @@ class _Foreseen:
     #: For each call, the bounds of its M if that is symbolic.
     bounds: list[selection.Bounds | None]
     gemm_names: list[str]
+    #: For the fusion of one GEMM, what is tuned if it loses.
+    plain: Task | None = None
 
 
 def _ahead() -> contextlib.AbstractContextManager[None]:
@@ -84,7 +86,10 @@ class _Foreseeing:
             except CutlassTemplatesError:
                 return None
             bounds = [x.bounds if "m" in x.symbolic else None for x in rewrite.calls]
-            self._note(_Foreseen(tasks, race, rivals, bounds, [x.name for x in rewrite.gemms]))
+            names, plain = [x.name for x in rewrite.gemms], None
+            with _ahead():
+                plain = _plain_task(rewrite.gemms[0]) if len(names) == 1 else None
+            self._note(_Foreseen(tasks, race, rivals, bounds, names, plain))
         self.taken[tasks] += 1
         return {call: dispatch.make_spec(call.task, ()) for call in rewrite.calls}
 
@@ -119,6 +124,13 @@ def _prebuild_with_rivals(found: _Foreseen, started: dict[Race, str]) -> None:
             started[rival] = narrower or effort
 
 
+def _prebuild_plain(found: _Foreseen) -> None:
+    """For a minor fusion. Were it to lose, nothing would be left to do while these build."""
+    with _ahead(), minor.lower_effort():
+        if found.plain and head_start.is_new(found.race, None):
+            _prebuild(Race((found.plain,), found.race.device))
+
+
 def start(graph: Graph, require: Callable[[Node], None]) -> set[Task]:
     """Marks the minor GEMMs, and gives the tasks that will run if no rewrite loses.
 
@@ -140,6 +152,9 @@ def start(graph: Graph, require: Callable[[Node], None]) -> set[Task]:
     for task, bounds, device, effort in with_buckets:
         with _ahead(), settings.usual_effort(effort):
             selection.prebuild_buckets(task, bounds, device)
+    for each in ahead.foreseen:
+        if each.tasks in minors:
+            _prebuild_plain(each)
     with _ahead():
         head_start.give(races)
     return {task for tasks in ahead.taken for task in tasks}
