@@ -101,6 +101,8 @@ CUDA_NAMES = {
 #: These are None in a release that lacks them.
 OPTIONAL_NAMES = {
     "CustomInferenceAwareGraphPass": f"{_INDUCTOR}.custom_graph_pass:CustomInferenceAwareGraphPass",
+    "CachingAutotuner": f"{_INDUCTOR}.runtime.triton_heuristics:CachingAutotuner",
+    "compile_triton_in_worker": f"{_INDUCTOR}.runtime.compile_tasks:_worker_compile_triton",
     "clear_on_fresh_cache": f"{_INDUCTOR}.utils:clear_on_fresh_cache",
     "set_triton_ptxas_path": f"{_INDUCTOR}.runtime.compile_tasks:_set_triton_ptxas_path",
 }

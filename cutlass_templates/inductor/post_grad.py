@@ -22,7 +22,7 @@ from cutlass_templates.compat import (
 )
 from cutlass_templates.inductor import cache_artifacts
 from cutlass_templates.inductor import fresh_cache as _  # noqa: F401  (joins fresh_cache)
-from cutlass_templates.inductor.autotune import choices, ptxas
+from cutlass_templates.inductor.autotune import choices, descent, ptxas
 from cutlass_templates.inductor.fallback import (
     falling_back,
     give_memory_back,
@@ -139,6 +139,7 @@ def autotunes(options: Mapping[str, Any]) -> bool:
 def options_beside(present: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """What we add to the options that are `present`: those of a mode, and those `given`."""
     ptxas.share_with_workers()
+    descent.install()
     cache_artifacts.merge_loaded()
     added: dict[str, Any] = {}
     if "unsplit" in _sum_orders():

@@ -17,7 +17,7 @@ from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.compat import V, config, list_mode_options
 from cutlass_templates.errors import CantImplementError
 from cutlass_templates.inductor import cache_artifacts
-from cutlass_templates.inductor.autotune import baseline, benchmark, ptxas
+from cutlass_templates.inductor.autotune import baseline, benchmark, descent, ptxas
 from cutlass_templates.inductor.autotune.benchmark import Against
 from cutlass_templates.inductor.autotune.outcome import Outcome, Route
 from cutlass_templates.inductor.autotune.subgraph import Subgraph
@@ -185,6 +185,7 @@ def rehearse(
     if subgraph and [x.to_json() for x, _ in subgraph.calls[:1]] != [task.to_json()]:
         subgraph = None
     ptxas.share_with_workers()
+    descent.install()
     with config.patch(dict(options) or list_mode_options("max-autotune-no-cudagraphs")):
         for each, effort in bucket_tasks(task, symbolic):
             compare(each, Against.ANY_M if _can_switch(task, symbolic) else None, device, effort)
