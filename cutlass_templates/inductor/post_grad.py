@@ -1,5 +1,6 @@
 """Our graph passes as Inductor sees them, and the compilation that survives their failure."""
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -49,6 +50,8 @@ from cutlass_templates.workload import recorder
 
 _PASS = "post_grad_custom_post_pass"
 _JOINT_PASS = "joint_custom_post_pass"
+#: This module calls one of torch's deprecated functions as it times choices.
+_AUTOTUNER = r"torch\._inductor\.select_algorithm"
 #: torch tells a pass of this class whether the graph is for inference. 2.11 has no such class.
 _INFERENCE_AWARE: Any = compat.CustomInferenceAwareGraphPass
 #: The graphs on which another pass manager has run our pass.
@@ -149,6 +152,7 @@ def options_beside(present: Mapping[str, Any], given: Mapping[str, Any]) -> dict
     if not searches:
         added |= {"max_autotune_gemm_backends": "ATEN", "max_autotune_conv_backends": "ATEN"}
         added |= {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stats": False}
+        warnings.filterwarnings("ignore", "TypedStorage", UserWarning, _AUTOTUNER)
     added = {name: value for name, value in added.items() if name not in given}
     if not searches:
         # Inductor takes choices only when it autotunes. Its own stay those of this mode.

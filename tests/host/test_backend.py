@@ -256,9 +256,11 @@ def test_our_pass_works_inside_another_pass_manager(gpu, setting):
     assert len(gpu.launches) == launches
 
 
-def test_with_no_mode_a_compilation_prints_nothing(gpu, capfd):
+def test_with_no_mode_a_compilation_prints_nothing(gpu, capfd, recwarn):
+    torch.storage._reset_warn_typed_storage_removal()  # a process gets this one only once
     torch.compile(lambda x, w: x @ w, backend="cutlass")(ints(24, 16), ints(16, 32))
     assert gpu.launches and capfd.readouterr() == ("", "")
+    assert [str(x.message) for x in recwarn if issubclass(x.category, UserWarning)] == []
 
 
 def test_a_terminal_has_one_line_for_a_graph(gpu, monkeypatch, capsys):
