@@ -26,9 +26,9 @@ class LoadedKernel:
     """A cubin in one GPU's context. It is never unloaded, since a CUDA graph may refer to it."""
 
     def __init__(self, job: CompileJob, launch: spec.Launch, index: int) -> None:
-        cubin = get_binary(job).cubin
+        self.binary = get_binary(job)
         with driver.pushed_context(index):
-            status, module = cu.cuModuleLoadData(cubin)
+            status, module = cu.cuModuleLoadData(self.binary.cubin)
             if status:
                 raise DeviceError(
                     f"the driver refused {job.name} ({status.name}). It supports CUDA "
@@ -101,7 +101,8 @@ class Launcher:
                 layout = packing.layout(problem, launch, runtime_values, bindings, grid, resident)
             if is_due:
                 suffix = spec.entry_suffix(launch)
-                trials.run(job, problem, bindings, values, layout, geometry, suffix)
+                binary = kernel.binary if geometry else get_binary(job)
+                trials.run(job, binary, problem, bindings, values, layout, geometry, suffix)
 
         with driver.pushed_context(index):
             self._params = params = calls.Params(layout, values)

@@ -85,7 +85,7 @@ def try_out(job):
         values = (ints(24, 16), ints(16, 32), ints(24, 32))
         binding = bind(PROBLEM, values[:2], values[2:])
     binding = tensors.Binding(**vars(binding) | {"device": torch.device("cuda", 0)})
-    trials.run(job, PROBLEM, [binding], values, None, None)
+    trials.run(job, get_binary(job), PROBLEM, [binding], values, None, None)
 
 
 def job_of(place=0):

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from cutlass_templates import log, settings
-from cutlass_templates.build.binaries import Binary, find_binary, get_binary
+from cutlass_templates.build.binaries import Binary, find_binary
 from cutlass_templates.build.nvcc import CompileJob
 from cutlass_templates.errors import DeviceError
 from cutlass_templates.runtime import calls, driver, packing
@@ -120,6 +120,7 @@ def _mark(binary: Binary) -> None:
 
 def run(
     job: CompileJob,
+    binary: Binary,
     problem: GemmProblem,
     bindings: Sequence[Binding],
     values: Sequence[Any],
@@ -128,7 +129,7 @@ def run(
     entry: str = "",
 ) -> None:
     """Raises TrialError unless this process may go on to launch the kernel."""
-    index, binary = bindings[0].device.index, get_binary(job)
+    index = bindings[0].device.index
     pairs = zip(packing.slots(problem, len(bindings)), values, strict=True)
     least_bytes = _TMA_WINDOW_BYTES if geometry is None or layout.maps else 0
     stand_ins = [
