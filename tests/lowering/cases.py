@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import AotCodeCompiler
+from torch._inductor.runtime.coordinate_descent_tuner import CoordescTuner
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import cutlass_templates as ct
-from cutlass_templates.inductor.autotune import head_start
+from cutlass_templates.inductor.autotune import benchmark, head_start
 from cutlass_templates.inductor.loss import by_token, gradients, ops, softmax
 from cutlass_templates.inductor.loss.head import Head, Specs
 from cutlass_templates.inductor.lowering import dispatch
@@ -297,12 +298,34 @@ def compile_with_workers(gpu):
     return sources
 
 
+def compile_norm_gradient(gpu):
+    """For each search of a mixed-order reduction's split, whether it is in a comparison."""
+    searches = []
+
+    def search(_time_of, size, *_):
+        searches.append(not torch._inductor.config.post_grad_custom_post_pass)
+        return size
+
+    def gradient(upstream, weight, x, gain):
+        y = (upstream @ weight).float()
+        return (y * gain - x * (y * gain * x).mean(1, keepdim=True)).bfloat16(), (y * x).sum(0)
+
+    shapes = ((8192, 512), (512, 1024), (8192, 1024), (1024,))
+    inputs = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CoordescTuner, "autotune_single_field", search)
+        patch.setattr(benchmark.Outcome, "of", lambda *_: benchmark.Outcome(20.0, 10.0))
+        found = compile_case(gpu, gradient, inputs, {"mode": "max-autotune-no-cudagraphs"})
+    return found | {"searches": searches}
+
+
 def main(path, *names):
     gpu, results = FakeGpu(), {}
     runs = {name: partial(compile_case, gpu, *case) for name, case in CASES.items()}
     runs["loss steps"] = partial(compile_loss_steps, gpu)
     runs["padded gradient"] = partial(compile_padded_gradient, gpu)
     runs["workers"] = partial(compile_with_workers, gpu)
+    runs["norm gradient"] = partial(compile_norm_gradient, gpu)
     runs["package"] = partial(compile_package, gpu)
     for name in names or runs:
         try:

@@ -126,6 +126,13 @@ def test_coordinate_descent_is_kept_for_the_model_and_for_gemvs(compiled, name, 
     assert descends("".join(found["nested"])) == {in_comparisons}
 
 
+def test_only_the_model_searches_for_the_split_of_a_mixed_order_reduction(compiled):
+    found = compiled("norm gradient")
+    assert found["searches"] == [False]
+    mixed = [x for x in found["nested"] if "RSPLIT_SIZE" in x]
+    assert mixed and all("'max_autotune_pointwise': True" in x for x in mixed)
+
+
 def test_a_training_step_keeps_no_gemm_of_the_baseline(compiled):
     found = compiled("training")
     assert [bool(entry["kernel"]) for entry in found["report"]] == [True] * 5

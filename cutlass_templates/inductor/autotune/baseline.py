@@ -154,18 +154,22 @@ def without_waiting(compile_with: Callable[..., Baseline]) -> Baseline:
     return compile_with(_post_fusion_custom_pass=_put_off_the_wait)
 
 
-def _stop_descending(nodes: list[Any]) -> list[Any]:
-    compat.config.coordinate_descent_tuning = False  # until the compilation's options are undone
+def _stop_searching(nodes: list[Any]) -> list[Any]:
+    """Until the compilation's options are undone. Both halves of `max_autotune` stay on."""
+    config = compat.config
+    if config.max_autotune:
+        config.max_autotune_gemm = config.max_autotune_pointwise = True
+    config.max_autotune = config.coordinate_descent_tuning = False
     return nodes
 
 
-def without_coordinate_descent() -> dict[str, Any]:
-    """Options that spare pointwise kernels and reductions that search, which builds serially.
+def without_serial_searches() -> dict[str, Any]:
+    """Options that leave out coordinate descent, and the search of a mixed-order reduction.
 
-    It stays on through lowering, so Triton's GEMM candidates share their timings with the model's.
+    Both stay on through lowering, so Triton's GEMM candidates share their timings with the model's.
     """
-    is_on = compat.config.coordinate_descent_tuning
-    return {"coordinate_descent_tuning": is_on, "_pre_fusion_custom_pass": _stop_descending}
+    undone = {name: getattr(compat.config, name) for name in (*UNTUNED, "max_autotune_pointwise")}
+    return undone | {"_pre_fusion_custom_pass": _stop_searching}
 
 
 def _shape(argument: Argument, m: Any, n: int) -> tuple[Any, ...]:

@@ -108,7 +108,7 @@ def subgraph_inputs(subgraph: Subgraph, device: torch.device, seed: int = 0) -> 
 def _options(subgraph: Subgraph) -> dict[str, Any]:
     """A GEMV's baseline is itself a reduction, so that one is tuned in full."""
     has_gemv = any(task.problem.m == 1 or task.problem.n == 1 for task, _ in subgraph.calls)
-    return _AS_IT_STANDS | ({} if has_gemv else baseline.without_coordinate_descent())
+    return _AS_IT_STANDS | ({} if has_gemv else baseline.without_serial_searches())
 
 
 def _key(subgraph: Subgraph, device: torch.device) -> tuple[object, ...]:
