@@ -16,7 +16,7 @@ from cutlass_templates.build.toolchain import Toolchain, find_toolchain
 from cutlass_templates.errors import BuildError
 
 #: More would save little, and keep the first kernel waiting.
-MAX_JOBS = 6
+MAX_JOBS = 4
 _INCLUDE = re.compile(r"^#include .*$", re.MULTILINE)
 _GLOBAL_SCOPE = re.compile(r"(?<== )::")
 

@@ -59,6 +59,8 @@ class _Pool:
         #: The jobs that have not started, by their keys: those that are waited for, and the rest.
         self._needed: dict[str, CompileJob] = {}
         self._foreseen: dict[str, CompileJob] = {}
+        #: Each job gives the workers a turn. These are withheld while jobs gather into batches.
+        self._gatherers = self._turns = 0
         self._memory = threading.Condition()
         self._budget_bytes, self._taken_bytes, self._is_exiting = math.inf, 0, False
 
@@ -67,6 +69,7 @@ class _Pool:
             future = self.prefetch(job)
             if self._foreseen.pop(job.key, None):
                 self._needed[job.key] = job
+            self._give_turns()
             return future
 
     def prefetch(self, job: CompileJob) -> Future[Binary]:
@@ -76,18 +79,40 @@ class _Pool:
                     self._workers = worker_count()
                     self._executor = ThreadPoolExecutor(self._workers, THREAD_PREFIX)
                     self._budget_bytes = math.inf if settings.jobs() else _free_bytes()
-                self._executor.submit(self._build_next)
                 future = self._pending[job.key] = Future()
                 self._needed.pop(job.key, None)  # it is there if it was cancelled
                 self._foreseen[job.key], self._kinds[job.key] = job, batch.kind(job)
+                self._turns += 1
+                if not self._gatherers or self._share() >= batch.MAX_JOBS:
+                    self._give_turns()
             return future
+
+    @contextlib.contextmanager
+    def gathering(self) -> Iterator[None]:
+        with self._lock:
+            self._gatherers += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._gatherers -= 1
+                self._give_turns()
+
+    def _share(self) -> int:
+        """Of the unfinished jobs, for each worker."""
+        return math.ceil(len(self._pending) / self._workers)
+
+    def _give_turns(self) -> None:
+        while self._executor and self._turns:
+            self._turns -= 1
+            self._executor.submit(self._build_next)
 
     def _take(self) -> dict[CompileJob, Future[Binary]]:
         """The next job, and as many of its kind as leave every other worker its share."""
         with self._lock:
             if not (waiting := self._needed or self._foreseen):
                 return {}  # each job has a turn, and an earlier batch may have taken it
-            count = min(batch.MAX_JOBS, math.ceil(len(self._pending) / self._workers))
+            count = min(batch.MAX_JOBS, self._share())
             kind = self._kinds[next(iter(waiting))]
             keys = [*itertools.islice((x for x in waiting if self._kinds[x] == kind), count)]
             return {waiting.pop(key): self._pending[key] for key in keys}
@@ -148,3 +173,5 @@ _pool = _Pool()
 submit = _pool.submit
 #: The same for a job that nobody waits for yet. All those that are submitted go before it.
 prefetch = _pool.prefetch
+#: A context for a run of prefetches. Without it each idle worker would take one job, and no batch.
+gathering = _pool.gathering

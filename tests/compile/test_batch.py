@@ -1,7 +1,7 @@
 """The real nvcc, on kernels that are built together."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import pytest
@@ -14,6 +14,7 @@ from cutlass_templates.build.nvcc import CompileJob
 from examples.custom_template import SimpleGemmTemplate
 from tests.compile.test_kernels import sass
 from tests.drawn import kernels
+from tests.host.helpers import wait_for
 
 SUMMED = ct.GemmProblem(512, 512, 256, epilogue="t = acc + bias[n]; t, sum(t * t, n)")
 
@@ -89,6 +90,40 @@ def test_a_long_queue_goes_in_batches(queued):
 def test_with_a_worker_for_each_job_there_is_no_batch(queued):
     futures, sizes = queued([filling("one"), filling("two")], workers=2)
     assert (sizes, [each.result().is_new for each in futures]) == ([], [True, True])
+
+
+@pytest.fixture
+def gathered(setting, monkeypatch):
+    """A pool of two workers that builds nothing, and the sizes of the batches that they take."""
+    setting("JOBS", 2)
+    own, sizes = pool._Pool(), []
+
+    def build(futures):
+        sizes.extend([len(futures)] if futures else [])
+        for future in futures.values():
+            future.set_result(None)
+
+    monkeypatch.setattr(own, "_build", build)
+    yield own, sizes
+    own._executor.shutdown()
+
+
+def test_jobs_that_are_gathered_start_in_batches(gathered):
+    own, sizes = gathered
+    with own.gathering():
+        futures = [own.prefetch(filling(f"fill{i}_")) for i in range(6)]
+        assert not wait(futures, 0.2).done
+    assert not wait(futures, 120).not_done
+    assert (max(sizes), sum(sizes)) == (3, 6)
+
+
+def test_gathering_holds_back_no_long_queue_and_no_job_that_is_waited_for(gathered):
+    own, _ = gathered
+    with own.gathering():
+        assert not wait([own.submit(filling("needed"))], 120).not_done
+    wait_for(lambda: not own._pending)
+    with own.gathering():
+        assert not wait([own.prefetch(filling(f"fill{i}_")) for i in range(7)], 120).not_done
 
 
 def test_a_source_that_does_not_compile_fails_alone(queued):

@@ -97,6 +97,7 @@ def own_pool(monkeypatch):
     """Its threads start in this test, and end with it."""
     monkeypatch.setattr(pool, "submit", (fresh := pool._Pool()).submit)
     monkeypatch.setattr(pool, "prefetch", fresh.prefetch)
+    monkeypatch.setattr(pool, "gathering", fresh.gathering)
     yield
     if fresh._executor:
         fresh._executor.shutdown()

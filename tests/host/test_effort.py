@@ -165,6 +165,14 @@ def test_a_minor_gemm_whose_fusion_loses_keeps_its_shorter_search(gpu, events):
     assert {(str(x), e) for _, x, e in events} == {(str(x), e) for _, x, e in events[:first]}
 
 
+def test_a_minor_gemm_is_not_searched_in_full_as_the_rival_of_another(wide_stream, monkeypatch):
+    """A first layer's Q, K and V have no fused norm, and so are a rival of every later layer's."""
+    tasks = prefetch.start(wide_stream, lambda gemm: None)
+    first = next(iter(tasks))
+    monkeypatch.setattr(minor, "among", lambda rewrites: {x for x in rewrites if first in x})
+    assert first not in prefetch.start(wide_stream, lambda gemm: None)
+
+
 def test_a_long_gemm_is_not_minor_though_it_runs_once():
     block, head, small = ((Task(ct.GemmProblem(8192, n, 1024)),) for n in (4096, 128_000, 1024))
     assert minor.among([small, *[block] * 28, head]) == {small}

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from cutlass_templates import settings
 from cutlass_templates.bench.timer import set_count, tensor_bytes
+from cutlass_templates.build import pool
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import DeviceError, require
 from cutlass_templates.inductor.autotune import baseline, benchmark
@@ -55,8 +56,9 @@ def tuned(head: Head, device: torch.device) -> Kernels:
         for task, effort in zip(head.tasks, efforts, strict=True)
     ]
     with baseline.real_tensors(device):
-        for each in searches:
-            loop.prebuild(*each)
+        with pool.gathering():
+            for each in searches:
+                loop.prebuild(*each)
         return [api.tuned(template, device, effort) for template, effort in searches]
 
 

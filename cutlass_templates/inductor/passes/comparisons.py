@@ -108,7 +108,7 @@ class Comparisons:
     """Those of one graph. A loss or a failure is met once, not once a layer."""
 
     def __init__(self) -> None:
-        #: The tasks that will probably run. Where one is a rival, it is tuned in full all the same.
+        #: The tasks that will probably be tuned in full. Such a rival gets no narrower search.
         self.likely: set[Task] = set()
         self._known: dict[object, Won | str] = {}
 

@@ -13,6 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from cutlass_templates import settings
+from cutlass_templates.build import pool
 from cutlass_templates.errors import CutlassTemplatesError
 from cutlass_templates.inductor.autotune import head_start, selection
 from cutlass_templates.inductor.autotune.precedents import Race
@@ -72,12 +73,6 @@ class _Foreseeing:
     def require(self, gemm: Node) -> None:
         self._require(gemm)
 
-    def _note(self, found: _Foreseen) -> None:
-        if found.tasks not in self.taken:
-            with minor.lower_effort():  # what it needs in any case
-                _prebuild(found.race)
-        self.foreseen.append(found)
-
     def take(self, rewrite: Rewrite, notes: list[str]) -> Mapping[Call, str] | None:
         tasks = tuple(call.task for call in rewrite.calls)
         if self.taken[tasks] < _LAYERS:
@@ -89,7 +84,7 @@ class _Foreseeing:
             names, plain = [x.name for x in rewrite.gemms], None
             with _ahead():
                 plain = _plain_task(rewrite.gemms[0]) if len(names) == 1 else None
-            self._note(_Foreseen(tasks, race, rivals, bounds, names, plain))
+            self.foreseen.append(_Foreseen(tasks, race, rivals, bounds, names, plain))
         self.taken[tasks] += 1
         return {call: dispatch.make_spec(call.task, ()) for call in rewrite.calls}
 
@@ -99,7 +94,7 @@ class _Foreseeing:
             if plain := _plain_task(gemm):
                 race = Race((plain,), nodes.value(gemm).device)
                 if race.tasks not in self.taken:
-                    self._note(_Foreseen(race.tasks, race, [], [None], [gemm.name]))
+                    self.foreseen.append(_Foreseen(race.tasks, race, [], [None], [gemm.name]))
                 self.taken[race.tasks] += 1
 
 
@@ -131,18 +126,11 @@ def _prebuild_plain(found: _Foreseen) -> None:
             _prebuild(Race((found.plain,), found.race.device))
 
 
-def start(graph: Graph, require: Callable[[Node], None]) -> set[Task]:
-    """Marks the minor GEMMs, and gives the tasks that will run if no rewrite loses.
-
-    `require` is the policy's.
-    """
-    if settings.frozen():
-        return set()
-    rewrite_driver.run(nodes.copy_of(graph), ahead := _Foreseeing(require))
-    minors = _mark_minor(graph, ahead)
+def _prebuild_all(foreseen: list[_Foreseen], minors: set[tuple[Task, ...]]) -> dict[Race, str]:
+    """In the order in which they are needed. Gives each race with its effort."""
     races: dict[Race, str] = {}
     with_buckets: dict[tuple[Task, selection.Bounds, torch.device, str], None] = {}
-    for each in ahead.foreseen:
+    for each in foreseen:
         with minor.lower_effort() if each.tasks in minors else contextlib.nullcontext():
             effort = settings.effort()
             _prebuild_with_rivals(each, races)
@@ -152,9 +140,23 @@ def start(graph: Graph, require: Callable[[Node], None]) -> set[Task]:
     for task, bounds, device, effort in with_buckets:
         with _ahead(), settings.usual_effort(effort):
             selection.prebuild_buckets(task, bounds, device)
-    for each in ahead.foreseen:
+    for each in foreseen:
         if each.tasks in minors:
             _prebuild_plain(each)
+    return races
+
+
+def start(graph: Graph, require: Callable[[Node], None]) -> set[Task]:
+    """Marks the minor GEMMs, and gives the other tasks that will run if no rewrite loses.
+
+    `require` is the policy's.
+    """
+    if settings.frozen():
+        return set()
+    rewrite_driver.run(nodes.copy_of(graph), ahead := _Foreseeing(require))
+    minors = _mark_minor(graph, ahead)
+    with pool.gathering():
+        races = _prebuild_all(ahead.foreseen, minors)
     with _ahead():
         head_start.give(races)
-    return {task for tasks in ahead.taken for task in tasks}
+    return {task for tasks in ahead.taken.keys() - minors for task in tasks}
