@@ -147,6 +147,14 @@ def test_the_ranking_follows_the_shape():
     assert (large.swap_ab, large.split_k) == (False, 1)
 
 
+@pytest.mark.parametrize(
+    ("m", "k", "count"), [(8192, 1024, 0), (8192, 4096, 6), (8192, 256, 6), (128, 2**20, 0)]
+)
+def test_tile_orders_are_tried_only_where_memory_may_be_the_limit(m, k, count):
+    template = ct.CuteGemmTemplate(ct.GemmProblem(m, 4096, k), "h100")
+    assert len(template.runtime_variants(ct.GemmConfig(tile_m=128, tile_n=128))) == count
+
+
 def test_a_subclass_shares_the_cache_and_sees_its_edited_files(tmp_path, renders):
     (tmp_path / "include").mkdir()
     header, jinja = tmp_path / "include/mine.cuh", tmp_path / "mine.jinja"

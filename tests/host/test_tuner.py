@@ -54,7 +54,13 @@ def place(caller):
     return template().configs().index(caller.config)
 
 
-def test_finalists_are_timed_again_and_that_decides():
+@pytest.fixture
+def with_variants(monkeypatch):
+    """The operands then overflow L2, so the finalists have other orders of tiles to try."""
+    monkeypatch.setitem(globals(), "PROBLEM", replace(PROBLEM, k=4096))
+
+
+def test_finalists_are_timed_again_and_that_decides(with_variants):
     benchmarker = Script(heat={4: 90.0, 2: 91.0}, final={4: 95.0}, best_swizzle=4)
     result = loop.tune(template(), benchmarker, "default")
     assert benchmarker.timed == [set(range(16)), {2, 4}]
@@ -62,7 +68,7 @@ def test_finalists_are_timed_again_and_that_decides():
     assert {each.config for each in result.candidates} == set(template().configs()[:16])
 
 
-def test_a_fast_search_tries_the_knobs_of_the_leader_alone():
+def test_a_fast_search_tries_the_knobs_of_the_leader_alone(with_variants):
     benchmarker = Script(heat={4: 90.0, 2: 91.0}, best_swizzle=4)
     result = loop.tune(template(), benchmarker, "fast")
     assert benchmarker.timed == [set(range(6)), {2, 4}]

@@ -49,6 +49,9 @@ from cutlass_templates.spec.siblings import Siblings
 
 DEFAULT_SWIZZLE = 8
 MAX_SWIZZLE = 2**16
+TILE_ORDERS = [{"swizzle": x, "band_cols": cols} for cols in (False, True) for x in (4, 8, 16)]
+#: Below this K, writing the result takes much of the time, and the order of tiles may change that.
+_DEEP_K = 1024
 #: Past this many instructions a thread, the chunks stay a loop, to bound the time in nvcc.
 _MAX_UNROLLED_INSTRUCTIONS = 3500
 _STRIDED_ACCESS_INSTRUCTIONS = 10
@@ -143,11 +146,10 @@ class CuteGemmTemplate(CUTLASSTemplate):
         (tiles,) = cost.Model([self._kernel(config)], self.device).cta_tiles(work)
         if tiles <= self.device.sm_count or config.swap_ab:
             return []  # one wave, or one column of tiles, has no order to choose
-        return [
-            {"swizzle": swizzle, "band_cols": band_cols}
-            for band_cols in (False, True)
-            for swizzle in (4, 8, 16)
-        ]
+        is_deep = sum(work.depths) >= _DEEP_K
+        if is_deep and work.a_bytes + work.b_bytes <= self.device.l2_bytes:
+            return []  # any order reads them from memory about once
+        return [*map(dict, TILE_ORDERS)]
 
     def launch(self, config: GemmConfig) -> Launch:
         kernel = self._kernel(config)
