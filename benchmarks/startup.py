@@ -28,6 +28,7 @@ import torch
 from zoo import QWEN3, language_model, tokens
 
 SIDES = ("baseline", "backend", "frozen")
+SMALL_JOB = ("--shape", 2, 256, "--layers", 1, "--mode", "default")
 
 
 def _step(model: Any, run: Any, ids: torch.Tensor) -> torch.Tensor:
@@ -116,6 +117,8 @@ def compare(folder: Path, args: argparse.Namespace) -> dict[str, Any]:
         side: shipped(folder, job) if side == "frozen" else Machine(folder / side, job)
         for side in args.sides or SIDES
     }
+    # A host's first start also reads nvcc and CUDA's libraries from its disk.
+    Machine(folder / "untimed", SMALL_JOB).start("cutlass")
     laps: list[dict[str, Any]] = [{} for _ in range(1 + args.warm_starts)]
     for lap in laps:
         for side, machine in machines.items():
