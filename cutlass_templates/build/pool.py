@@ -83,7 +83,7 @@ class _Pool:
                 self._needed.pop(job.key, None)  # it is there if it was cancelled
                 self._foreseen[job.key], self._kinds[job.key] = job, batch.kind(job)
                 self._turns += 1
-                if not self._gatherers or self._share() >= batch.MAX_JOBS:
+                if not self._gatherers or self._share() >= 2 * batch.MAX_JOBS:
                     self._give_turns()
             return future
 
@@ -112,7 +112,8 @@ class _Pool:
         with self._lock:
             if not (waiting := self._needed or self._foreseen):
                 return {}  # each job has a turn, and an earlier batch may have taken it
-            count = min(batch.MAX_JOBS, self._share())
+            # Even batches are no more than full ones and a rest, and the first ends sooner.
+            count = math.ceil(self._share() / math.ceil(self._share() / batch.MAX_JOBS))
             kind = self._kinds[next(iter(waiting))]
             keys = [*itertools.islice((x for x in waiting if self._kinds[x] == kind), count)]
             return {waiting.pop(key): self._pending[key] for key in keys}

@@ -80,10 +80,10 @@ def queued(setting, monkeypatch):
     return submit
 
 
-def test_a_long_queue_goes_in_batches(queued):
+def test_a_long_queue_goes_in_even_batches(queued):
     jobs = [filling(f"fill{i}_") for i in range(batch.MAX_JOBS + 2)]
     futures, sizes = queued(jobs)
-    assert sizes == [batch.MAX_JOBS, 2]
+    assert sizes == [3, 3]
     assert all(job.name in x.result().report for job, x in zip(jobs, futures, strict=True))
 
 
@@ -123,7 +123,7 @@ def test_gathering_holds_back_no_long_queue_and_no_job_that_is_waited_for(gather
         assert not wait([own.submit(filling("needed"))], 120).not_done
     wait_for(lambda: not own._pending)
     with own.gathering():
-        assert not wait([own.prefetch(filling(f"fill{i}_")) for i in range(7)], 120).not_done
+        assert not wait([own.prefetch(filling(f"fill{i}_")) for i in range(15)], 120).not_done
 
 
 def test_a_source_that_does_not_compile_fails_alone(queued):
