@@ -10,7 +10,7 @@ from cutlass_templates.bench.fingerprint import fingerprint
 from cutlass_templates.bench.inputs import cut, is_flag, make_inputs, timing_sets
 from cutlass_templates.bench.neighbours import beside_captures, others_may_use_gpu
 from cutlass_templates.bench.reference import SLACK, WIDE_SLACK, Reference
-from cutlass_templates.bench.timer import Timing, gpu_lock, measure
+from cutlass_templates.bench.timer import WARMUP_MS, Timing, gpu_lock, measure
 from cutlass_templates.build.library import LibraryJob
 from cutlass_templates.codegen.caller import CUTLASSTemplateCaller
 from cutlass_templates.errors import InvalidInputError
@@ -25,6 +25,8 @@ from cutlass_templates.spec.siblings import ALONE, Siblings
 _Draw = Callable[[GemmProblem, torch.device], list[Any]]
 #: Added to 1, each gives a number that TF32 or fp32 would round.
 _BEYOND_NARROWER_TYPE = {"fp32": 2.0**-12, "fp64": 2.0**-30}
+#: Where one timing follows another, the GPU has rested only while the graphs were captured.
+_REWARM_MS = 20
 
 
 def contender(caller: CUTLASSTemplateCaller) -> Callable[..., Any]:
@@ -142,5 +144,11 @@ class GpuBenchmarker:
     ) -> Mapping[CUTLASSTemplateCaller, Timing]:
         contenders = {each: contender(each) for each in callers}
         with gpu_lock(), beside_captures(self._device.index):
-            may_capture = not others_may_use_gpu()
-            return measure(contenders, self._sets, rounds=rounds, may_capture=may_capture)
+            warmup_ms = _REWARM_MS if "_sets" in vars(self) else WARMUP_MS  # a check drops them
+            return measure(
+                contenders,
+                self._sets,
+                rounds=rounds,
+                warmup_ms=warmup_ms,
+                may_capture=not others_may_use_gpu(),
+            )
