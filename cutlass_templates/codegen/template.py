@@ -204,6 +204,10 @@ class CUTLASSTemplate(ABC):
         """Configs with equal values give equal bits. 1 is a single pass along K."""
         return config
 
+    def _seldom_beats(self, config: Any, others: Sequence[Any]) -> bool:
+        """Whether a search that has `others` loses little without this config."""
+        return False
+
     @property
     def _stored_name(self) -> str:
         return type(self).__qualname__

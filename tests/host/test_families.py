@@ -38,6 +38,21 @@ def test_hoppers_builders_are_tried_only_at_the_most_effort():
     assert names(replace(PROBLEM, epilogue="gate * up"), effort="max") == {"cute"}
 
 
+@pytest.mark.parametrize(
+    ("sizes", "is_shorter"),
+    [((8192, 1024, 2048), True), ((1024, 2048, 8192), False), ((256, 65536, 1024), False)],
+    ids=["large", "one wave", "few rows"],
+)
+def test_a_large_gemm_leaves_a_tile_with_no_cluster_to_the_most_effort(sizes, is_shorter):
+    template = registry.candidate_families(ct.GemmProblem(*sizes), NAMED_DEVICES["h100"])
+    ranked = ct.CuteGemmTemplate(template.problem, "h100").configs()[:16]
+    count = template.count("default")
+    tried, put_off = template.configs()[:count], template.configs()[count:16]
+    assert (tried[:6], {*tried, *put_off}, bool(put_off)) == (ranked[:6], {*ranked}, is_shorter)
+    assert {*put_off} <= {replace(each, cluster_m=1, cluster_n=1) for each in tried} - {*tried}
+    assert template.count("max") == loop.CANDIDATES["max"]
+
+
 def test_kernels_that_read_in_place_are_tried_early_only_where_a_copy_is_dear():
     unaligned = replace(PROBLEM, operand_alignment=2)
     assert names(unaligned) == {"cute"}

@@ -113,7 +113,19 @@ class CandidateFamilies(CUTLASSTemplate):
             theirs = [_take(each, count - below) for each in users]
             result[effort] = _in_turns([*before, primary[:room], *theirs, *after])
             primary, below = primary[room:], count
-        return result | {"": primary}
+        return self._with_long_shots_put_off(result) | {"": primary}
+
+    def _with_long_shots_put_off(self, added: dict[str, list[Any]]) -> dict[str, list[Any]]:
+        """Moves them from the default effort to `max`. Nothing takes their place."""
+        primary = self.members[self.entered[0]]
+        own = [x for each in added.values() for x in each if self._owner(x) is primary]
+        long_shots = [
+            x
+            for x in added["default"]
+            if x in own and primary._seldom_beats(x, own[: own.index(x)])
+        ]
+        kept = [x for x in added["default"] if x not in long_shots]
+        return added | {"default": kept, "max": [*long_shots, *added["max"]]}
 
     def _primary_configs(self, primary: CUTLASSTemplate) -> list[Any]:
         configs = list(primary.configs())

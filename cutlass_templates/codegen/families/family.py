@@ -12,7 +12,7 @@ from cutlass_templates.spec.features import Feature
 from cutlass_templates.spec.problem import GemmProblem
 from cutlass_templates.spec.siblings import Siblings
 
-#: How many of our configs each effort tries. `none` takes the first that is right.
+#: How many of our configs each effort tries, at most. `none` takes the first that is right.
 CANDIDATES = {"none": 4, "fast": 6, "default": 16, "max": 96}
 
 #: By effort, how many more of its best configs a family enters than at the effort below.

@@ -52,6 +52,8 @@ MAX_SWIZZLE = 2**16
 TILE_ORDERS = [{"swizzle": x, "band_cols": cols} for cols in (False, True) for x in (4, 8, 16)]
 #: Below this K, writing the result takes much of the time, and the order of tiles may change that.
 _DEEP_K = 1024
+#: From this M and N on, with more than a wave of tiles, multicast pays.
+_LONG_SIDE = 1024
 #: Past this many instructions a thread, the chunks stay a loop, to bound the time in nvcc.
 _MAX_UNROLLED_INSTRUCTIONS = 3500
 _STRIDED_ACCESS_INSTRUCTIONS = 10
@@ -141,10 +143,23 @@ class CuteGemmTemplate(CUTLASSTemplate):
             runtime_args = order | runtime_args
         return super().generate(config, **runtime_args)
 
+    def _has_waves(self, config: GemmConfig, work: cost.Work) -> bool:
+        (tiles,) = cost.Model([self._kernel(config)], self.device).cta_tiles(work)
+        return bool(tiles > self.device.sm_count)
+
+    def _seldom_beats(self, config: Any, others: Sequence[Any]) -> bool:
+        """In a large GEMM, a tile with no cluster seldom beats the same tile with one."""
+        work = cost.Work.of(self.problem, 0, self._siblings)
+        return (
+            work.batch == 1
+            and min(sum(work.m), sum(work.n)) >= _LONG_SIDE
+            and any(replace(x, cluster_m=1, cluster_n=1) == config for x in others)
+            and self._has_waves(config, work)
+        )
+
     def runtime_variants(self, config: GemmConfig) -> list[dict[str, Any]]:
         work = cost.Work.of(self.problem, 0, self._siblings)
-        (tiles,) = cost.Model([self._kernel(config)], self.device).cta_tiles(work)
-        if tiles <= self.device.sm_count or config.swap_ab:
+        if config.swap_ab or not self._has_waves(config, work):
             return []  # one wave, or one column of tiles, has no order to choose
         is_deep = sum(work.depths) >= _DEEP_K
         if is_deep and work.a_bytes + work.b_bytes <= self.device.l2_bytes:
