@@ -5,15 +5,14 @@
 With the search, a GEMM would run the faster of our pick and max-autotune's.
 """
 
-import argparse
 import random
-import statistics
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from random_shapes import arguments, summary
 
 import cutlass_templates as ct
 from cutlass_templates.bench.inputs import timing_sets
@@ -63,19 +62,12 @@ def cost(problem: ct.GemmProblem, device: torch.device) -> float:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--cases", type=int, default=16)
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("there is no GPU to run on")
+    args = arguments(__doc__)
     ptxas.share_with_workers()
     device = torch.device("cuda", 0)
     problems = drawn(args.seed, device)
     costs = [cost(next(problems), device) for _ in range(args.cases)]
-    print(f"geometric mean {statistics.geometric_mean(costs):.3f}, worst {max(costs):.3f}")
+    print(summary(costs))
 
 
 if __name__ == "__main__":

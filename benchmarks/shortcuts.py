@@ -7,12 +7,11 @@ each kind, the fastest that was left out is found, and then timed again beside t
 A figure is the pick's time over the faster of the two.
 """
 
-import argparse
 import random
-import statistics
 from concurrent.futures import wait
 
 import torch
+from random_shapes import arguments, summary
 
 import cutlass_templates as ct
 from cutlass_templates.build import pool
@@ -64,14 +63,7 @@ def costs(template: ct.CUTLASSTemplate) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--cases", type=int, default=16)
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("there is no GPU to run on")
+    args = arguments(__doc__)
     rng = random.Random(args.seed)
     templates = [drawn(rng, with_orders=bool(i % 2)) for i in range(args.cases)]
     builds = [
@@ -83,8 +75,7 @@ def main() -> None:
     found = [*map(costs, templates)]
     for kind in sorted({kind for each in found for kind in each}):
         own = [each[kind] for each in found if kind in each]
-        mean = statistics.geometric_mean(own)
-        print(f"{kind}, {len(own)} cases: geometric mean {mean:.3f}, worst {max(own):.3f}")
+        print(f"{kind}, {len(own)} cases: {summary(own)}")
 
 
 if __name__ == "__main__":
