@@ -55,6 +55,8 @@ def cache_dir(monkeypatch, tmp_path):
     log._warned.clear()
     if dispatch := sys.modules.get("cutlass_templates.inductor.lowering.dispatch"):
         dispatch._abandoned.clear()
+        dispatch.programs_of.cache_clear()
+        dispatch._runners.cache_clear()
     if precedents := sys.modules.get("cutlass_templates.inductor.autotune.precedents"):
         precedents._made.clear()
     if registered := sys.modules.get("cutlass_templates.codegen.families.registered"):

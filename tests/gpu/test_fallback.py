@@ -83,8 +83,6 @@ def test_each_format_runs_eagerly_when_it_cannot_be_launched(name, setting, monk
     monkeypatch.setattr(api, "tuned", lambda template, *_: template.generate())
     monkeypatch.setattr(loop, "prebuild", lambda *_: None)
     monkeypatch.setattr(dispatch.pool, "submit", refuse)
-    dispatch.programs_of.cache_clear()  # an earlier test may have loaded the same kernel
-    dispatch._runners.cache_clear()
     model, inputs, _ = models.MODELS[name]
     inputs = [each.cuda() for each in inputs]
     graph = survey.trace(lambda *values: model(*values), *inputs)

@@ -41,7 +41,6 @@ def _cusparselt(monkeypatch, setting):
     setting("FORCE", 1)
     monkeypatch.setattr(cusparselt, "compress", compress)
     cusparselt._packs_like_us.cache_clear()
-    dispatch._runners.cache_clear()
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_cslt_sparse_mm", sparse_mm, "CPU")
         yield
