@@ -37,7 +37,8 @@ def draw(results: dict[str, Any], path: Path) -> None:
         if rows:
             ratios = [cases[i]["backend_ratio"] for i in rows]
             bars = axes.barh(rows, ratios, color=colour, label=label)
-            axes.bar_label(bars, fmt="%.2f", padding=-26, color="white")
+            padding, ink = (-26, "white") if "cases" in results else (3, "black")
+            axes.bar_label(bars, fmt="%.2f", padding=padding, color=ink)
     if quack := [(x["quack_ratio"], i) for i, x in enumerate(cases) if x["quack_ratio"]]:
         axes.scatter(*zip(*quack, strict=True), color=QUACK, marker="D", label="QuACK", zorder=3)
     axes.axvline(1, color="black", linewidth=0.8)
