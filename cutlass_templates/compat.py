@@ -115,7 +115,7 @@ OPTIONS = (
     *("distributed_max_autotune_gemm", "pipeline_max_autotune_gemm", "cpp_wrapper", "freezing"),
     *("deterministic", "eager_numerics.division_rounding", "emulate_precision_casts"),
     *("fx_graph_cache", "fx_graph_remote_cache", "joint_custom_post_pass", "pattern_matcher"),
-    *("autotune_num_choices_displayed", "max_autotune_report_choices_stats"),
+    *("autotune_num_choices_displayed", "max_autotune_report_choices_stats", "compile_threads"),
     *("triton.autotune_at_compile_time", "triton.cudagraphs", "triton.store_cubin"),
 )
 
