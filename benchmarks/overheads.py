@@ -11,6 +11,7 @@ host       microseconds of host time for a warm call, beside eager and the basel
 """
 
 import argparse
+import gc
 import json
 import os
 import resource
@@ -104,6 +105,7 @@ def memory() -> dict[str, float]:
     result = {}
     for m, n, k in LARGE_SIZES:
         x, weight = (torch.randn(rows, k, device="cuda", dtype=torch.bfloat16) for rows in (m, n))
+        gc.collect()  # what is freed during the compilation would lower its peak
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         with (

@@ -12,6 +12,7 @@ import torch
 from cutlass_templates import compat
 from cutlass_templates.bench import profile, timer
 from cutlass_templates.comparison.accuracy import worst_error
+from cutlass_templates.comparison.memory import peak_bytes
 from cutlass_templates.comparison.subject import Results, Subject
 from cutlass_templates.comparison.summary import COMPILE, EAGER, MAX_AUTOTUNE, OURS, Comparison, Run
 from cutlass_templates.errors import DeviceError, InvalidInputError
@@ -61,7 +62,7 @@ def compare(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparis
     with torch.cuda.device(subject.device), limit, subject.from_the_start():
         fields = _first_calls(subject, steps, notes)
         for name, step in steps.items():
-            fields[name]["peak_bytes"] = _peak_bytes(subject, step)
+            fields[name]["peak_bytes"] = peak_bytes(subject, step)
         replays = _captured(subject, {name: steps[name] for name in steps if name != EAGER}, notes)
         called = {name: step for name, step in steps.items() if name not in replays}
         times = timer.measure_steps(replays, subject.restore_tensors, are_graphs=True)
@@ -127,14 +128,6 @@ def _first_calls(subject: Subject, steps: Steps, notes: list[str]) -> dict[str, 
             fields[name] = own
             del found
     return fields
-
-
-def _peak_bytes(subject: Subject, step: Callable[[], Any]) -> int:
-    subject.restore_tensors()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return torch.cuda.max_memory_allocated() - before
 
 
 def _waits_for_the_gpu(subject: Subject, step: Callable[[], Any]) -> bool:

@@ -1,12 +1,15 @@
 """`ct.compare`, from end to end."""
 
 import copy
+import gc
 
 import pytest
 import torch
 from torch import nn
 
 import cutlass_templates as ct
+from cutlass_templates.comparison.memory import peak_bytes
+from cutlass_templates.comparison.subject import Subject
 from cutlass_templates.runtime import program
 
 
@@ -45,6 +48,23 @@ def test_a_training_step_with_draws_changes_nothing():
     assert (result.is_training, result.runs["eager"].error) == (True, None)
     assert result.runs["cutlass"].gradient_error < 0.05
     assert "timed as CUDA graphs" in str(result)
+
+
+@pytest.mark.parametrize("leaves_garbage", [False, True])
+def test_the_peak_has_a_steps_gradients_whatever_the_last_step_left(leaves_garbage):
+    model = nn.Linear(2048, 2048, bias=False).cuda()
+    subject = Subject(model, (torch.randn(1, 2048, device="cuda"),), {})
+    plain = subject.step()
+
+    def with_garbage():
+        gc.collect()
+        cycle = [plain()]
+        cycle.append(cycle)
+
+    step = with_garbage if leaves_garbage else plain
+    for _ in range(2 if leaves_garbage else 20):
+        step()
+        assert 1 <= peak_bytes(subject, step) / model.weight.nbytes < 1.25
 
 
 def test_it_shows_a_wrong_result_and_a_step_that_cannot_be_captured(monkeypatch):

@@ -2,6 +2,8 @@
 
 import copy
 import math
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -180,3 +182,41 @@ def test_bad_input(monkeypatch):
         ct.compare(lambda: 3)
     with pytest.raises(ct.InvalidInputError, match="cannot make them"):
         ct.compare(lambda each: torch.ones(2), (x for x in ()))
+
+
+#: A device written in Python has an autograd thread, as a GPU has and the CPU has not.
+#: On one core, the caller often wakes before that thread has finished.
+LATE_GRADIENTS = """
+import os, threading, weakref
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+from cutlass_templates.comparison.memory import wait_for_autograd
+
+_setup_privateuseone_for_python_backend("other")
+
+def new(*_, **__):
+    return torch._C._acc.create_empty_tensor((0,), torch.float32)
+
+for name in ("empty.memory_format", "clone"):
+    torch.library.impl(f"aten::{name}", "privateuseone", new)
+
+class Step(torch.autograd.Function):
+    forward = staticmethod(new)
+
+    @staticmethod
+    def backward(*_):
+        assert threading.current_thread() is not threading.main_thread()
+        return new()
+
+for _ in range(3000):
+    x = new().requires_grad_()
+    gradient = weakref.ref(torch.autograd.grad(Step.apply(x), x, new())[0])
+    wait_for_autograd(x.device)
+    assert gradient() is None
+os._exit(0)  # torch aborts if that thread is still at work while Python shuts down
+"""
+
+
+def test_no_gradient_outlives_the_wait_for_autograd():
+    subprocess.run([sys.executable, "-c", LATE_GRADIENTS], check=True, timeout=120)
